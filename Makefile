@@ -1,0 +1,39 @@
+# `make help` lists the targets. Each area adds its own in ci/*.mk.
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON := $(BIN)/python
+export QRUNTIME_REQUIRE_NATIVE := 1
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help setup demo test lint format ci check-all
+
+help:
+	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
+
+setup: ## Create .venv, and build the native kernels into it
+
+demo: setup ## Quantize a small language model to w4a8 and ask it a question
+	$(BIN)/qruntime generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme w4a8 --prompt "What is the capital of France?"
+
+test: setup ## Run the tests, a sample of each area
+	$(PYTHON) -m pytest -q
+
+lint: setup ## Run ruff, mypy, clang-format and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	git ls-files -z '*.cpp' '*.h' | xargs -0 $(BIN)/clang-format --dry-run --Werror
+	PYTHONPATH=backends $(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: setup ## Format the Python and the C++
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	git ls-files -z '*.cpp' '*.h' | xargs -0 $(BIN)/clang-format -i
+
+ci: lint test ## Everything that CI runs
+
+check-all: lint ## The whole matrix of every area
+	$(PYTHON) -m pytest -q --full
+
+include $(wildcard ci/*.mk)

@@ -1,0 +1,129 @@
+"""Every product is dequantize, then multiply in fp32."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qruntime.backend import ACTIVATIONS, Packed, Problem, Quantized, group_ends, sort_by_expert
+from qruntime_reference.chunks import CHUNK_ELEMENTS, Index, chunks
+from qruntime_reference.rounding import choose_scales, encode
+
+# Products of two int8 values reach 2**14, so this many add up exactly in fp32.
+_EXACT_FP32_TERMS = 1 << 10
+
+
+def _piece(w: Packed, rows: Index, scales: Index) -> Packed:
+    parts = [
+        part if part.dim() == 0 else part[rows if name in ("data", "global_scale") else scales]
+        for name, part in w.named_parts().items()
+    ]
+    return Packed(w.encoding, (*parts[0].shape[:-1], w.shape[-1]), tuple(parts))
+
+
+def _float_chunks(w: Packed) -> Iterator[tuple[Index, Tensor]]:
+    for rows, scales in chunks(w.format, w.shape):
+        yield rows, _piece(w, rows, scales).to_quantized().values()
+
+
+def _rounded_input(problem: Problem, x: Tensor, scale: Tensor | None = None) -> Tensor:
+    format = problem.input_format
+    if format is None:
+        return x.float()
+    if scale is not None and problem.x_is_quantized:
+        return Quantized(format, x, scale).values()
+    return encode(x, format, *choose_scales(x, format, scale)).values()
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    with torch._C._DisableAutocast():
+        return a @ b
+
+
+def _product(x: Tensor, w: Packed, bias: Tensor | None) -> Tensor:
+    y = torch.cat([_matmul(x, chunk.T) for _, chunk in _float_chunks(w)], dim=1)
+    return y if bias is None else y + bias.float()
+
+
+def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each expert that has rows, with those rows. This waits for the device."""
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if start < end:
+            yield expert, slice(start, end)
+
+
+def _grouped_product(x: Tensor, w: Packed, bias: Tensor | None, ends: Tensor) -> Tensor:
+    y = x.new_zeros(len(x), w.shape[1])
+    for expert, rows in _groups(ends):
+        y[rows] = _product(x[rows], w.matrix(expert), None if bias is None else bias[expert])
+    return y
+
+
+def dequantize(problem: Problem, w: Packed) -> Tensor:
+    values = torch.empty(w.shape, dtype=problem.out_dtype, device=w.device)
+    for rows, chunk in _float_chunks(w):
+        values[rows] = chunk
+    return values
+
+
+def linear(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+    return _product(_rounded_input(problem, x, input_scale), w, bias).to(problem.out_dtype)
+
+
+def grouped_gemm(
+    problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor
+) -> Tensor:
+    ends = group_ends(group_list, problem.group_list_type, len(x))
+    return _grouped_product(_rounded_input(problem, x, input_scale), w, bias, ends).to(problem.out_dtype)
+
+
+def moe(
+    problem: Problem,
+    x: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> Tensor:
+    assert problem.activation is not None
+    slots, ends = sort_by_expert(ids, experts=gate_up.shape[0])
+    slots = slots[: int(ends[-1])]
+    results = x.new_zeros(ids.numel(), x.shape[1], dtype=torch.float32)
+    if len(slots):
+        rows = _rounded_input(problem, x)[slots // ids.shape[1]]
+        gate, up = _grouped_product(rows, gate_up, gate_up_bias, ends).chunk(2, dim=1)
+        hidden = _rounded_input(problem, ACTIVATIONS[problem.activation](gate) * up)
+        results[slots] = _grouped_product(hidden, down, down_bias, ends) * weights.flatten()[slots, None]
+    return results.view(*ids.shape, -1).sum(1).to(problem.out_dtype)
+
+
+def _integer_product(x: Tensor, weight: Tensor) -> Tensor:
+    """The exact int64 `x @ weight`, from fp32 products: integer matmul is missing on most devices."""
+    step = max(min(_EXACT_FP32_TERMS, CHUNK_ELEMENTS // weight.shape[1]), 1)
+    sums = x.new_zeros(len(x), weight.shape[1], dtype=torch.int64)
+    for columns, rows in zip(x.split(step, dim=1), weight.split(step), strict=True):
+        sums += _matmul(columns.float(), rows.float()).long()
+    return sums
+
+
+def quant_gmm(
+    problem: Problem,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    per_token_scale: Tensor | None,
+    bias: Tensor | None,
+    group_list: Tensor,
+) -> Tensor:
+    y = scale.new_zeros(len(x), weight.shape[2])
+    for expert, rows in _groups(group_ends(group_list, problem.group_list_type, len(x))):
+        sums = _integer_product(x[rows], weight[expert]) + (0 if bias is None else bias[expert])
+        y[rows] = sums.float() * scale[expert] * (1 if per_token_scale is None else per_token_scale[rows, None])
+    if problem.activation:
+        y = ACTIVATIONS[problem.activation](y)
+    if problem.out_dtype == torch.int8:
+        y = y.nan_to_num(0.0).clamp(-128, 127).round()
+    return y.to(problem.out_dtype)

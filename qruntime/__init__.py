@@ -1,0 +1,61 @@
+"""A quantization runtime for PyTorch: one small API on the CPU, NVIDIA GPUs and Ascend NPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qruntime._api.convert import dequantize, quantize
+from qruntime._api.experts import grouped_gemm, moe
+from qruntime._api.explain import explain
+from qruntime._api.linear import linear
+from qruntime._dispatch.registry import list_backends, use_backend
+from qruntime._errors import BackendError, CheckpointError, FallbackWarning
+from qruntime._ops.quant_gmm import quant_gmm
+from qruntime._quant.format import Format
+from qruntime._tensor import aten as _aten  # noqa: F401  Fills QTensor's tables.
+from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pickles name it here.
+
+if TYPE_CHECKING:
+    from qruntime._checkpoints import load, load_into, save
+    from qruntime._model.convert import quantize_model
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "FallbackWarning",
+    "Format",
+    "QTensor",
+    "dequantize",
+    "explain",
+    "grouped_gemm",
+    "linear",
+    "list_backends",
+    "load",
+    "load_into",
+    "moe",
+    "quant_gmm",
+    "quantize",
+    "quantize_model",
+    "save",
+    "use_backend",
+]
+
+# Imported on first use, which keeps `import qruntime` fast.
+_LAZY = {
+    "quantize_model": "qruntime._model.convert",
+    "load": "qruntime._checkpoints",
+    "load_into": "qruntime._checkpoints",
+    "save": "qruntime._checkpoints",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    if name in ("backend", "distributed", "nn"):
+        return importlib.import_module(f"qruntime.{name}")
+    raise AttributeError(f"module 'qruntime' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

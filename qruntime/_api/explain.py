@@ -1,0 +1,29 @@
+"""`explain`: which kernel a call would run, without running it."""
+
+import torch
+from torch import Tensor
+
+from qruntime._api.operands import autocast_input, input_operand, weight_operand
+from qruntime._dispatch.selection import Explanation, describe
+from qruntime._ops.checks import check_is_tensor
+from qruntime._ops.products import product_problem
+from qruntime._quant.format import Format
+
+
+def explain(
+    x: Tensor,
+    w: Tensor,
+    scale: Tensor | float | None = None,
+    *,
+    input_format: Format | str | None = None,
+    input_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Explanation:
+    """Name the backend and kernel for `linear`, or for `grouped_gemm` if w is a stack, and say why others declined."""
+    check_is_tensor("x", x)
+    check_is_tensor("the weight", w)
+    x, grouped = autocast_input(x), w.dim() == 3
+    packed = weight_operand(w, scale, "E, N, K" if grouped else "N, K")
+    operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
+    rest = (operand.format_name, operand.scale, out_dtype or x.dtype, 0 if grouped else None)
+    return describe(product_problem(operand.rows, packed, None, *rest))

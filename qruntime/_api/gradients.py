@@ -1,0 +1,88 @@
+"""Straight-through gradients of the linear and grouped products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qruntime._api.operands import Input
+from qruntime._ops.convert import dequantize_packed, repack
+from qruntime._ops.groups import group_ends
+from qruntime._ops.library import as_arguments, from_arguments, kernel_op
+from qruntime._quant.packed import Packed
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+def _fake_grouped_backward(
+    grad: Tensor, x: Tensor, parts: Sequence[Tensor], tag: str, shape: Sequence[int], ends: Tensor, for_weight: bool
+) -> Gradients:
+    return x.new_empty(x.shape), x.new_empty(tuple(shape) if for_weight else (0,)), x.new_empty(tuple(shape[:2]))
+
+
+@kernel_op(
+    "packed_grouped_gemm_backward(Tensor grad, Tensor x, Tensor[] parts, str encoding, SymInt[] shape, Tensor ends, "
+    "bool for_weight) -> (Tensor, Tensor, Tensor)",
+    _fake_grouped_backward,
+)
+def _grouped_backward(
+    grad: Tensor, x: Tensor, parts: Sequence[Tensor], tag: str, shape: Sequence[int], ends: Tensor, for_weight: bool
+) -> Gradients:
+    """An op, since it reads the group sizes. One expert at a time is in float."""
+    w = repack(from_arguments(parts, tag, shape))
+    grad_x, grad_w, grad_bias = (
+        part.zero_() for part in _fake_grouped_backward(grad, x, parts, tag, shape, ends, for_weight)
+    )
+    start = 0
+    for expert, end in enumerate(ends.tolist()):
+        if start < end:
+            rows = slice(start, end)
+            grad_x[rows] = grad[rows] @ dequantize_packed(w.matrix(expert), grad.dtype)
+            grad_bias[expert] = grad[rows].sum(0)
+            if for_weight:
+                grad_w[expert] = grad[rows].T @ x[rows]
+        start = end
+    return grad_x, grad_w, grad_bias
+
+
+class Product(torch.autograd.Function):
+    """`run()`, with gradients to x, w and bias as though they had been multiplied in float.
+
+    x and w are there for autograd to see; `operand` and `packed` are their data. w's gradient is in its stored shape.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        operand: Input,
+        packed: Packed,
+        groups: tuple[Tensor, int] | None,
+        run: Callable[[], Tensor],
+    ) -> Tensor:
+        ends = None if groups is None else group_ends(*groups, operand.rows.shape[0])
+        kept = (operand.rows, operand.scale) if ctx.needs_input_grad[1] else (None, None)
+        ctx.save_for_backward(*kept, ends, *packed.parts)
+        ctx.x_shape, ctx.input_format, ctx.encoding, ctx.shape = x.shape, operand.format, packed.encoding, packed.shape
+        y = run()
+        return y.clone() if y._is_view() else y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for_x, for_w, for_bias = ctx.needs_input_grad[:3]
+        rows, scale, ends, *parts = ctx.saved_tensors
+        w = Packed(ctx.encoding, ctx.shape, tuple(parts))
+        x = Input(rows, ctx.input_format, scale).values().to(grad.dtype) if for_w else None
+        grad_x: Tensor | None
+        grad_w: Tensor | None
+        if ends is None:
+            grad_x = grad @ dequantize_packed(w, grad.dtype) if for_x else None
+            grad_w, grad_bias = None if x is None else grad.T @ x, grad.sum(0)
+        else:
+            x = grad.new_empty((grad.shape[0], w.shape[-1])) if x is None else x
+            grad_x, grad_w, grad_bias = _grouped_backward(grad, x, *as_arguments(w), ends, for_w)
+        grad_x = grad_x.reshape(ctx.x_shape) if for_x and grad_x is not None else None
+        return grad_x, grad_w if for_w else None, grad_bias if for_bias else None, None, None, None, None

@@ -1,0 +1,1 @@
+"""From a problem to the kernel that runs it: the backend interface, plugin discovery and selection."""

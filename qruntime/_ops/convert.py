@@ -1,0 +1,110 @@
+"""Ops that change how values are held: quantize, dequantize and repack."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qruntime._dispatch.interface import Problem
+from qruntime._dispatch.layouts import check_parts, part_specs, relayout
+from qruntime._dispatch.selection import choose, preferred_layout
+from qruntime._ops.checks import check_dtype, check_operand
+from qruntime._ops.library import as_arguments, dense, dense_or_none, from_arguments, kernel_op
+from qruntime._quant.format import Format
+from qruntime._quant.packed import CANONICAL, Encoding, Packed, Shape
+
+
+def empty_parts(encoding: Encoding, shape: Shape, device: torch.device) -> list[Tensor]:
+    return [torch.empty(size, dtype=dtype, device=device) for size, dtype in part_specs(encoding, shape)]
+
+
+def _check_quantize(x: Tensor, tag: str, scale: Tensor | None) -> Encoding:
+    encoding = Encoding.from_tag(tag)
+    check_dtype("the tensor to quantize", x.dtype)
+    if x.dim() == 0:
+        raise ValueError("the tensor to quantize needs at least one axis, got a scalar")
+    check_operand("scale", scale, encoding.format.scale_shape(x.shape), x.device, (encoding.scale_dtype,))
+    if encoding != Encoding.default(encoding.format, None if scale is None else scale.dtype):
+        raise ValueError(f"quantize does not produce the encoding {tag!r}")
+    return encoding
+
+
+def _fake_quantize(x: Tensor, tag: str, scale: Tensor | None) -> list[Tensor]:
+    return empty_parts(_check_quantize(x, tag, scale), tuple(x.shape), x.device)
+
+
+@kernel_op("packed_quantize(Tensor x, str encoding, Tensor? scale) -> Tensor[]", _fake_quantize)
+def _quantize(x: Tensor, tag: str, scale: Tensor | None) -> list[Tensor]:
+    encoding, shape = _check_quantize(x, tag, scale), tuple(x.shape)
+    if x.numel() == 0:
+        parts = empty_parts(encoding, shape, x.device)
+        for part in parts:
+            part.view(-1).view(torch.uint8).zero_()
+        return parts
+    problem = Problem("quantize", x.device, encoding, shape, x.dtype, x.dtype, static_scale=scale is not None)
+    # The copy keeps the result from sharing memory with the caller's scale.
+    return list(choose(problem).run(dense(x), dense_or_none(None if scale is None else scale.clone())).parts)
+
+
+def _fake_dequantize(parts: Sequence[Tensor], tag: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    check_dtype("dtype", dtype)
+    return torch.empty(tuple(shape), dtype=dtype, device=from_arguments(parts, tag, shape).device)
+
+
+@kernel_op(
+    "packed_dequantize(Tensor[] parts, str encoding, SymInt[] shape, ScalarType dtype) -> Tensor", _fake_dequantize
+)
+def _dequantize(parts: Sequence[Tensor], tag: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    check_dtype("dtype", dtype)
+    packed = from_arguments(parts, tag, shape)
+    if 0 in packed.shape:
+        return torch.empty(packed.shape, dtype=dtype, device=packed.device)
+    choice = choose(Problem("dequantize", packed.device, packed.encoding, packed.shape, dtype, dtype))
+    values: Tensor = choice.run(relayout(packed, choice.problem.encoding.layout))
+    return values
+
+
+def _fake_repack(parts: Sequence[Tensor], tag: str, shape: Sequence[int], layout: str) -> list[Tensor]:
+    packed = from_arguments(parts, tag, shape)
+    encoding = packed.encoding.in_layout(layout)
+    result = empty_parts(encoding, packed.shape, packed.device)
+    check_parts(Packed(encoding, packed.shape, tuple(result)))
+    return result
+
+
+@kernel_op("repack(Tensor[] parts, str encoding, SymInt[] shape, str layout) -> Tensor[]", _fake_repack)
+def _repack(parts: Sequence[Tensor], tag: str, shape: Sequence[int], layout: str) -> list[Tensor]:
+    _fake_repack(parts, tag, shape, layout)
+    moved = relayout(from_arguments(parts, tag, shape), layout).parts
+    # An op may not return its inputs' memory.
+    return [new.clone() if any(torch._C._is_alias_of(new, old) for old in parts) else new for new in moved]  # type: ignore[attr-defined]
+
+
+def quantize_packed(x: Tensor, format: Format, scale: Tensor | None = None) -> Packed:
+    """Quantize into the canonical layout. A static `scale` has its full shape."""
+    encoding = Encoding.default(format, None if scale is None else scale.dtype)
+    return Packed(encoding, tuple(x.shape), tuple(_quantize(x, encoding.tag, scale)))
+
+
+def dequantize_packed(packed: Packed, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float64:
+        return dequantize_packed(packed, torch.float32).double()
+    return _dequantize(*as_arguments(packed), dtype)
+
+
+def repack(packed: Packed, layout: str = CANONICAL) -> Packed:
+    if packed.encoding.layout == layout:
+        return packed
+    return Packed(packed.encoding.in_layout(layout), packed.shape, tuple(_repack(*as_arguments(packed), layout)))
+
+
+def pack_for_device(packed: Packed) -> Packed:
+    """Make a weight ready for the tuned kernels of the device that it is on."""
+    return repack(packed, preferred_layout(packed.encoding, packed.shape, packed.device))
+
+
+def move(packed: Packed, device: torch.device) -> Packed:
+    """Only the canonical form crosses between devices."""
+    canonical = repack(packed)
+    parts = tuple(part.to(device) for part in canonical.parts)
+    return pack_for_device(Packed(canonical.encoding, canonical.shape, parts))

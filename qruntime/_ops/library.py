@@ -1,0 +1,91 @@
+"""Define ops, and skip the dispatcher for the eager calls that have no use for it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.autograd import forward_ad
+
+from qruntime._dispatch.layouts import check_parts
+from qruntime._quant.packed import Encoding, Packed
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LIBRARY = torch.library.Library("qruntime", "FRAGMENT")
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+"""The Python behind each op. Tracing through it, as a decomposition, reaches the chosen kernel's own torch calls."""
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, mode or transform is watching, and so has to see the op."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _len_torch_function_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _holds_real_data(arguments: Sequence[Any]) -> bool:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            if type(argument) not in PLAIN_TYPES or argument.is_meta:
+                return False
+        elif isinstance(argument, tuple | list) and not _holds_real_data(argument):
+            return False
+    return True
+
+
+def kernel_op(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
+    """Register the decorated function as an op that compilers treat as opaque. Arguments are positional."""
+
+    def register(real: F) -> F:
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"qruntime::{name}", fake, lib=LIBRARY)
+        op = getattr(torch.ops.qruntime, name).default
+        IMPLEMENTATIONS[op] = real
+
+        def call(*arguments: Any) -> Any:
+            return real(*arguments) if not is_intercepted() and _holds_real_data(arguments) else op(*arguments)
+
+        return call  # type: ignore[return-value]
+
+    return register
+
+
+def composite_op(schema: str) -> Callable[[F], F]:
+    """Register the decorated function as an op over QTensors, which compilers record whole and then trace through.
+
+    That keeps argument checks, backend selection and autograd functions out of Dynamo's sight.
+    """
+
+    def register(function: F) -> F:
+        LIBRARY.impl(LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+        return function
+
+    return register
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor as kernels read it: contiguous, with no lazy negation."""
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+
+
+def dense_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else dense(tensor)
+
+
+def as_arguments(packed: Packed) -> tuple[Sequence[Tensor], str, Sequence[int]]:
+    return packed.parts, packed.encoding.tag, packed.shape
+
+
+def from_arguments(parts: Sequence[Tensor], tag: str, shape: Sequence[int]) -> Packed:
+    """The checked inverse of `as_arguments`."""
+    packed = Packed(Encoding.from_tag(tag), tuple(shape), tuple(map(dense, parts)))
+    check_parts(packed)
+    return packed

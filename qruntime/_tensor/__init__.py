@@ -1,0 +1,1 @@
+"""`QTensor`, and what torch's own operators do with one."""

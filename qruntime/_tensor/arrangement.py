@@ -1,0 +1,64 @@
+"""How the shape that a QTensor shows relates to the matrix that it stores."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """
+    | kind            | shown                       | stored                       |
+    |-----------------|-----------------------------|------------------------------|
+    | plain           | [..., N, K]                 | the same                     |
+    | transposed      | [..., K, N]                 | [..., N, K]                  |
+    | conv            | [out, in / groups, *kernel] | [out, in / groups * kernel]  |
+    | conv_transposed | [in, out / groups, *kernel] | [out, in / groups * kernel]  |
+    """
+
+    kind: Literal["plain", "transposed", "conv", "conv_transposed"] = "plain"
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("plain", "transposed", "conv", "conv_transposed") or self.groups < 1:
+            raise ValueError(f"unknown arrangement {self.kind!r} with {self.groups} groups")
+
+    def stored_shape(self, shown: Sequence[int]) -> tuple[int, ...]:
+        if self.kind == "plain":
+            return tuple(shown)
+        if self.kind == "transposed":
+            return (*shown[:-2], shown[-1], shown[-2])
+        if self.kind == "conv":
+            return shown[0], math.prod(shown[1:])
+        return shown[1] * self.groups, shown[0] // self.groups * math.prod(shown[2:])
+
+    def store(self, shown: Tensor) -> Tensor:
+        if self.kind == "plain":
+            return shown
+        if self.kind == "transposed":
+            return shown.mT
+        by_output = shown if self.kind == "conv" else shown.unflatten(0, (self.groups, -1)).transpose(1, 2)
+        return by_output.reshape(self.stored_shape(shown.shape))
+
+    def show(self, stored: Tensor, shape: Sequence[int]) -> Tensor:
+        """The inverse of `store`."""
+        if self.kind == "plain":
+            return stored
+        if self.kind == "transposed":
+            return stored.mT
+        if self.kind == "conv":
+            return stored.reshape(shape)
+        return stored.reshape(self.groups, shape[1], shape[0] // self.groups, *shape[2:]).transpose(1, 2).reshape(shape)
+
+    def show_scales(self, grid: Tensor, rank: int) -> Tensor:
+        """Scales follow a transposition. A convolution's stay `[out, groups]`, with axes of 1 up to its rank."""
+        if grid.dim() < 2 or self.kind == "plain":
+            return grid
+        return grid.mT if self.kind == "transposed" else grid.reshape(*grid.shape, *[1] * (rank - 2))
+
+
+PLAIN = Arrangement()
+TRANSPOSED = Arrangement("transposed")

@@ -1,0 +1,262 @@
+"""The `QTensor` class."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+
+from qruntime._ops.convert import dequantize_packed, pack_for_device, repack
+from qruntime._ops.library import PLAIN_TYPES, from_arguments
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Encoding, Packed
+from qruntime._quant.values import FLOAT_DTYPES, widen
+from qruntime._tensor.arrangement import PLAIN, Arrangement
+from qruntime._tensor.from_codes import checked_values
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""
+
+SHOWN_DTYPES = (*FLOAT_DTYPES, torch.float64)
+
+
+class Contents:
+    """The data of a QTensor. Its aliases hold the same object, so they all see a replacement."""
+
+    __slots__ = ("input_format", "packed", "signature")
+
+    def __init__(self, packed: Packed, input_format: Format | None = None) -> None:
+        self.input_format = input_format
+        self.hold(packed)
+
+    def hold(self, packed: Packed) -> None:
+        self.packed = packed
+        # One cheaply hashed key for all that kernel selection asks of a weight; None if there is no data to run on.
+        real = all(type(part) in PLAIN_TYPES and not part.is_meta and part.is_contiguous() for part in packed.parts)
+        self.signature = f"{packed.encoding.tag} {packed.shape} {packed.device}" if real else None
+
+
+class QTensor(Tensor):
+    """A float tensor held as packed codes and scales. Make one with `quantize` or `QTensor.from_codes`."""
+
+    __module__ = "qruntime"
+
+    _contents: Contents
+    _arrangement: Arrangement
+    _is_copied_view: bool  # A view that had to be stored apart from its source, so a write would not reach that.
+
+    @staticmethod
+    def __new__(
+        cls,
+        contents: Contents,
+        dtype: torch.dtype,
+        arrangement: Arrangement = PLAIN,
+        shape: Sequence[int] | None = None,
+        is_copied_view: bool = False,
+    ) -> "QTensor":
+        if not isinstance(contents, Contents):
+            raise TypeError("make a QTensor with qruntime.quantize or QTensor.from_codes")
+        packed = contents.packed
+        shape = arrangement.stored_shape(packed.shape) if shape is None else shape
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
+        self._contents = contents
+        self._arrangement = arrangement
+        self._is_copied_view = is_copied_view
+        return self
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    @staticmethod
+    def from_codes(
+        codes: Tensor,
+        scale: Tensor | float,
+        format: Format | str,
+        *,
+        offset: Tensor | float | None = None,
+        zero_point: Tensor | int | None = None,
+        global_scale: Tensor | float | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> "QTensor":
+        """Pack existing codes, with no requantizing.
+
+        A value is `code * scale + offset`, `(code - zero_point) * scale`, or `table[code] * scale * global_scale`.
+        Scales keep their dtype. `dtype` is the one that the result stands for.
+        """
+        if dtype not in SHOWN_DTYPES:
+            raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype}")
+        values = checked_values(codes, scale, Format.parse(format), offset, zero_point, global_scale)
+        return wrap(Packed.from_quantized(values), dtype)
+
+    @property
+    def format(self) -> Format:
+        return self._contents.packed.encoding.format
+
+    @property
+    def input_format(self) -> Format | None:
+        """The format that `F.linear` gives this weight's inputs; `quantize_model` sets it."""
+        return self._contents.input_format
+
+    @property
+    def codes(self) -> Tensor:
+        """The unpacked codes, in this tensor's shape."""
+        return self._arrangement.show(canonical(self).to_quantized().codes, self.shape)
+
+    @property
+    def scale(self) -> Tensor:
+        return self._arrangement.show_scales(canonical(self).parts[1], self.dim())
+
+    @property
+    def offset(self) -> Tensor | None:
+        """What is added after scaling; None for a symmetric element."""
+        parts = canonical(self).named_parts()
+        offset = -parts["zero_point"].float() * widen(parts["scale"]) if "zero_point" in parts else parts.get("offset")
+        return None if offset is None else self._arrangement.show_scales(offset, self.dim())
+
+    @property
+    def zero_point(self) -> Tensor | None:
+        """The integer zero points, if the tensor was made with them."""
+        return self._optional_part("zero_point")
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """nvfp4's second scale; None for every other element."""
+        return self._optional_part("global_scale")
+
+    def _optional_part(self, name: str) -> Tensor | None:
+        part = canonical(self).named_parts().get(name)
+        return None if part is None else self._arrangement.show_scales(part, self.dim())
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """All the bytes that it holds."""
+        return self._contents.packed.nbytes
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a plain tensor, by default of the dtype that this one stands for."""
+        from qruntime._api.convert import dequantize
+
+        return dequantize(self, dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        extras = "" if self.device.type == "cpu" else f", device='{self.device}'"
+        extras += f", input_format={self.input_format}" if self.input_format else ""
+        extras += ", requires_grad=True" if self.requires_grad else ""
+        return f"QTensor({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}{extras})"
+
+    # The protocols of torch's tensor subclasses.
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with DisableTorchFunctionSubclass():
+            if func in FUNCTIONS:
+                result = FUNCTIONS[func](*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        from qruntime._tensor.aten import dispatch
+
+        with DisableTorchFunctionSubclass():
+            return dispatch(func, args, kwargs or {})
+
+    # Flattening names inner tensors by attribute.
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("part") and name[4:].isdigit() and int(name[4:]) < len(self._contents.packed.parts):
+            return self._contents.packed.parts[int(name[4:])]
+        raise AttributeError(f"'QTensor' object has no attribute {name!r}")
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = [f"part{index}" for index in range(len(self._contents.packed.parts))]
+        return names, (self._contents.packed.encoding.tag, *_description(self))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Sequence[int], outer_stride: Sequence[int]
+    ) -> "QTensor":
+        tag, dtype, kind, groups, input_format = context
+        arrangement = Arrangement(kind, groups)
+        parts = tuple(inner[f"part{index}"] for index in range(len(inner)))
+        packed = Packed(Encoding.from_tag(tag), arrangement.stored_shape(outer_size), parts)
+        return QTensor(Contents(packed, input_format and Format.parse(input_format)), dtype, arrangement, outer_size)
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(tuple(part.shape), part.dtype) for part in self._contents.packed.parts]
+        return repr((self.__tensor_flatten__(), tuple(self.shape), parts, str(self.device), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        packed = canonical(self)
+        # Plain pickle cannot restore 8-bit floats.
+        parts = tuple(part.view(torch.uint8) if part.element_size() == 1 else part for part in packed.parts)
+        stored = (parts, packed.encoding.tag, tuple(self.shape))
+        return _rebuild_qtensor, (*stored, *_description(self), self.requires_grad, hasattr(self, "_is_param"))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
+        with torch.no_grad():
+            twin: QTensor = self.clone()  # type: ignore[assignment]
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        added = {name: value for name, value in vars(self).items() if name not in vars(twin)}
+        vars(twin).update(copy.deepcopy(added, memo))
+        if self.is_leaf and self.grad is not None:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+
+def _description(q: QTensor) -> tuple[torch.dtype, str, int, str | None]:
+    input_format = q._contents.input_format
+    return q.dtype, q._arrangement.kind, q._arrangement.groups, None if input_format is None else input_format.name
+
+
+def _rebuild_qtensor(
+    parts: Sequence[Tensor],
+    tag: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    kind: Any,
+    groups: int,
+    input_format: str | None,
+    requires_grad: bool,
+    is_parameter: bool,
+) -> Tensor:
+    """Pickles name this function and hold these arguments, so neither may change."""
+    arrangement = Arrangement(kind, groups)
+    stored = arrangement.stored_shape(shape)
+    dtypes = (part_dtype for _, part_dtype in Encoding.from_tag(tag).canonical_parts(stored).values())
+    parts = [p.view(d) if p.element_size() == d.itemsize == 1 else p for p, d in zip(parts, dtypes, strict=True)]
+    packed = from_arguments(parts, tag, stored)
+    q = wrap(packed, dtype, arrangement, shape, Format.parse(input_format) if input_format else None)
+    return torch.nn.Parameter(q, requires_grad) if is_parameter else q.requires_grad_(requires_grad)
+
+
+_rebuild_qtensor.__module__ = "qruntime"
+torch.serialization.add_safe_globals([_rebuild_qtensor, QTensor])
+
+
+def wrap(
+    packed: Packed,
+    dtype: torch.dtype,
+    arrangement: Arrangement = PLAIN,
+    shape: Sequence[int] | None = None,
+    input_format: Format | None = None,
+) -> QTensor:
+    """A QTensor over `packed`, ready for its device's kernels. A convolution's weight needs its `shape`."""
+    return QTensor(Contents(pack_for_device(packed), input_format), dtype, arrangement, shape)
+
+
+def canonical(q: QTensor) -> Packed:
+    """The stored matrix in the canonical layout."""
+    return repack(q._contents.packed)
+
+
+def float_values(q: QTensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Dequantize, unseen by autograd."""
+    return q._arrangement.show(dequantize_packed(q._contents.packed, dtype or q.dtype), q.shape).contiguous()

@@ -1,0 +1,262 @@
+"""Views, row selections and joins that stay quantized, wherever each value keeps its scale.
+
+Each handler returns NotImplemented where that cannot be, and the operator then runs on dequantized values.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qruntime._ops.convert import dequantize_packed, pack_for_device
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed
+from qruntime._quant.values import Quantized, spread, spread_rows, widen
+from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
+from qruntime._tensor.qtensor import Contents, QTensor, canonical
+
+aten = torch.ops.aten
+
+
+def _derived(q: QTensor, packed: Packed, arrangement: Arrangement = PLAIN, is_view: bool = True) -> QTensor:
+    return QTensor(Contents(pack_for_device(packed), q.input_format), q.dtype, arrangement, is_copied_view=is_view)
+
+
+def _whole(q: QTensor, arrangement: Arrangement | None = None) -> QTensor:
+    shape = q.shape if arrangement is None else None
+    return QTensor(q._contents, q.dtype, arrangement or q._arrangement, shape, q._is_copied_view)
+
+
+def _free_axes(q: QTensor) -> int:
+    """How many leading axes can be rearranged without parting any value from its scale."""
+    format = q.format
+    if q._arrangement not in (PLAIN, TRANSPOSED):
+        return 0
+    spans_rows = format.granularity == "expert" or (format.block is not None and format.block[0] > 1)
+    return max(q.dim() - (2 if spans_rows or q._arrangement == TRANSPOSED else 1), 0)
+
+
+def _map_leading(packed: Packed, change: Callable[[Tensor], Tensor]) -> Packed:
+    """Apply a change of the leading axes to each canonical part. Codes stay bit-packed."""
+    data = change(packed.parts[0].view(torch.uint8)).contiguous().view(packed.parts[0].dtype)
+    parts = [data]
+    for name, part in list(packed.named_parts().items())[1:]:
+        if packed.format.granularity == "tensor" and name != "global_scale":
+            part = part.reshape([1] * data.dim()).clone()
+        elif part.element_size() == 1:  # Few operators take 8-bit floats.
+            part = change(part.view(torch.uint8)).view(part.dtype)
+        elif part.dim() > 0:
+            part = change(part)
+        parts.append(part.contiguous())
+    return Packed(packed.encoding, (*data.shape[:-1], packed.shape[-1]), tuple(parts))
+
+
+def _on_leading(q: QTensor, change: Callable[[Tensor], Tensor], is_view: bool = True) -> QTensor:
+    return _derived(q, _map_leading(canonical(q), change), q._arrangement, is_view)
+
+
+def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Any:
+    """With one scale for the whole tensor, any rearrangement of the codes will do."""
+    if q.format.granularity != "tensor" or q._contents.packed.encoding.row_global_scale:
+        return NotImplemented
+    values = canonical(q).to_quantized()
+    codes = change(q._arrangement.show(values.codes, q.shape).view(torch.uint8)).view(values.codes.dtype)
+    if codes.dim() == 0:
+        return NotImplemented
+    grids = {name: getattr(values, name) for name in ("scale", "offset", "zero_point")}
+    grids = {name: grid.reshape([1] * codes.dim()) for name, grid in grids.items() if grid is not None}
+    return _derived(q, Packed.from_quantized(dataclasses.replace(values, codes=codes, **grids)))
+
+
+def _view(q: QTensor, size: Sequence[int]) -> Any:
+    shape = tuple(size)
+    if any(isinstance(side, int) and side == -1 for side in shape):
+        shape = tuple(torch.empty(q.shape, device="meta").view(size).shape)
+    if shape == tuple(q.shape):
+        return _whole(q)
+    kept = q.dim() - _free_axes(q)
+    if q._arrangement in (PLAIN, TRANSPOSED) and shape[-kept:] == tuple(q.shape[-kept:]):
+        return _on_leading(q, lambda part: part.reshape(*shape[:-kept], *part.shape[-kept:]))
+    return _on_codes(q, lambda codes: codes.reshape(shape))
+
+
+def _as_view(func: Any) -> Callable[..., Any]:
+    """For operators that only add or drop axes of size 1."""
+    return lambda q, *arguments: _view(q, func(torch.empty(q.shape, device="meta"), *arguments).shape)
+
+
+def _permute(q: QTensor, dims: Sequence[int]) -> Any:
+    rank, free = q.dim(), _free_axes(q)
+    torch.empty(q.shape, device="meta").permute(*dims)  # Raises as torch would.
+    order = [dim % rank for dim in dims]
+    if order == list(range(rank)):
+        return _whole(q)
+    if q._arrangement in (PLAIN, TRANSPOSED):
+        if order[free:] == list(range(free, rank)):
+            return _on_leading(q, lambda part: part.permute(order))
+        if q._arrangement == PLAIN and order[-2] == rank - 1:  # The quantized axis ends up next to last.
+            stored = _permute(q, [*order[:-2], order[-1], order[-2]])
+            return stored if stored is NotImplemented or q.dim() < 2 else _whole(stored, TRANSPOSED)
+        if q._arrangement == TRANSPOSED:
+            swap = {rank - 1: rank - 2, rank - 2: rank - 1}
+            return _permute(_whole(q, PLAIN), [swap.get(dim, dim) for dim in order])
+    return _on_codes(q, lambda codes: codes.permute(order))
+
+
+def _transpose(q: QTensor, first: int, second: int) -> Any:
+    order = list(range(q.dim()))
+    order[first], order[second] = order[second], order[first]
+    return _permute(q, order)
+
+
+def _expand(q: QTensor, size: Sequence[int], implicit: bool = False) -> Any:
+    return _whole(q) if tuple(size) == tuple(q.shape) else NotImplemented
+
+
+def _select(q: QTensor, dim: int, index: int) -> Any:
+    if dim % q.dim() < _free_axes(q):
+        return _on_leading(q, lambda part: part.select(dim % q.dim(), index))
+    return _on_codes(q, lambda codes: codes.select(dim, index))
+
+
+def _aligned_slice(q: QTensor, axis: int, start: int, end: int) -> Any:
+    """A slice of the stored rows or columns that starts on a block's edge."""
+    values = canonical(q).to_quantized()
+    side = values.format.block[axis] if values.format.block else None
+    if side is not None and start % side:
+        return NotImplemented
+    changes = {"codes": values.codes.narrow(axis, start, end - start)}
+    for name in ("scale", "offset", "zero_point") if side else ():
+        if (grid := getattr(values, name)) is not None and side:
+            changes[name] = grid.narrow(axis, start // side, (end + side - 1) // side - start // side)
+    if axis == -2:
+        per_row = ("scale", "offset", "zero_point") if values.format.granularity == "channel" else ()
+        for name in (*per_row, "global_scale"):
+            if (grid := getattr(values, name)) is not None and grid.dim() > 0:
+                changes[name] = grid.narrow(axis, start, end - start)
+    return _derived(q, Packed.from_quantized(dataclasses.replace(values, **changes)), q._arrangement)
+
+
+def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    dim, size = dim % q.dim(), q.shape[dim]
+    if dim < _free_axes(q):
+        if step == 1 and not start and (end is None or end >= size):
+            return _whole(q)
+        return _on_leading(q, lambda part: aten.slice(part, dim, start, end, step))
+    start, end, _ = slice(start, end).indices(int(size))
+    if step == 1 and (start, end) == (0, size):
+        return _whole(q)
+    if step == 1 and start < end and q._arrangement in (PLAIN, TRANSPOSED):
+        axis = dim - q.dim()
+        return _aligned_slice(q, -3 - axis if q._arrangement == TRANSPOSED else axis, start, end)
+    return _on_codes(q, lambda codes: aten.slice(codes, dim, start, end, step))
+
+
+def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> Any:
+    if sum(sizes) != q.shape[dim]:
+        return NotImplemented
+    pieces = [_slice(q, dim, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
+    return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
+
+
+def _split(q: QTensor, size: int, dim: int = 0) -> Any:
+    pieces = torch.empty(q.shape, device="meta").split(size, dim)
+    return _split_with_sizes(q, [piece.shape[dim] for piece in pieces], dim)
+
+
+def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
+    if not isinstance(q, QTensor) or dim % q.dim() >= _free_axes(q):
+        return NotImplemented
+    return _on_leading(q, lambda part: part.index_select(dim % q.dim(), index), is_view=False)
+
+
+def _by_row(packed: Packed) -> Packed:
+    """The same matrix in a format whose scales span no rows."""
+    format = packed.format
+    if format.granularity in ("channel", "group", "tensor"):
+        return packed
+    by_row = Format(format.element, "group", (1, format.block[1])) if format.block else Format(format.element)
+    parts = [
+        part if name in ("data", "global_scale") else spread_rows(part, format, packed.shape)
+        for name, part in packed.named_parts().items()
+    ]
+    return Packed(dataclasses.replace(packed.encoding, format=by_row), packed.shape, tuple(parts))
+
+
+def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any) -> Any:
+    """Only the rows asked for are dequantized."""
+    if weight._arrangement != PLAIN or weight.dim() != 2:
+        return NotImplemented
+    flat = ids.reshape(-1)
+    rows = _map_leading(_by_row(canonical(weight)), lambda part: part.index_select(0, flat))
+    return dequantize_packed(rows, weight.dtype).view(*ids.shape, weight.shape[1])
+
+
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    first = tensors[0]
+    if not isinstance(first, QTensor) or not all(isinstance(q, QTensor) for q in tensors):
+        return NotImplemented
+    packs = [canonical(q) for q in tensors]  # type: ignore[arg-type]
+    kinds = {(p.encoding, q._arrangement, q.dtype, q.dim()) for p, q in zip(packs, tensors, strict=True)}  # type: ignore[attr-defined]
+    format, dim = first.format, dim % first.dim()
+    if len(kinds) > 1 or first._arrangement not in (PLAIN, TRANSPOSED):
+        return NotImplemented
+    if first._arrangement == TRANSPOSED and dim >= first.dim() - 2:
+        dim = 2 * first.dim() - 3 - dim
+    axis = dim - first.dim()
+    side = format.block[axis] if format.block and axis >= -2 else 1
+    if any(pack.shape[axis] % side for pack in packs[:-1]):
+        return NotImplemented
+    values = [pack.to_quantized() for pack in packs]
+    # Scales with an entry for each stretch of the axis are joined too; the others have to be the same in all.
+    shared_axes = {"tensor": first.dim(), "expert": 2, "channel": 1}.get(format.granularity, 0)
+    joined: dict[str, Any] = {}
+    for name in ("codes", "scale", "offset", "zero_point", "global_scale"):
+        parts = [getattr(value, name) for value in values]
+        if parts[0] is None:
+            continue
+        is_shared = (parts[0].dim() == 0 or axis == -1) if name == "global_scale" else -axis <= shared_axes
+        if name == "codes" or not is_shared:
+            joined[name] = torch.cat(parts, dim)
+        elif all(_same_numbers(parts[0], part) for part in parts[1:]):
+            joined[name] = parts[0].clone()
+        else:
+            return NotImplemented
+    return _derived(first, Packed.from_quantized(Quantized(format, **joined)), first._arrangement, is_view=False)
+
+
+def _same_numbers(a: Tensor, b: Tensor) -> bool:
+    """False where finding out would wait for a device, or there are no numbers to read."""
+    return a is b or (type(a) is Tensor and a.is_cpu and a.shape == b.shape and torch.equal(a.float(), b.float()))
+
+
+def _relu(q: QTensor) -> Any:
+    if q.format.kind not in ("int", "float8"):
+        return NotImplemented
+    values = canonical(q).to_quantized()
+    # A checkpoint's scales may be negative.
+    negative = widen(values.codes) * spread(values.scale.float().sign(), q.format, values.codes.shape) < 0
+    codes = values.codes.view(torch.uint8).masked_fill(negative, 0).view(values.codes.dtype)
+    packed = pack_for_device(Packed.from_quantized(Quantized(q.format, codes, values.scale.clone())))
+    return QTensor(Contents(packed), q.dtype, q._arrangement, q.shape)
+
+
+HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.view.default: _view,
+    aten._unsafe_view.default: _view,
+    **{op: _as_view(op) for op in (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)},
+    aten.permute.default: _permute,
+    aten.transpose.int: _transpose,
+    aten.t.default: lambda q: _transpose(q, 0, -1) if q.dim() <= 2 else NotImplemented,
+    aten.expand.default: _expand,
+    aten.select.int: _select,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.index_select.default: _index_select,
+    aten.embedding.default: _embedding,
+    aten.cat.default: _cat,
+    aten.relu.default: _relu,
+}

@@ -1,0 +1,175 @@
+"""The cases of the contract suite. Sizes are small and ragged: partial groups, odd N and K, part of a tile."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import torch
+
+from qruntime._dispatch.interface import Op
+from qruntime._quant.format import Format
+
+ELEMENTS = (
+    *(f"int{bits}" for bits in range(2, 9)),
+    *(f"uint{bits}" for bits in range(1, 9)),
+    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "nf4", "mxfp4", "nvfp4"),
+)
+_GRANULARITIES = (
+    "channel",
+    "tensor",
+    "expert",
+    "g16",
+    "g32",
+    "g64",
+    "g128",
+    "g48",
+    "g7",
+    "b16x32",
+    "b128x128",
+    "b5x24",
+)
+_INPUT_FORMATS = ("int8", "int8-g32", "int8-g64", "int8-g128", "int8-tensor", "fp8", "fp8-tensor", "fp8-g128", "e5m2")
+_COMMON_PAIRS = (
+    *((weights, None) for weights in ("int8", "int4-g128", "uint4-g64", "fp8", "fp8-b128x128")),
+    ("int8", "int8"),
+    ("int4-g128", "int8-g128"),
+    ("int4-g32", "int8-g32"),
+    ("uint4-g64", "int8-g64"),
+    ("fp8", "fp8"),
+    ("fp8-b128x128", "fp8-g128"),
+)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SHAPES = ((32, 256), (37, 203), (16, 128), (72, 320), (1, 64), (130, 129), (48, 576), (5, 3))
+_ROWS = (1, 2, 3, 7, 16, 33, 70)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. For moe, `k` is the hidden size and `n` the intermediate one; for quantize, x is `[n, k]`."""
+
+    op: Op
+    format: str
+    rows: int = 1
+    n: int = 32
+    k: int = 256
+    dtype: torch.dtype = torch.float32
+    input_format: str | None = None
+    input_mode: Literal["dynamic", "static", "quantized"] = "dynamic"
+    bias: bool = False
+    experts: int = 0
+    routing: Literal["uneven", "one expert", "short"] = "uneven"
+    """"short" leaves rows past the last group, or gives moe ids that are out of range."""
+    group_list_type: int = 0
+    activation: str | None = None
+    plain: bool = False
+    """Pass the weight as a plain tensor and a scale."""
+    zero_point: bool = False
+    scale_dtype: torch.dtype | None = None
+    out_dtype: torch.dtype | None = None
+    hard_values: bool = False
+    """Zeros, NaN, Inf and extreme magnitudes among the inputs."""
+
+    def __str__(self) -> str:
+        changed = ((f.name, getattr(self, f.name)) for f in fields(self)[5:] if getattr(self, f.name) != f.default)
+        options = (name if value is True else f"{name}={value}".replace("torch.", "") for name, value in changed)
+        return ",".join((self.op, self.format, f"{self.rows}x{self.n}x{self.k}", *options)).replace(" ", "_")
+
+
+def _product(draw: random.Random, op: Op, format: str, input_format: str | None, **fixed: Any) -> Case:
+    """Draw whatever the caller leaves open."""
+    parsed = Format.parse(format)
+    n, k = draw.choice(_SHAPES)
+    options: dict[str, Any] = {"rows": draw.choice(_ROWS), "n": n, "k": k, "dtype": draw.choice(_DTYPES)}
+    options |= {"bias": draw.random() < 0.5, "zero_point": parsed.kind == "uint" and draw.random() < 0.3}
+    if not parsed.table and draw.random() < 0.3:
+        options["scale_dtype"] = draw.choice(_DTYPES)
+    if op != "linear":
+        options |= {"experts": draw.choice((1, 3, 5)), "routing": draw.choice(("uneven", "one expert", "short"))}
+    if op == "grouped_gemm":
+        options["group_list_type"] = draw.randrange(2)
+    if op == "moe":
+        options["activation"] = draw.choice(("silu", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"))
+    elif input_format:
+        options["input_mode"] = draw.choice(("dynamic", "dynamic", "static", "quantized"))
+    return Case(op, format, input_format=input_format, **(options | fixed))
+
+
+def _products(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
+    for (format, input_format), rows in itertools.product(_COMMON_PAIRS, _ROWS if full else (1, 33)):
+        aligned = {"n": 64, "k": 256, "input_mode": "dynamic", "scale_dtype": None, "zero_point": False}
+        yield _product(draw, op, format, input_format, rows=rows, **aligned)
+        if full or op == "linear":
+            yield _product(draw, op, format, input_format, rows=rows)
+    for element in ELEMENTS:
+        for granularity in _GRANULARITIES if full else draw.sample(_GRANULARITIES, 2 if op == "linear" else 1):
+            inputs = (None, draw.choice(_INPUT_FORMATS))
+            for input_format in inputs if full or op == "linear" else (draw.choice(inputs),):
+                yield _product(draw, op, f"{element}-{granularity}", input_format)
+    if op == "moe":
+        return
+    for format in ("int8", "int8-tensor", "int8-g32", "fp8", "e5m2-tensor"):
+        yield _product(draw, op, format, draw.choice((None, "int8", "fp8")), plain=True, k=160)
+    for format, input_format in _COMMON_PAIRS:
+        yield _product(
+            draw, op, format, input_format, rows=7, hard_values=True, input_mode="dynamic", dtype=torch.bfloat16
+        )
+    for dtype in _DTYPES:
+        yield _product(draw, op, "int8", draw.choice((None, "int8")), out_dtype=dtype)
+
+
+def _conversions(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
+    for element in ELEMENTS:
+        is_input = element in ("int8", "float8_e4m3fn") and op == "quantize"
+        usual = ("channel", "tensor", "g32", "g128") if is_input else ()
+        for granularity in _GRANULARITIES if full else (*usual, *draw.sample(_GRANULARITIES, 2)):
+            for static in (False, True) if is_input else (False,):
+                n, k = draw.choice(_SHAPES)
+                yield Case(
+                    op,
+                    f"{element}-{granularity}",
+                    n=n,
+                    k=k,
+                    dtype=draw.choice(_DTYPES),
+                    input_mode="static" if static else "dynamic",
+                    experts=draw.choice((0, 0, 3)),
+                    zero_point=op == "dequantize" and element.startswith("uint") and draw.random() < 0.3,
+                    hard_values=op == "quantize" and draw.random() < 0.5,
+                )
+
+
+def _quant_gmms(draw: random.Random, full: bool) -> Iterator[Case]:
+    activations = (None, "relu", "gelu_tanh", "quick_gelu", "silu")
+    for activation, dtype, _ in itertools.product(
+        activations, (torch.float16, torch.bfloat16, torch.int8), range(4 if full else 1)
+    ):
+        n, k = draw.choice(_SHAPES)
+        yield Case(
+            "quant_gmm",
+            "int8",
+            draw.choice(_ROWS),
+            n,
+            k,
+            input_mode=draw.choice(("dynamic", "static")),  # With and without per-token scales.
+            bias=draw.random() < 0.5,
+            experts=draw.choice((1, 3, 5)),
+            routing=draw.choice(("uneven", "one expert", "short")),
+            group_list_type=draw.randrange(2),
+            activation=activation,
+            out_dtype=dtype,
+        )
+
+
+def cases(full: bool = False) -> list[Case]:
+    """A representative sample, or with `full` every element at every granularity. Always the same list."""
+    draw = random.Random(0)
+    found = [
+        *_conversions(draw, "quantize", full),
+        *_conversions(draw, "dequantize", full),
+        *_products(draw, "linear", full),
+        *_products(draw, "grouped_gemm", full),
+        *_products(draw, "moe", full),
+        *_quant_gmms(draw, full),
+    ]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,78 @@
+"""Seeded operands for a case, made on the CPU."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from qruntime._quant.format import Format
+from qruntime._quant.values import Quantized
+from qruntime.testing._cases import Case
+
+
+class Operands:
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.generator = torch.Generator().manual_seed(zlib.crc32(str(case).encode()))
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(shape, generator=self.generator)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        """From low to high, both included."""
+        return torch.randint(low, high + 1, shape, generator=self.generator)
+
+    def floats(self, *shape: int) -> Tensor:
+        """Rows of differing size, so that a scale taken from the wrong row shows."""
+        x = self.normal(*shape) * self.uniform(0.25, 2, *shape[:-1], 1)
+        rows = x.view(-1, shape[-1])
+        if self.case.hard_values and len(rows) >= 5:
+            rows[0] = 0
+            rows[1, -1] = torch.nan
+            rows[2, 0] = -torch.inf
+            if self.case.dtype != torch.float16:
+                rows[3] *= 1e25
+                rows[4] *= 1e-25
+        return x.to(self.case.dtype)
+
+    def weight(self, *shape: int) -> Quantized:
+        """Every code occurs, -128 too, and the values are about `1 / sqrt(K)`."""
+        case, format = self.case, Format.parse(self.case.format)
+        low, high = format.code_range
+        if format.kind == "float8":
+            codes = (self.normal(*shape) * high / 3).clamp(low, high)
+            # Some are made small enough to be subnormal.
+            codes = (codes / 2.0 ** (self.integers(0, 16, *shape) * self.integers(0, 1, *shape))).to(format.code_dtype)
+        else:
+            codes = self.integers(*((0, 15) if format.table else (int(low), int(high))), *shape).to(format.code_dtype)
+        grid, size = format.scale_shape(shape), 3 / (high - low) / shape[-1] ** 0.5
+        spread = self.uniform(0.5, 2, *grid)
+        if format.element == "nvfp4":
+            return Quantized(format, codes, (64 * spread).to(format.scale_dtype), global_scale=torch.tensor(size / 64))
+        dtype = case.scale_dtype or format.scale_dtype
+        scale = (size * spread).to(dtype)
+        if format.kind != "uint":
+            return Quantized(format, codes, scale)
+        if case.zero_point:
+            return Quantized(format, codes, scale, zero_point=self.integers(0, int(high), *grid).to(torch.uint8))
+        return Quantized(format, codes, scale, (-self.uniform(0.3, 0.7, *grid) * high * scale.float()).to(dtype))
+
+    def group_sizes(self) -> Tensor:
+        """Rows for each expert. With three or more, the second has none."""
+        case = self.case
+        owners = self.integers(0, case.experts - 1, case.rows - (case.rows + 2) // 3 * (case.routing == "short"))
+        if case.routing == "one expert":
+            owners.fill_(case.experts - 1)
+        if case.experts > 2:
+            owners[owners == 1] = 0
+        return owners.bincount(minlength=case.experts)
+
+    def routes(self, top_k: int) -> Tensor:
+        case = self.case
+        if case.routing == "one expert":
+            return torch.full((case.rows, top_k), case.experts - 1)
+        margin = 2 if case.routing == "short" else 0
+        return self.integers(-margin, case.experts - 1 + margin, case.rows, top_k)
