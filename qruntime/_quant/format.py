@@ -47,7 +47,7 @@ class Format:
     element: str
     granularity: Granularity = "channel"
     block: tuple[int, int] | None = None
-    """Rows and columns that share a scale: `(1, size)` for a group. None unless the granularity is a group or a block."""
+    """Rows and columns that share a scale: `(1, size)` for a group. None for the named granularities."""
     name: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:

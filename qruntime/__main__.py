@@ -1,0 +1,5 @@
+import sys
+
+from qruntime._cli.main import main
+
+sys.exit(main())

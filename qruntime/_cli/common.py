@@ -1,0 +1,64 @@
+"""What several subcommands share: argument types, tables, and opening a language model."""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, npu, ... (default: cpu)")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, help="of the activations (default: float32 on the CPU, else bfloat16)"
+    )
+
+
+def device_and_dtype(arguments: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    try:
+        device = torch.empty(0, device=arguments.device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"cannot use the device {arguments.device!r}: {str(error).splitlines()[0]}") from None
+    return device, DTYPES[arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def read_config(model: str) -> Any:
+    """The transformers config of a folder or a hub id. No code from the checkpoint runs."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError('this command needs transformers: in the qruntime checkout, run pip install ".[hf]"')
+    from transformers import AutoConfig
+
+    if model.startswith(("/", ".", "~")) and not Path(model).exists():
+        raise FileNotFoundError(f"there is no folder {model}")
+    return AutoConfig.from_pretrained(model, trust_remote_code=False)
+
+
+def load_tokenizer(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+def load_float_model(model: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """A causal language model, from safetensors only."""
+    config = read_config(model)
+    from transformers import AutoModelForCausalLM
+
+    options = {"config": config, "dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
+    return AutoModelForCausalLM.from_pretrained(model, **options).to(device)

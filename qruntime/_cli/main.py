@@ -1,0 +1,53 @@
+"""Parse the command line, run one subcommand, and print its result as text or JSON."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import qruntime
+
+COMMANDS = ("doctor", "generate", "bench")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="qruntime", description=qruntime.__doc__)
+    parser.add_argument("--version", action="version", version=f"qruntime {qruntime.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"qruntime._cli.{name.replace('-', '_')}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+        command.set_defaults(command=module)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """A subcommand's `run` returns a JSON-ready dict; `"ok": False` in it makes the exit status 1."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+            result = arguments.command.run(arguments)
+        print(json.dumps(result, indent=2) if arguments.json else arguments.command.show(result))
+    except KeyboardInterrupt:
+        print("qruntime: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As in `qruntime doctor | head -1`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("QRUNTIME_TRACEBACK"):
+            raise
+        print(f"qruntime: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        return 1
+    return 0 if result.get("ok", True) else 1

@@ -1,0 +1,108 @@
+"""Run transformers' fused experts on the grouped kernels, through its experts interface."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qruntime._api.experts import grouped_gemm, moe
+from qruntime._ops.moe import routed_sum
+from qruntime._tensor.qtensor import QTensor
+
+_IMPLEMENTATION = "qruntime"
+_FUSED_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "ReLU": "relu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
+}
+
+
+def is_transformers_experts(module: nn.Module) -> bool:
+    """Whether the module's class has transformers' `use_experts_implementation` decorator."""
+    return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed", "config"))
+
+
+class _Adoption:
+    """Kept on each adopted module. Unpickling it in a new process registers the implementation there."""
+
+    def __init__(self, fused_activation: str | None) -> None:
+        from transformers.integrations.moe import ExpertsInterface
+
+        ExpertsInterface.register(_IMPLEMENTATION, experts_forward)
+        self.fused_activation = fused_activation
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Adoption, (self.fused_activation,)
+
+
+def _fused_activation(module: Any) -> str | None:
+    """The name of the activation, if the module's gate is the usual `activation(gate) * up`."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    is_usual = getattr(module._apply_gate, "__func__", None) is _default_apply_gate
+    if not (is_usual and module.has_gate) or getattr(module, "has_post_expert_norm", False):
+        return None
+    return "silu" if module.act_fn is F.silu else _FUSED_ACTIVATIONS.get(type(module.act_fn).__name__)
+
+
+def adopt_experts(module: Any) -> None:
+    module._qruntime = _Adoption(_fused_activation(module))
+    module.config._experts_implementation_internal = _IMPLEMENTATION
+
+
+def _product(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+    w = getattr(module, name)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if isinstance(w, QTensor):
+        return grouped_gemm(
+            rows, w.mT if module.is_transposed else w, None, bias, group_list=ends, input_format=w.input_format
+        )
+    # One of a module's two stacks was skipped.
+    groups = rows.tensor_split(ends.tolist())
+    stack = w.mT if module.is_transposed else w
+    results = [F.linear(groups[e], stack[e], None if bias is None else bias[e]) for e in range(len(stack))]
+    return torch.cat([*results, rows.new_zeros(len(groups[-1]), stack.shape[1])])
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    first_name = "gate_up_proj" if module.has_gate else "up_proj"
+    first, down = getattr(module, first_name), module.down_proj
+    if not (isinstance(first, QTensor) or isinstance(down, QTensor)):
+        # The choice of implementation lives on the config, so experts that were left in float come here too.
+        y: Tensor = inspect.unwrap(type(module).forward)(module, hidden_states, top_k_index, top_k_weights)
+        return y
+    activation = module._qruntime.fused_activation
+    if (
+        activation
+        and isinstance(first, QTensor)
+        and isinstance(down, QTensor)
+        and first.input_format == down.input_format
+    ):
+        return moe(
+            hidden_states,
+            first.mT if module.is_transposed else first,
+            down.mT if module.is_transposed else down,
+            top_k_index,
+            top_k_weights,
+            activation=activation,
+            gate_up_bias=module.gate_up_proj_bias if module.has_bias else None,
+            down_bias=module.down_proj_bias if module.has_bias else None,
+            input_format=first.input_format,
+        )
+
+    def run_experts(rows: Tensor, ends: Tensor) -> Tensor:
+        hidden = _product(module, first_name, rows, ends)
+        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+        results = _product(module, "down_proj", hidden, ends)
+        if getattr(module, "has_post_expert_norm", False):
+            owners = torch.searchsorted(ends, torch.arange(rows.shape[0], device=rows.device), right=True)
+            results = module._apply_post_expert_norm(results, owners.clamp(max=ends.shape[0] - 1))
+        return results
+
+    return routed_sum(hidden_states, top_k_index, top_k_weights, down.shape[0], run_experts)

@@ -1,0 +1,31 @@
+"""Put quantized weights into a model."""
+
+import ctypes
+import sys
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from qruntime._model.experts import adopt_experts, is_transformers_experts
+from qruntime._model.targets import Owner
+
+
+def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
+    """Give every owner one frozen parameter, so that tied weights stay tied. The layers keep their classes."""
+    parameter = nn.Parameter(weight, requires_grad=False)
+    for owner in owners:
+        setattr(owner.module, owner.attribute, parameter)
+        if is_transformers_experts(owner.module):
+            adopt_experts(owner.module)
+
+
+def release_memory(model: nn.Module) -> None:
+    """Hand the memory of replaced weights back to the system."""
+    # One small tensor that still points into a mapped checkpoint would keep the whole file resident.
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tensor.is_sparse:
+            storage = tensor.untyped_storage()
+            if not (storage.resizable() or tensor.is_inference()):
+                tensor.data = tensor.data.clone()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,0 +1,182 @@
+"""Find a model's weights, and decide what each one is. Reads no values, so a model on the meta device will do."""
+
+import fnmatch
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from qruntime._model.experts import is_transformers_experts
+from qruntime._model.schemes import Scheme
+from qruntime._ops.convert import quantize_packed
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed
+from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
+from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
+from qruntime.nn import Experts
+
+Role = Literal["linear", "head", "experts", "conv", "embedding", "router", "other"]
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_GATE_NAMES = ("gate", "gating", "gate_network", "gating_network", "wg")
+_INT8 = Format("int8")
+
+
+@dataclass(frozen=True)
+class Owner:
+    """One place where a parameter is registered."""
+
+    module_name: str
+    module: nn.Module
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.module_name}.{self.attribute}".removeprefix(".")
+
+
+@dataclass
+class Target:
+    """One weight, with all the places that share it."""
+
+    role: Role
+    arrangement: Arrangement
+    owners: list[Owner] = field(default_factory=list)
+    why_left: str | None = None
+    """Why it stays as it is; None if it is to be converted."""
+    is_unsupported: bool = False
+    """Whether it is left for want of support, and not by choice."""
+
+    @property
+    def name(self) -> str:
+        return self.owners[0].name
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = getattr(self.owners[0].module, self.owners[0].attribute)
+        return weight
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        return any(matches(owner.name, pattern) for pattern in patterns for owner in self.owners)
+
+    def scheme(self, requested: Scheme) -> Scheme:
+        """What a weight in this role gets when a model is given the requested scheme."""
+        if self.role == "head":
+            has_int8_inputs = requested.inputs is not None and requested.inputs.element == "int8"
+            return Scheme(_INT8, requested.inputs if has_int8_inputs and not requested.static_inputs else None)
+        return Scheme(requested.weights) if self.role in ("conv", "embedding") else requested
+
+    def stored(self, weight: Tensor) -> Tensor:
+        """The weight as the matrix `[N, K]` or stack `[E, N, K]` that is quantized."""
+        weight = weight.detach()
+        return self.arrangement.store(weight.float() if weight.dtype == torch.float64 else weight)
+
+    def wrap(self, packed: Packed, dtype: torch.dtype, input_format: Format | None) -> QTensor:
+        """The stored matrix as a QTensor of the shape that the layer expects."""
+        return wrap(packed, dtype, self.arrangement, self.weight.shape, input_format)
+
+    def rounded(self, weight: Tensor, scheme: Scheme) -> QTensor:
+        """Plain rounding."""
+        return self.wrap(quantize_packed(self.stored(weight), scheme.weights), weight.dtype, scheme.inputs)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob names this parameter or a module above it, in full or by its last parts."""
+    parts = name.split(".")
+    spans = (".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
+    return any(fnmatch.fnmatchcase(span, pattern) for span in spans)
+
+
+def is_gpt2_conv(module: nn.Module) -> bool:
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
+
+
+def _is_router(name: str, layer: nn.Module, model: nn.Module) -> bool:
+    parent_name, _, leaf = name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    if "router" in f"{leaf} {parent_name.rpartition('.')[2]}".lower() or leaf.endswith("expert_gate"):
+        return True
+    if type(layer).__name__.endswith(("Router", "Gating")) or type(parent).__name__.endswith(
+        ("Router", "Gating", "MoEGate")
+    ):
+        return True
+    # A dense MLP may call a layer "gate" too, but has no experts beside it.
+    beside = {**dict(parent.named_children()), **dict(parent.named_parameters(recurse=False))}
+    return leaf in _GATE_NAMES and any(
+        "expert" in key.lower() or isinstance(value, Experts | nn.ModuleList) for key, value in beside.items()
+    )
+
+
+def _role(owner: Owner, weight: Tensor, model: nn.Module, heads: list[nn.Module]) -> tuple[Role, Arrangement]:
+    module = owner.module
+    if weight.dim() == 3 and isinstance(module, Experts):
+        return "experts", PLAIN
+    if (
+        weight.dim() == 3
+        and is_transformers_experts(module)
+        and owner.attribute in ("gate_up_proj", "up_proj", "down_proj")
+    ):
+        return "experts", TRANSPOSED if module.is_transposed else PLAIN
+    if owner.attribute != "weight":
+        return "other", PLAIN
+    if isinstance(module, _CONVOLUTIONS):
+        return "conv", Arrangement("conv_transposed", module.groups) if module.transposed else Arrangement("conv")
+    if weight.dim() != 2:
+        return "other", PLAIN
+    if isinstance(module, nn.Embedding):
+        return "embedding", PLAIN
+    if owner.module_name and _is_router(owner.module_name, module, model):
+        return "router", PLAIN
+    if isinstance(module, nn.Linear):
+        is_head = any(module is head for head in heads) or owner.module_name.rpartition(".")[2] == "lm_head"
+        return "head" if is_head else "linear", PLAIN
+    return ("linear", TRANSPOSED) if is_gpt2_conv(module) else ("other", PLAIN)
+
+
+def _decide(target: Target, skip: tuple[str, ...], embeddings: bool) -> None:
+    weight, modules = target.weight, [owner.module for owner in target.owners]
+    if isinstance(weight, QTensor):
+        target.why_left = "already quantized"
+    elif target.matches(skip):
+        target.why_left = "skipped on request"
+    elif target.role == "router":
+        target.why_left = "routers stay float"
+    elif target.role == "embedding" and not embeddings:
+        target.why_left = "untied embeddings stay float unless embeddings=True"
+    elif weight.numel() == 0:
+        target.why_left = "empty"
+    else:
+        if target.role == "other":
+            target.why_left = f"no quantized form of {type(modules[0]).__name__}.{target.owners[0].attribute} is known"
+        elif weight.dtype not in SHOWN_DTYPES or type(weight) is not nn.Parameter:
+            target.why_left = f"it is a {type(weight).__name__} of {weight.dtype}, not a plain float parameter"
+        elif any(getattr(module, "max_norm", None) is not None for module in modules):
+            target.why_left = "max_norm rewrites the embedding on every call"
+        elif weight.is_meta and any(hasattr(module, "_hf_hook") for module in modules):
+            target.why_left = "it is offloaded"
+        target.is_unsupported = target.why_left is not None
+
+
+def find_targets(model: nn.Module, skip: Iterable[str] = (), embeddings: bool = False) -> list[Target]:
+    """Every parameter with two or more axes, in the model's order."""
+    heads = [m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")]  # type: ignore[operator]
+    targets: dict[int, Target] = {}
+    for module_name, module in model.named_modules(remove_duplicate=False):
+        for attribute, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            if nn.parameter.is_lazy(weight):
+                raise ValueError(f"{module_name}.{attribute} is not initialized yet; run the model once first")
+            if weight.dim() < 2 or attribute.endswith("bias"):
+                continue
+            owner = Owner(module_name, module, attribute)
+            role, arrangement = _role(owner, weight, model, heads)
+            target = targets.setdefault(id(weight), Target(role, arrangement))
+            target.owners.append(owner)
+            if role != target.role:
+                roles = {role, target.role}
+                is_tied_head = roles <= {"head", "linear", "embedding"} and arrangement == target.arrangement
+                target.role = "head" if is_tied_head else "router" if "router" in roles else "other"
+    for target in targets.values():
+        _decide(target, tuple(skip), embeddings)
+    return list(targets.values())
