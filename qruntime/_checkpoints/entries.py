@@ -1,0 +1,75 @@
+"""What a reader makes of a checkpoint: one lazy entry for each tensor of the float model that was saved.
+
+Readers know storage formats and nothing of models. The loader matches their entries' names to a model's.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._model.extras import Extras
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed, Shape
+from qruntime._tensor.arrangement import PLAIN, Arrangement
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The float weight that a quantized entry stands for, as the model knows it. For one expert, that expert's."""
+
+    shape: Shape
+    arrangement: Arrangement = PLAIN
+
+    @property
+    def stored_shape(self) -> Shape:
+        """`[N, K]` or `[E, N, K]`: outputs before inputs, whatever the layer's own order."""
+        return self.arrangement.stored_shape(self.shape)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    packed: Packed
+    """In the canonical layout, on the CPU, of the expected `stored_shape`."""
+    input_format: Format | None = None
+    extras: Extras | None = None
+
+
+@dataclass(frozen=True)
+class PlainEntry:
+    name: str
+    """The name that a float checkpoint from the same writer would use, with any prefix that the file has."""
+    file: Path
+    shape: Shape
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @staticmethod
+    def of(tensor: StoredTensor, name: str | None = None) -> "PlainEntry":
+        return PlainEntry(name or tensor.name, tensor.file, tensor.shape, tensor.dtype, tensor.read)
+
+
+@dataclass(frozen=True)
+class QuantizedEntry:
+    name: str
+    """As for a plain entry: `....q_proj.weight`, `....experts.3.w1.weight` or `....experts.gate_up_proj`."""
+    file: Path
+    read: Callable[[Expected], QuantizedWeight]
+    """Called at most once. The loader checks the result's shape, and turns a ValueError into a CheckpointError."""
+    stored_shape: Shape | None = None
+    """If the headers tell it, so that a mismatch is found before anything is read."""
+
+
+Entry = PlainEntry | QuantizedEntry
+
+Reader = Callable[[Source], Iterable[Entry]]
+"""Lists every tensor, quantized or not, and leaves out only the scales and markers that it consumes itself."""
+
+
+def read_plain(source: Source) -> list[Entry]:
+    """The reader of checkpoints that are not quantized."""
+    return [PlainEntry.of(tensor) for tensor in source.tensors.values()]

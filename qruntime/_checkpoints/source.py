@@ -1,0 +1,161 @@
+"""`Source`: the files of one checkpoint, whoever wrote it."""
+
+import functools
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from torch import Tensor
+
+from qruntime._checkpoints.tensor_files import StoredTensor, read_header
+from qruntime._errors import CheckpointError
+
+INDEX_SUFFIX = ".index.json"
+USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_NUMBERED_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})\.safetensors")
+_PICKLE = "a pickled checkpoint can run code, so it is never read; convert it to safetensors"
+_REFUSED_SUFFIXES = {".gguf": "GGUF is not supported", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLE)}
+
+
+def parse_json(text: str | bytes, origin: object) -> dict[str, Any]:
+    """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark. Errors name `origin`."""
+    try:
+        value = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{origin}: not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{origin}: expected a JSON object, got {type(value).__name__}")
+    return value
+
+
+def read_json(file: Path) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    try:
+        return parse_json(file.read_bytes(), file)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
+
+
+def read_weight_map(index: Path) -> dict[str, Path]:
+    """The file of each tensor, from a `*.safetensors.index.json`."""
+    names = (read_json(index) or {}).get("weight_map")
+    if not (isinstance(names, dict) and names and all(isinstance(file, str) for file in names.values())):
+        raise CheckpointError(f"{index}: there is no weight_map from tensor names to files")
+    for file in set(names.values()):
+        if Path(file).is_absolute() or ".." in PurePosixPath(file.replace("\\", "/")).parts:
+            raise CheckpointError(f"{index}: the shard {file} is outside the folder")
+    return {name: index.parent / file for name, file in names.items()}
+
+
+def _download(repository: str) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise CheckpointError(f"{repository}: no such file or folder, and a hub id needs huggingface_hub") from None
+    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise CheckpointError(f"{repository}: no such file or folder, and the hub answered: {cause}") from error
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The local file or folder for a path or a hub id."""
+    local = Path(path).expanduser()
+    if local.exists():
+        return local
+    is_hub_id = isinstance(path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)
+    if not is_hub_id or local.suffix in (".safetensors", ".json", *_REFUSED_SUFFIXES):
+        raise CheckpointError(f"{path}: no such file or folder")
+    return _download(str(path))
+
+
+def _entry_points(folder: Path) -> list[Path]:
+    """The one index, or else the weight files, that make up a folder's checkpoint."""
+    for name in (usual + suffix for usual in USUAL_NAMES for suffix in ("", INDEX_SUFFIX)):
+        if os.path.lexists(folder / name):
+            return [folder / name]
+    visible = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    if indexes := [file for file in visible if file.name.endswith(".safetensors" + INDEX_SUFFIX)]:
+        if len(indexes) > 1:
+            raise CheckpointError(f"{folder}: holds several checkpoints; name one of {[f.name for f in indexes]}")
+        return indexes
+    if files := [file for file in visible if file.suffix == ".safetensors"]:
+        return files
+    for file in visible:
+        if file.suffix in _REFUSED_SUFFIXES:
+            raise CheckpointError(f"{file}: {_REFUSED_SUFFIXES[file.suffix]}")
+    hint = "; this is a pipeline, so name the folder of one of its models" * (folder / "model_index.json").exists()
+    raise CheckpointError(f"{folder}: there are no safetensors files{hint}")
+
+
+def _with_sibling_shards(files: list[Path]) -> list[Path]:
+    """Without an index, the name `x-00001-of-00003.safetensors` still says which files there must be."""
+    found = dict.fromkeys(files)
+    for file in files:
+        if shard := _NUMBERED_SHARD.fullmatch(file.name):
+            stem, number, count = shard.groups()
+            first = 0 if file.with_name(f"{stem}-{0:0{len(number)}}-of-{count}.safetensors").exists() else 1
+            for other in range(first, first + int(count)):
+                found[file.with_name(f"{stem}-{other:0{len(number)}}-of-{count}.safetensors")] = None
+    return list(found)
+
+
+class Source:
+    """A folder, a hub id, a safetensors file or an index of shards. Opening it reads and checks only the headers."""
+
+    path: Path
+    folder: Path
+    """Where the JSON files are: for a single file, its parent."""
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    """From the headers. Where shards disagree, `file_metadata` has each one's."""
+    file_metadata: dict[Path, dict[str, str]]
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = locate(path)
+        self.folder = self.path if self.path.is_dir() else self.path.parent
+        files = _entry_points(self.path) if self.path.is_dir() else [self.path]
+        listed = read_weight_map(files[0]) if files[0].name.endswith(INDEX_SUFFIX) else {}
+        self.tensors, self.metadata, self.file_metadata = {}, {}, {}
+        for file in sorted(set(listed.values())) or _with_sibling_shards(files):
+            if not file.exists():
+                raise CheckpointError(f"{file}: this shard is missing")
+            tensors, self.file_metadata[file] = read_header(file)
+            if twice := tensors.keys() & self.tensors.keys():
+                raise tensors[min(twice)].error(f"is also in {self.tensors[min(twice)].file.name}")
+            self.tensors |= tensors
+            self.metadata |= self.file_metadata[file]
+        for name, file in listed.items():
+            if name not in self.tensors:
+                raise CheckpointError(f"{file}: {name}: {files[0].name} lists this tensor, but the shard lacks it")
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """A JSON file beside the weights; None if there is none."""
+        return read_json(self.folder / name)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """config.json, or an empty dict."""
+        return self.json("config.json") or {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise self.error(f"the tensor {name} is missing")
+        return self.tensors[name]
+
+    def read(self, name: str) -> Tensor:
+        return self[name].read()
+
+    def error(self, cause: str, file: str | None = None) -> CheckpointError:
+        """An error that names the checkpoint, or one file of its folder."""
+        only = next(iter(self.file_metadata)) if len(self.file_metadata) == 1 else self.path
+        return CheckpointError(f"{self.folder / file if file else only}: {cause}")

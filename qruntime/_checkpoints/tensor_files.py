@@ -1,0 +1,150 @@
+"""Read safetensors files a tensor, or a slice of one, at a time.
+
+The safetensors package maps a file, and mapped pages stay resident. Plain reads keep a load at the size of its result.
+"""
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qruntime._errors import CheckpointError
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_OTHER_FILES = {
+    b"GGUF": "this is a GGUF file, which is not supported",
+    b"PK\x03\x04": "this is a pickled checkpoint; those can run code, so only safetensors files are read",
+    b"\x80\x02\x8a\x0a": "this is a pickled checkpoint; those can run code, so only safetensors files are read",
+    b"version https://git-lfs": "this is a Git LFS pointer and not the weights; run `git lfs pull`",
+}
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor."""
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that is still on disk, `start` bytes into `file`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    file: Path
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def error(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: {self.name}: {cause}")
+
+    def read(self, index: Sequence[slice] = ()) -> Tensor:
+        """The tensor in new CPU memory, or only `tensor[index]` for slices of step 1 over its first axes."""
+        spans = [range(size)[part] for size, part in itertools.zip_longest(self.shape, index, fillvalue=slice(None))]
+        if any(span.step != 1 for span in spans):
+            raise ValueError(f"slices must have a step of 1, got {index}")
+        result = torch.empty([len(span) for span in spans], dtype=self.dtype, device="cpu")
+        if result.numel() == 0:
+            return result
+        # The axes after the last narrowed one are whole, so each index into those before it is one run of bytes.
+        last = max((axis for axis, span in enumerate(spans) if len(span) != self.shape[axis]), default=0)
+        strides = [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(spans))]
+        first = self.start + (spans[last].start * strides[last] if spans else 0)
+        memory = raw_bytes(result)
+        length = len(memory) // math.prod(len(span) for span in spans[:last])
+        try:
+            with self.file.open("rb") as stream:
+                for count, position in enumerate(itertools.product(*spans[:last])):
+                    stream.seek(first + sum(at * stride for at, stride in zip(position, strides, strict=False)))
+                    if stream.readinto(memory[count * length : (count + 1) * length]) != length:
+                        raise self.error("the file was truncated while it was being read")
+        except OSError as error:
+            raise self.error(f"cannot be read: {error.strerror}") from error
+        return result
+
+
+def _stored_tensor(file: Path, name: str, record: Any, data_start: int) -> StoredTensor:
+    match record:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if all(
+            type(size) is int and 0 <= size < 2**63 for size in (*shape, begin)
+        ):
+            if dtype not in DTYPES:
+                raise CheckpointError(f"{file}: {name}: the dtype {dtype} is not supported")
+            tensor = StoredTensor(name, tuple(shape), DTYPES[dtype], file, data_start + begin)
+            if tensor.nbytes != end - begin:
+                raise tensor.error(f"{dtype} {shape} takes {tensor.nbytes} bytes, but the header gives {end - begin}")
+            return tensor
+    raise CheckpointError(f"{file}: {name}: the header's entry is malformed")
+
+
+def _parse_header(file: Path) -> tuple[dict[str, Any], int, int]:
+    """The header, where the data starts, and the size of the file."""
+    try:
+        with file.open("rb") as stream:
+            size, opening = os.fstat(stream.fileno()).st_size, stream.read(32)
+            for magic, cause in _OTHER_FILES.items():
+                if opening.startswith(magic):
+                    raise CheckpointError(f"{file}: {cause}")
+            length = int.from_bytes(opening[:8], "little")
+            if size > 8 and (opening[8:9] != b"{" or length > _MAX_HEADER_BYTES):
+                raise CheckpointError(f"{file}: this is not a safetensors file, or its header is damaged")
+            if size < 8 + max(length, 1):
+                raise CheckpointError(f"{file}: the file is truncated: it ends inside its header, at {size} bytes")
+            stream.seek(8)
+            text = stream.read(length)
+    except FileNotFoundError:
+        raise CheckpointError(f"{file}: the file is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
+    try:
+        return json.loads(text), 8 + length, size
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{file}: the header is damaged: {error}") from None
+
+
+def read_header(file: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """A file's tensors and metadata, checked against its size."""
+    header, position, size = _parse_header(file)
+    metadata = header.pop("__metadata__", None) or {}
+    if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
+        raise CheckpointError(f"{file}: the header's metadata is not a table of strings")
+    tensors = {name: _stored_tensor(file, name, record, position) for name, record in header.items()}
+    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.start, tensor.nbytes)):
+        if tensor.start != position:
+            raise tensor.error("the header is damaged: its data overlaps another tensor's, or follows a gap")
+        position += tensor.nbytes
+    if position != size:
+        cause = "is truncated" if size < position else "is too long"
+        raise CheckpointError(f"{file}: the file {cause}: it has {size} bytes, and its header describes {position}")
+    return tensors, metadata
