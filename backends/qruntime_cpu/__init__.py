@@ -1,0 +1,22 @@
+"""The native CPU backend: SIMD kernels for every format. docs/cpu.md describes them."""
+
+import os
+
+from qruntime.backend import Backend, Unavailable, hookimpl
+
+
+@hookimpl
+def qruntime_backend() -> Backend | Unavailable:
+    try:
+        from qruntime_cpu.backend import make_backend  # Deferred: the extension may be missing.
+    except ImportError as error:
+        reason = (
+            f"the native CPU kernels did not load ({error}), so products run on the much slower reference. "
+            "Install a C++17 compiler, then reinstall qruntime with QRUNTIME_REQUIRE_NATIVE=1 to see any build error"
+        )
+        return Unavailable("cpu", reason, device_type="cpu")
+    cap = os.environ.get("QRUNTIME_CPU_ISA", "")
+    try:
+        return make_backend(cap.strip().lower())
+    except ValueError as error:
+        return Unavailable("cpu", f"QRUNTIME_CPU_ISA is {cap!r}: {error}", device_type="cpu")

@@ -1,0 +1,76 @@
+"""The extension built from csrc/module.cpp. Tensors are contiguous and on the CPU; nothing here checks them."""
+
+from collections.abc import Sequence
+from typing import NewType, TypeAlias
+
+from torch import Tensor
+
+Kernels = NewType("Kernels", object)
+Plan = NewType("Plan", object)
+Fields: TypeAlias = tuple[int, ...]
+Parts: TypeAlias = Sequence[Tensor]
+
+def use_threads(parallel_for: int, count_threads: int, /) -> None: ...
+def choose_kernels(cap: str, /) -> tuple[str, Kernels]: ...
+def plan_product(
+    kernels: Kernels, weight: Fields, x: Fields, bias_type: int, out_type: int, counts: int, /
+) -> Plan: ...
+def product(
+    plan: Plan,
+    rows: int,
+    x: Tensor,
+    weight: Parts,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    group_list: Tensor | None,
+    out: Tensor,
+    /,
+) -> None: ...
+def plan_moe(
+    kernels: Kernels,
+    gate_up: Fields,
+    x: Fields,
+    down: Fields,
+    gated: Fields,
+    activation: int,
+    bias_type: int,
+    out_type: int,
+    /,
+) -> Plan: ...
+def moe(
+    plan: Plan,
+    x: Tensor,
+    tokens: int,
+    top_k: int,
+    gate_up: Parts,
+    down: Parts,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    out: Tensor,
+    /,
+) -> None: ...
+def quant_gmm(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    rows: int,
+    depth: int,
+    width: int,
+    scale: Tensor,
+    token_scale: Tensor | None,
+    bias: Tensor | None,
+    activation: int,
+    out: Tensor,
+    out_type: int,
+    group_list: Tensor,
+    experts: int,
+    counts: int,
+    /,
+) -> None: ...
+def quantize(kernels: Kernels, x: Tensor, x_type: int, encoding: Fields, to: Parts, static_scale: bool, /) -> None: ...
+def dequantize(
+    kernels: Kernels, encoding: Fields, parts: Parts, matrix: int, first: int, count: int, out: Tensor, out_type: int, /
+) -> None: ...
+def change_layout(encoding: Fields, source: Parts, target: Parts, /) -> None: ...

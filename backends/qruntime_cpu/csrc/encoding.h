@@ -1,0 +1,123 @@
+// How quantized tensors lie in memory. These are the C++ twins of `Encoding` and `Packed`.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace qruntime {
+
+// These three are numbered as in describe.py.
+enum class DType { kFloat32, kFloat16, kBFloat16, kInt8, kUInt8, kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz, kE8M0, kNone };
+enum class Kind { kInt, kUInt, kFloat8, kNF4, kMXFP4, kNVFP4 };
+enum class Sharing { kRow, kMatrix, kStack };  // What the values that share a scale stay within.
+
+constexpr int64_t size_of(DType type) { return type == DType::kFloat32 ? 4 : type <= DType::kBFloat16 ? 2 : 1; }
+constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+
+constexpr int64_t kLineBytes = 64;
+
+// Codes under 8 bits are held in panels of 16 rows, and a panel is a sequence of blocks of 32 columns.
+// A block is `bits` cache lines, and a line has one 32-bit word for each row. Four consecutive columns make a quad,
+// and byte j of a word always belongs to column j of a quad, so a shift and a mask leave one code in every byte.
+constexpr int64_t kPanelRows = 16;
+constexpr int64_t kBlockColumns = 32;
+constexpr int kBlockQuads = 8;
+
+// A code is cut into planes of 4, 2 and 1 bits, from its low end: 7 bits have all three, and 5 bits have 4 and 1.
+// A plane of `width` bits takes `width` lines, and each of its bytes serves 8 / width quads, the first lowest.
+struct PlanePlace {
+  int line;
+  int bit;       // Where the piece is in its byte.
+  int code_bit;  // Where it is in the code.
+};
+
+constexpr PlanePlace plane_place(int bits, int width, int quad) {
+  const int before = bits & ~(2 * width - 1);
+  return {before + quad * width / 8, quad * width % 8, before};
+}
+
+inline constexpr float kE2M1Values[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+inline constexpr float kNF4Values[16] = {-1.0f,
+                                         -0.6961928009986877f,
+                                         -0.5250730514526367f,
+                                         -0.39491748809814453f,
+                                         -0.28444138169288635f,
+                                         -0.18477343022823334f,
+                                         -0.09105003625154495f,
+                                         0.0f,
+                                         0.07958029955625534f,
+                                         0.16093020141124725f,
+                                         0.24611230194568634f,
+                                         0.33791524171829224f,
+                                         0.44070982933044434f,
+                                         0.5626170039176941f,
+                                         0.7229568362236023f,
+                                         1.0f};
+
+struct Element {
+  Kind kind;
+  int bits;
+  DType code;
+
+  // The value of each code, or null.
+  const float* table() const { return kind == Kind::kNF4 ? kNF4Values : kind >= Kind::kMXFP4 ? kE2M1Values : nullptr; }
+  // Signed codes under 8 bits are stored with this added.
+  int stored_zero() const { return kind == Kind::kInt && bits < 8 ? 1 << (bits - 1) : 0; }
+
+  // The greatest number that a code stands for, before scaling.
+  float greatest() const {
+    if (kind == Kind::kInt) return (1 << (bits - 1)) - 1;
+    if (kind == Kind::kUInt) return (1 << bits) - 1;
+    if (kind == Kind::kFloat8) return code == DType::kE4M3 ? 448 : code == DType::kE4M3Fnuz ? 240 : 57344;
+    return kind == Kind::kNF4 ? 1 : 6;
+  }
+};
+
+// A stack of matrices, with a scale for each `block_rows` x `group` values.
+struct Encoding {
+  Element element;
+  DType scale;
+  DType offset;  // kUInt8 for a zero point, and kNone if symmetric.
+  int64_t matrices, rows, columns;
+  int64_t block_rows, group;  // No larger than the matrix.
+  int64_t groups;             // Along a row.
+  Sharing sharing;
+  bool row_global_scale;
+  bool in_panels;  // Otherwise canonical: rows of codes, and a row-major grid of scales.
+
+  bool one_scale() const { return sharing == Sharing::kStack; }
+
+  int64_t panels() const { return ceil_div(rows, kPanelRows); }
+  int64_t panel_bytes() const { return ceil_div(columns, kBlockColumns) * element.bits * kLineBytes; }
+  int64_t row_bytes() const { return ceil_div(columns * element.bits, 8); }
+  int64_t matrix_bytes() const { return in_panels ? panels() * panel_bytes() : rows * row_bytes(); }
+
+  // Scales that rows do not share follow their codes into panels, as [panel][group][16 rows].
+  bool scales_in_panels() const { return in_panels && sharing == Sharing::kRow; }
+  int64_t matrix_scales() const {
+    return one_scale() ? 0 : groups * (scales_in_panels() ? panels() * kPanelRows : ceil_div(rows, block_rows));
+  }
+  // Where a row's scales begin in a row-major grid.
+  int64_t first_scale(int64_t row) const { return (block_rows == 1 ? row : row / block_rows) * groups; }
+};
+
+// The memory of a quantized tensor. Parts that the encoding lacks are null.
+template <class Byte>
+struct Parts {
+  const Encoding* encoding;
+  Byte *data, *scale, *offset, *global_scale;
+
+  Parts matrix(int64_t index) const {
+    const Encoding& e = *encoding;
+    const int64_t scales = index * e.matrix_scales();
+    return {encoding, data + index * e.matrix_bytes(), scale + scales * size_of(e.scale),
+            offset ? offset + scales * size_of(e.offset) : nullptr,
+            e.row_global_scale ? global_scale + index * e.rows * sizeof(float) : global_scale};
+  }
+};
+
+using Weight = Parts<const uint8_t>;
+using WritableWeight = Parts<uint8_t>;
+
+}  // namespace qruntime

@@ -1,0 +1,131 @@
+// What each instruction set provides. Kernels neither allocate nor schedule: their callers own memory and threads.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "encoding.h"
+
+namespace qruntime {
+
+// Numbered as in describe.py.
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kSilu };
+
+// How products are summed. Each 32-bit lane belongs to one output, and takes one word of x at a step.
+enum class Arithmetic {
+  kFloat,  // One fp32 value.
+  kDot,    // Four bytes, into an int32 sum.
+  kShort,  // Four bytes, into two int16 sums. For narrow codes on x86 without VNNI.
+  kWide,   // Two int16 values, into an int32 sum. For 8-bit codes there, whose byte products would saturate.
+};
+
+// Columns in a word of x.
+constexpr int64_t word_columns(Arithmetic a) { return a == Arithmetic::kFloat ? 1 : a == Arithmetic::kWide ? 2 : 4; }
+
+// What x is, and the format that it is rounded through.
+struct InputFormat {
+  DType source;    // A float type, or `code` if x arrives quantized.
+  DType code;      // int8, an fp8 type, or kNone to leave x in float.
+  int64_t group;   // No larger than a row.
+  bool one_scale;  // For all rows.
+};
+
+// A run is a stretch of a row of int8 inputs along which neither the input's scale nor the weight's changes.
+struct Run {
+  uint32_t start;  // The first value of the integer sums: it cancels `Plan::excess`.
+  float scale;
+  float sum;  // Of the codes.
+};
+
+// The decisions for one weight encoding and one input format.
+struct Plan {
+  Encoding weight;
+  InputFormat input;
+  Arithmetic arithmetic;
+  int64_t run;          // Columns in a run: a power of two from 16.
+  int center;           // Integer sums are those of `code - center`.
+  int excess;           // The bytes that get multiplied are `code - center + excess`.
+  int64_t direct_rows;  // Up to so many rows, weights go straight from memory to the multipliers.
+  // A prepared row of x is its values, padded with zeros to a whole block, and then its runs.
+  int64_t runs_offset, row_bytes;
+};
+
+// The limits of a strip.
+constexpr int64_t kStripRows = 288;
+constexpr int64_t kStripColumns = 64;
+
+// One thread's piece of a product: some rows of x, times the rows of one matrix that give `columns` outputs.
+struct Strip {
+  const Plan* plan;
+  Weight matrix;
+  const uint8_t* const* x;  // Prepared rows.
+  int64_t rows;
+  int64_t first_column, columns;
+  bool direct;
+  const uint8_t* next_codes;  // What this thread is likely to need next.
+  const uint8_t* bias;        // [N], or null.
+  DType bias_type;
+  uint8_t* out;  // [rows, N]
+  DType out_type;
+};
+
+constexpr int64_t kGmmStripRows = 96;
+constexpr int64_t kGmmStripOutputs = kGmmStripRows * kStripColumns;
+
+// The same for quant_gmm. `rows` times `columns`, rounded up to kStripColumns, is at most kGmmStripOutputs.
+struct GmmStrip {
+  const Plan* plan;
+  const int8_t* matrix;  // [K, N]
+  const uint8_t* const* x;
+  int64_t rows;
+  int64_t first_column, columns;
+  const int32_t* bias;       // [N], or null.
+  const float* scale;        // [N]
+  const float* token_scale;  // [rows], or null.
+  Activation activation;
+  uint8_t* out;  // [rows, N]
+  DType out_type;
+};
+
+// Columns that `dequantize_panel` takes at once.
+constexpr int64_t kDequantizeColumns = 256;
+
+struct Kernels {
+  const char* name;
+  bool has_dot;          // Whether one instruction sums four byte products exactly.
+  bool unsigned_dot;     // Whether byte products take their weights unsigned.
+  int64_t tile_columns;  // Strips are a multiple of this wide.
+  int64_t chunk_words;   // Words of x that are multiplied with one staged chunk of weights.
+
+  void (*widen)(const void* from, DType type, float* to, int64_t count);
+  void (*narrow)(const float* from, void* to, DType type, int64_t count);
+
+  // The least and the greatest value of each group; both are NaN if any value is.
+  void (*find_ranges)(const float* values, int64_t count, int64_t group, float* low, float* high);
+  // One stored code to a byte: the nearest to (value - offset) / scale. `offset` may be null.
+  void (*encode)(const float* values, int64_t count, int64_t group, const float* scale, const float* offset,
+                 Element element, uint8_t* codes);
+  // Row `row` of a canonical matrix, whose `codes` come one to a byte. These two leave out the global scale.
+  void (*dequantize_row)(const Weight& matrix, int64_t row, const uint8_t* codes, float* to);
+  // From `column` on, into [kPanelRows][kDequantizeColumns].
+  void (*dequantize_panel)(const Weight& matrix, int64_t panel, int64_t column, float* to);
+
+  // `scales` are the row's static scales, or null. `scratch` holds a row of floats, padded to a whole block.
+  void (*prepare_row)(const Plan& plan, const void* x, const float* scales, float* scratch, uint8_t* prepared);
+  void (*multiply_strip)(const Strip& strip);
+  void (*multiply_gmm_strip)(const GmmStrip& strip);
+
+  // gate = activation(gate) * up
+  void (*gate)(Activation activation, float* gate, const float* up, int64_t count);
+  // sums += values * factor
+  void (*add_scaled)(float* sums, const float* values, float factor, int64_t count);
+};
+
+// Every instruction set in this build that the processor can run, best first.
+std::vector<const Kernels*> supported_kernels();
+
+// The best one that needs no more than the instruction set `cap`, or the best of all if `cap` is empty.
+// Throws std::invalid_argument for a name that is not known.
+const Kernels& choose_kernels(const std::string& cap);
+
+}  // namespace qruntime

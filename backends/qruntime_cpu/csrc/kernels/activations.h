@@ -1,0 +1,69 @@
+// Activation functions, to within a few fp32 roundings.
+#pragma once
+
+#include "kernels/convert.h"
+
+namespace qruntime::ISA {
+
+// The first coefficient is that of the highest power.
+template <int Count>
+INLINE Floats polynomial(Floats x, const float (&coefficients)[Count]) {
+  Floats sum = splat(coefficients[0]);
+  UNROLL
+  for (int i = 1; i < Count; ++i) sum = fma(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
+// e^x = 2^n * e^r, with |r| at most ln(2) / 2. Results below 2^-125 are zero.
+INLINE Floats exp(Floats x) {
+  constexpr float kLowest = -86.5f, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kTaylor[] = {1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+  const Floats bounded = clamp(x, kLowest, 89);
+  const Ints n = round_to_ints(bounded * kLog2E);
+  const Floats r = fma(to_floats(n), splat(-kLn2Low), fma(to_floats(n), splat(-kLn2High), bounded));
+  const Floats half_power = (Floats)(((Words)n + 126) << 23);  // 2^128 itself is not a float.
+  return x < kLowest ? Floats{} : polynomial(r, kTaylor) * 2 * half_power;
+}
+
+// The normal distribution function, from a Chebyshev fit of erfc with a relative error under 1.2e-7
+// (Press et al., Numerical Recipes, section 6.2).
+INLINE Floats normal_cdf(Floats x) {
+  constexpr float kFit[] = {0.17087277f,  -0.82215223f, 1.48851587f, -1.13520398f, 0.27886807f,
+                            -0.18628806f, 0.09678418f,  0.37409196f, 1.00002368f,  -1.26551223f};
+  const Floats z = max(x, -x) * 0.70710678f, t = 1 / fma(z, splat(0.5f), splat(1));
+  const Floats tail = 0.5f * t * exp(fma(-z, z, polynomial(t, kFit)));
+  return x < 0 ? tail : 1 - tail;
+}
+
+INLINE Floats activate(Activation activation, Floats x) {
+  const auto times_sigmoid = [x](Floats y) { return x / (1 + exp(-y)); };
+  switch (activation) {
+    case Activation::kSilu:
+      return times_sigmoid(x);
+    case Activation::kQuickGelu:
+      return times_sigmoid(x * 1.702f);
+    case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is sigmoid(2 y).
+      return times_sigmoid(x * fma(x * x, splat(0.044715f), splat(1)) * 1.59576912f);
+    case Activation::kGelu:
+      return x * normal_cdf(x);
+    case Activation::kRelu:
+      return max(x, Floats{});
+    default:
+      return x;
+  }
+}
+
+inline void gate(Activation activation, float* gate, const float* up, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store_some(gate + i, activate(activation, load_some(gate + i, count - i)) * load_some(up + i, count - i),
+               count - i);
+  }
+}
+
+inline void add_scaled(float* sums, const float* values, float factor, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(sums + i, load<Floats>(sums + i) + load<Floats>(values + i) * factor);
+  for (; i < count; ++i) sums[i] += values[i] * factor;
+}
+
+}  // namespace qruntime::ISA

@@ -1,0 +1,97 @@
+// Fills a chunk from a weight in either layout. Rows past the end of the matrix repeat earlier ones.
+#pragma once
+
+#include "kernels/dequantize.h"
+#include "kernels/tile.h"
+
+namespace qruntime::ISA {
+
+template <int Width>
+NOINLINE void stage_panel_integers(const Weight& matrix, int64_t panel, Chunk& chunk) {
+  BlockReader<bits_of(Width), kTilePanels> blocks(matrix, panel, chunk.column);
+  for (int64_t word = 0, count = chunk.count / 4; word < count; word += kBlockQuads, blocks.next()) {
+    UNROLL
+    for (int quad = 0; quad < kBlockQuads; ++quad) {
+      UNROLL
+      for (int v = 0; v < kTileVectors; ++v)
+        chunk.weights[word + quad][v] = unpack_integers<Width>(blocks.vector(v), quad);
+    }
+  }
+}
+
+inline void stage_panel_floats(const Weight& matrix, int64_t first_panel, int64_t count, Chunk& chunk) {
+  for (int p = 0; p < kTilePanels; ++p) {
+    Floats* to = reinterpret_cast<Floats*>(chunk.weights[0]) + p * kPanelVectors;
+    if (has_regular_groups(*matrix.encoding)) {
+      with_width(matrix.encoding->element, [&](auto width) {
+        unpack_floats<width, true>(matrix, first_panel + p, chunk.column, count, to, kTileVectors);
+      });
+    } else {
+      dequantize_blocks(matrix, first_panel + p, chunk.column, count, to, kTileVectors);
+    }
+  }
+}
+
+// Writes `count` 8-bit codes as the integer kernels take them: as bytes, or as int16 where there is no dot product.
+INLINE void copy_integers(const uint8_t* codes, int64_t count, uint8_t flip, uint8_t* to) {
+  constexpr int kSize = kHasDot ? 1 : 2, kStep = sizeof(Words) / kSize;
+  const uint32_t flips = flip == 0 ? 0 : kHasDot ? 0x80808080 : 0xff80ff80;
+  int64_t i = 0;
+  for (; i + kStep <= count; i += kStep) {
+    store(to + i * kSize, (kHasDot ? load<Words>(codes + i) : (Words)load_int8_as_shorts(codes + i)) ^ flips);
+  }
+  for (; i < count; ++i) {
+    store(to + i * kSize,
+          static_cast<std::conditional_t<kHasDot, int8_t, int16_t>>(static_cast<int8_t>(codes[i] ^ flip)));
+  }
+}
+
+// Converts a vector's worth of rows one by one, and then transposes them.
+inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t count, Chunk& chunk) {
+  constexpr int64_t kStride = kChunkWords + 16;  // An odd number of cache lines.
+  alignas(kLineBytes) uint32_t words[kLanes][kStride];
+  const Encoding& e = plan.weight;
+  const int64_t column_bytes = 4 / word_columns(plan.arithmetic);
+  for (int v = 0; v < kTileVectors; ++v) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int64_t row = min(first_row + v * kLanes + lane, e.rows - 1);
+      const uint8_t* codes = matrix.data + row * e.columns + chunk.column;
+      uint8_t* to = reinterpret_cast<uint8_t*>(words[lane]);
+      if (plan.arithmetic == Arithmetic::kFloat) {
+        dequantize_columns(matrix, row, chunk.column, count, codes, reinterpret_cast<float*>(to));
+      } else {
+        copy_integers(codes, count, plan.center ^ plan.excess, to);
+      }
+      if (count < chunk.count) std::fill(to + count * column_bytes, to + chunk.count * column_bytes, 0);
+    }
+    transpose(words, kStride, kLanes, chunk.count * column_bytes / 4, &chunk.weights[0][v], kTileColumns);
+  }
+}
+
+// Stages the tile that begins at `first_row`, from `column` on.
+inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t column, Chunk& chunk) {
+  const Encoding& e = plan.weight;
+  const int64_t count = min(kChunkWords * word_columns(plan.arithmetic), e.columns - column);
+  const int64_t panel = first_row / kPanelRows;
+  const bool in_float = plan.arithmetic == Arithmetic::kFloat;
+  chunk.column = column;
+  chunk.count = round_up(count, kShortestRun);
+
+  if (!e.in_panels) {
+    stage_rows(plan, matrix, first_row, count, chunk);
+  } else if (in_float) {
+    stage_panel_floats(matrix, panel, count, chunk);
+  } else {
+    with_width(e.element, [&](auto width) { stage_panel_integers<width>(matrix, panel, chunk); });
+  }
+  if (in_float) return;
+
+  ScaleReader<kTilePanels> reader(matrix, panel, column, plan.center);
+  Scales<kTileVectors> scales = {};
+  for (int64_t k = 0, run = 0; k < count; k += plan.run) {
+    reader.advance(column + k, scales);
+    chunk.scales[run++] = scales;
+  }
+}
+
+}  // namespace qruntime::ISA

@@ -1,0 +1,118 @@
+// The sums that kernels hold in registers, and how integer ones become floats at the end of a run.
+#pragma once
+
+#include "kernels.h"
+#include "simd/simd.h"
+
+namespace qruntime::ISA {
+
+constexpr int kPanelVectors = kPanelRows / kLanes;
+constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kTilePanels = kTileColumns / kPanelRows;
+
+// Adds to each lane's sum the products of its word of weights with the word `x`.
+template <Arithmetic How>
+INLINE Words multiply_add(Words sum, Words weights, Words x) {
+#if QRUNTIME_X86
+  // These sums wrap around. They start from `Run::start`, so they end on the true sums of centred codes, which fit.
+  if (How == Arithmetic::kShort)
+    return pinned((Words)((UnsignedShorts)sum + (UnsignedShorts)byte_products(weights, x)));
+  if (How == Arithmetic::kWide) return pinned(dot_shorts(sum, weights, x));
+#endif
+  return pinned(dot_bytes(sum, weights, x));
+}
+
+template <Arithmetic How>
+INLINE Floats sum_to_floats(Words sum) {
+#if QRUNTIME_X86
+  if (How == Arithmetic::kShort) sum = short_products(sum, splat_word(0x10001));
+#endif
+  return to_floats((Ints)sum);
+}
+
+// A weight is `code * scale + offset`, and each lane has its own.
+template <int Vectors>
+struct Scales {
+  Floats scale[Vectors], offset[Vectors];
+};
+
+// The integer sums of one run. `runs` is the offset of that run's `Run` in each prepared row.
+template <Arithmetic How, int Rows, int Vectors>
+class RunSums {
+ public:
+  INLINE RunSums(const uint8_t* const* x, int64_t runs) : x_(x), runs_(runs) {
+    UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) sums_[r][v] = splat_word(run(r).start);
+    }
+  }
+
+  // Multiplies by the word that is `offset` bytes into each row.
+  INLINE void add(const Words* weights, int64_t offset) {
+    UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Words x = splat_word(load<uint32_t>(x_[r] + offset));
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) sums_[r][v] = multiply_add<How>(sums_[r][v], weights[v], x);
+    }
+  }
+
+  // Each step goes over all the sums before the next begins, so that its operands are loaded once.
+  // The two scales are applied in turn, since their product could leave the range of fp32.
+  INLINE void add_to(Floats* totals, int64_t stride, const Scales<Vectors>& scales, bool asymmetric) const {
+    Floats scaled[Rows][Vectors];
+    UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      UNROLL
+      for (int r = 0; r < Rows; ++r) scaled[r][v] = sum_to_floats<How>(sums_[r][v]) * scales.scale[v];
+    }
+    if (asymmetric) {
+      UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        UNROLL
+        for (int v = 0; v < Vectors; ++v) scaled[r][v] = fma(scales.offset[v], splat(run(r).sum), scaled[r][v]);
+      }
+    }
+    UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats scale = splat(run(r).scale);
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) totals[r * stride + v] = fma(scaled[r][v], scale, totals[r * stride + v]);
+    }
+  }
+
+ private:
+  INLINE const Run& run(int row) const { return *reinterpret_cast<const Run*>(x_[row] + runs_); }
+
+  const uint8_t* const* x_;
+  int64_t runs_;
+  Words sums_[Rows][Vectors];
+};
+
+// Reads ahead into the second-level cache at an even pace, so that memory is busy while the multipliers are.
+class Prefetcher {
+ public:
+  Prefetcher(const void* from, int64_t bytes, int64_t calls)
+      : next_(static_cast<const char*>(from)), step_(min(ceil_div(bytes, calls), kLineBytes)) {}
+
+  INLINE void operator()() {
+    __builtin_prefetch(next_, 0, 2);
+    next_ += step_;
+  }
+
+ private:
+  const char* next_;
+  int64_t step_;
+};
+
+// Cuts `count` into the fewest pieces of at most `limit`, all nearly equal, and calls function(first, size).
+template <class Function>
+INLINE void for_even_pieces(int count, int limit, Function function) {
+  const int pieces = (count + limit - 1) / limit, size = count / pieces, larger = count % pieces;
+  for (int piece = 0, first = 0; piece < pieces; first += size + (piece++ < larger)) {
+    function(first, size + (piece < larger));
+  }
+}
+
+}  // namespace qruntime::ISA

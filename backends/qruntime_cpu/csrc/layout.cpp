@@ -1,0 +1,171 @@
+#include "layout.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "buffer.h"
+#include "threads.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "codes are moved a word at a time");
+
+namespace qruntime {
+namespace {
+
+// `count` low bits in every field of `field` bits.
+constexpr uint64_t low_bits(int count, int field) {
+  return ((uint64_t{1} << count) - 1) * (field == 64 ? 1 : ~uint64_t{0} / ((uint64_t{1} << field) - 1));
+}
+
+// Eight codes at a time: neighbours close ranks in pairs, then fours, then eights.
+template <int Bits>
+void pack_eights(const uint8_t* codes, int64_t eights, uint8_t* stream) {
+  for (int64_t i = 0; i < eights; ++i) {
+    uint64_t v;
+    std::memcpy(&v, codes + 8 * i, 8);
+    v = (v & low_bits(Bits, 16)) | (v >> 8 & low_bits(Bits, 16)) << Bits;
+    v = (v & low_bits(2 * Bits, 32)) | (v >> 16 & low_bits(2 * Bits, 32)) << 2 * Bits;
+    v = (v & low_bits(4 * Bits, 64)) | v >> 32 << 4 * Bits;
+    std::memcpy(stream + Bits * i, &v, Bits);
+  }
+}
+
+template <int Bits>
+void unpack_eights(const uint8_t* stream, int64_t eights, uint8_t* codes) {
+  for (int64_t i = 0; i < eights; ++i) {
+    uint64_t v = 0;
+#pragma GCC unroll 8
+    for (int byte = 0; byte < Bits; ++byte) v |= uint64_t{stream[Bits * i + byte]} << 8 * byte;
+    v = (v & low_bits(4 * Bits, 64)) | v >> 4 * Bits << 32;
+    v = (v & low_bits(2 * Bits, 32)) | (v >> 2 * Bits & low_bits(2 * Bits, 32)) << 16;
+    v = (v & low_bits(Bits, 16)) | (v >> Bits & low_bits(Bits, 16)) << 8;
+    std::memcpy(codes + 8 * i, &v, 8);
+  }
+}
+
+// Calls move(quad, line, mask, bit, code_bit) for each piece of each quad of a block.
+template <int Bits, class Move>
+void for_each_piece(Move move) {
+#pragma GCC unroll 3
+  for (int width = 4; width >= 1; width /= 2) {
+    if (!(Bits & width)) continue;
+#pragma GCC unroll 8
+    for (int quad = 0; quad < kBlockQuads; ++quad) move(quad, plane_place(Bits, width, quad), low_bits(width, 8));
+  }
+}
+
+// Between a row of codes and that row's word in each line of a panel.
+template <int Bits>
+void scatter_row(const uint8_t* codes, int64_t blocks, uint8_t* lines) {
+  for (int64_t block = 0; block < blocks; ++block) {
+    uint32_t quads[kBlockQuads], words[Bits] = {};
+    std::memcpy(quads, codes + block * kBlockColumns, sizeof quads);
+    for_each_piece<Bits>([&](int quad, PlanePlace place, uint32_t mask) {
+      words[place.line] |= (quads[quad] >> place.code_bit & mask) << place.bit;
+    });
+    for (int line = 0; line < Bits; ++line) std::memcpy(lines + (block * Bits + line) * kLineBytes, words + line, 4);
+  }
+}
+
+template <int Bits>
+void gather_row(const uint8_t* lines, int64_t blocks, uint8_t* codes) {
+  for (int64_t block = 0; block < blocks; ++block) {
+    uint32_t quads[kBlockQuads] = {}, words[Bits];
+    for (int line = 0; line < Bits; ++line) std::memcpy(words + line, lines + (block * Bits + line) * kLineBytes, 4);
+    for_each_piece<Bits>([&](int quad, PlanePlace place, uint32_t mask) {
+      quads[quad] |= (words[place.line] >> place.bit & mask) << place.code_bit;
+    });
+    for (int quad = 0; quad < kBlockQuads; ++quad)
+      std::memcpy(codes + block * kBlockColumns + 4 * quad, quads + quad, 4);
+  }
+}
+
+struct Movers {
+  using Move = void (*)(const uint8_t* from, int64_t count, uint8_t* to);
+  Move pack_eights, unpack_eights, scatter_row, gather_row;
+};
+
+template <int... Bits>
+constexpr Movers kMovers[] = {{pack_eights<Bits>, unpack_eights<Bits>, scatter_row<Bits>, gather_row<Bits>}...};
+
+const Movers& movers(int bits) { return kMovers<1, 2, 3, 4, 5, 6, 7>[bits - 1]; }
+
+// Moves one row's scales or offsets. A row of padding gets zeros.
+void move_scales(const uint8_t* from, uint8_t* to, DType type, const Encoding& e, int64_t row, bool packing) {
+  if (!from) return;
+  const auto move_as = [&](auto item) {
+    constexpr int64_t kSize = sizeof item;
+    for (int64_t group = 0; group < e.groups; ++group) {
+      const int64_t in_panel = (row / kPanelRows * e.groups + group) * kPanelRows + row % kPanelRows;
+      const int64_t in_grid = row * e.groups + group;
+      if (row < e.rows) std::memcpy(&item, from + (packing ? in_grid : in_panel) * kSize, kSize);
+      std::memcpy(to + (packing ? in_panel : in_grid) * kSize, &item, kSize);
+    }
+  };
+  size_of(type) == 4 ? move_as(uint32_t{}) : size_of(type) == 2 ? move_as(uint16_t{}) : move_as(uint8_t{});
+}
+
+// Decoding streams through a weight, and large pages spare it most address translations.
+void prefer_large_pages([[maybe_unused]] uint8_t* untouched, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kLargePage = 2 << 20;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(untouched) % kLargePage;
+  const int64_t pages = (bytes - skipped) / kLargePage;
+  if (pages > 0) madvise(untouched + skipped, pages * kLargePage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+void pack_bits(const uint8_t* codes, int64_t count, int bits, uint8_t* stream) {
+  const int64_t eights = count / 8, rest = count % 8;
+  uint8_t last_codes[8] = {}, last_bytes[8];
+  std::memcpy(last_codes, codes + 8 * eights, rest);
+  movers(bits).pack_eights(codes, eights, stream);
+  movers(bits).pack_eights(last_codes, 1, last_bytes);
+  std::memcpy(stream + bits * eights, last_bytes, ceil_div(rest * bits, 8));
+}
+
+void unpack_bits(const uint8_t* stream, int64_t count, int bits, uint8_t* codes) {
+  const int64_t eights = count / 8, rest = count % 8;
+  uint8_t last_bytes[8] = {}, last_codes[8];
+  std::memcpy(last_bytes, stream + bits * eights, ceil_div(rest * bits, 8));
+  movers(bits).unpack_eights(stream, eights, codes);
+  movers(bits).unpack_eights(last_bytes, 1, last_codes);
+  std::memcpy(codes + 8 * eights, last_codes, rest);
+}
+
+void change_layout(const Weight& from, const WritableWeight& to) {
+  const bool packing = to.encoding->in_panels;
+  const Encoding& e = packing ? *to.encoding : *from.encoding;
+  const int bits = e.element.bits;
+  const int64_t blocks = ceil_div(e.columns, kBlockColumns);
+  const int threads = threads_for(0.5 * e.matrices * e.rows * e.columns);
+  const ThreadBuffers<uint8_t> scratch(threads, blocks * kBlockColumns);
+  if (packing) prefer_large_pages(to.data, e.matrices * e.matrix_bytes());
+
+  parallel_for(threads, e.matrices * e.panels(), [&](int64_t task, int thread) {
+    const Weight source = from.matrix(task / e.panels());
+    const WritableWeight target = to.matrix(task / e.panels());
+    const int64_t panel = task % e.panels();
+    uint8_t* codes = scratch[thread];
+    for (int64_t lane = 0, row = panel * kPanelRows; lane < kPanelRows && (packing || row < e.rows); ++lane, ++row) {
+      const int64_t in_panel = panel * e.panel_bytes() + 4 * lane, in_rows = row * e.row_bytes();
+      if (packing) {
+        const int64_t count = row < e.rows ? e.columns : 0;
+        if (count) unpack_bits(source.data + in_rows, count, bits, codes);
+        std::fill(codes + count, codes + blocks * kBlockColumns, 0);
+        movers(bits).scatter_row(codes, blocks, target.data + in_panel);
+      } else {
+        movers(bits).gather_row(source.data + in_panel, blocks, codes);
+        pack_bits(codes, e.columns, bits, target.data + in_rows);
+      }
+      if (e.scales_in_panels()) {
+        move_scales(source.scale, target.scale, e.scale, e, row, packing);
+        move_scales(source.offset, target.offset, e.offset, e, row, packing);
+      }
+    }
+  });
+}
+
+}  // namespace qruntime

@@ -1,0 +1,66 @@
+#include "plan.h"
+
+namespace qruntime {
+namespace {
+
+constexpr int64_t kShortestRun = 16;
+
+// The greatest power of two, up to `limit`, at whose multiples alone the groups change.
+int64_t aligned_run(int64_t group, int64_t columns, int64_t limit) {
+  return group >= columns ? limit : std::min(limit, group & -group);
+}
+
+// Sets everything about integer arithmetic, or leaves the plan in float where the formats do not allow it.
+void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan& plan) {
+  const Encoding& weight = plan.weight;
+  const Element element = weight.element;
+  if (plan.input.code != DType::kInt8 || element.kind == Kind::kFloat8 || element.kind == Kind::kNF4) return;
+
+  Arithmetic arithmetic = Arithmetic::kDot;
+  if (!kernels.has_dot && element.bits == 8) arithmetic = Arithmetic::kWide;
+  if (!kernels.has_dot && element.bits <= 5) arithmetic = Arithmetic::kShort;
+  const int half_range = element.table() ? 12 : 1 << (element.bits - 1);
+
+  int64_t run = std::min(longest_run, kernels.chunk_words * word_columns(arithmetic));
+  if (arithmetic == Arithmetic::kShort) {
+    // Each of the two int16 sums takes half of a run's products. Only codes from outside can be -128.
+    const int largest_input = plan.input.source == DType::kInt8 ? 128 : 127;
+    while (run / 2 * half_range * largest_input > INT16_MAX) run /= 2;
+  }
+  run = aligned_run(weight.group, weight.columns, aligned_run(plan.input.group, weight.columns, run));
+  if (run < kShortestRun) return;
+
+  plan.arithmetic = arithmetic;
+  plan.run = run;
+  plan.center = element.table() || element.code == DType::kInt8 ? element.stored_zero() : half_range;
+  plan.excess = element.bits < 8 || (kernels.has_dot && kernels.unsigned_dot) ? half_range : 0;
+}
+
+// Staging costs a pass over the weights, which pays once enough rows share it.
+int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
+  const Encoding& weight = plan.weight;
+  if (plan.arithmetic == Arithmetic::kFloat) {
+    const int64_t unit = weight.in_panels ? kBlockColumns / 2 : kBlockColumns;
+    if (aligned_run(weight.group, weight.columns, unit) < unit) return 0;
+    return weight.in_panels ? 4 : 12;
+  }
+  if (plan.run < kBlockColumns) return 0;
+  return weight.in_panels ? 8 : kernels.has_dot ? 6 : 12;
+}
+
+}  // namespace
+
+Plan make_plan(const Kernels& kernels, const Encoding& weight, const InputFormat& input, int64_t longest_run) {
+  Plan plan = {weight, input, Arithmetic::kFloat, 0, 0, 0, 0, 0, 0};
+  choose_integer_arithmetic(kernels, longest_run, plan);
+  plan.direct_rows = direct_rows(kernels, plan);
+
+  const int64_t depth = round_up(weight.columns, kBlockColumns);
+  const int64_t runs = plan.run ? ceil_div(depth, plan.run) : 0;
+  plan.runs_offset = depth * 4 / word_columns(plan.arithmetic);
+  // An odd number of cache lines spreads the rows of a tile over all the sets of a cache.
+  plan.row_bytes = (ceil_div(plan.runs_offset + runs * sizeof(Run), kLineBytes) | 1) * kLineBytes;
+  return plan;
+}
+
+}  // namespace qruntime

@@ -1,0 +1,141 @@
+#include "product.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "threads.h"
+
+namespace qruntime {
+namespace {
+
+// Enough for threads that run at different speeds to finish together.
+constexpr int64_t kTasksPerThread = 8;
+
+// The dynamic scale that all of x shares.
+float tensor_scale(const Kernels& kernels, const Plan& plan, const uint8_t* x, int64_t rows, int threads,
+                   const ThreadBuffers<float>& scratch) {
+  const InputFormat& input = plan.input;
+  const int64_t columns = plan.weight.columns;
+  const Buffer<float> sizes(rows);
+  parallel_for(threads, rows, [&](int64_t row, int thread) {
+    float low, high;
+    kernels.widen(x + row * columns * size_of(input.source), input.source, scratch[thread], columns);
+    kernels.find_ranges(scratch[thread], columns, columns, &low, &high);
+    sizes[row] = std::max(std::abs(low), std::abs(high));
+  });
+  float low, high;
+  kernels.find_ranges(sizes.get(), rows, rows, &low, &high);
+  return high / Element{input.code == DType::kInt8 ? Kind::kInt : Kind::kFloat8, 8, input.code}.greatest();
+}
+
+// Rows that are multiplied together. Which kernel they take depends on their whole group, and never on the number of
+// threads, so the result does not either.
+struct RowBlock {
+  int64_t matrix, first, count;
+  bool direct;
+};
+
+std::vector<RowBlock> cut_into_blocks(const Plan& plan, const std::vector<RowGroup>& groups, int64_t limit) {
+  std::vector<RowBlock> blocks;
+  blocks.reserve(groups.size());
+  for (const RowGroup& group : groups) {
+    const int64_t pieces = ceil_div(group.count, limit);
+    for (int64_t i = 0; i < pieces; ++i) {
+      const int64_t begin = group.count * i / pieces, end = group.count * (i + 1) / pieces;
+      blocks.push_back({group.matrix, group.first + begin, end - begin, group.count <= plan.direct_rows});
+    }
+  }
+  return blocks;
+}
+
+// A rough time for one thread: reading the weights, and multiplying them.
+double nanoseconds(const Plan& plan, const std::vector<RowGroup>& groups) {
+  const double per_product = plan.arithmetic == Arithmetic::kFloat ? 0.03 : 0.01;
+  double per_weight = 0;
+  for (const RowGroup& group : groups) per_weight += 0.007 * plan.weight.element.bits + per_product * group.count;
+  return per_weight * plan.weight.rows * plan.weight.columns;
+}
+
+}  // namespace
+
+std::vector<RowGroup> read_group_list(const int64_t* list, int64_t matrices, bool counts, int64_t rows) {
+  std::vector<RowGroup> groups;
+  for (int64_t matrix = 0, first = 0; matrix < matrices; ++matrix) {
+    // The list has been checked, but another thread could have written to it since.
+    const int64_t entry = std::clamp<int64_t>(list[matrix], 0, rows);
+    const int64_t count = std::min(counts ? entry : entry - first, rows - first);
+    if (count <= 0) continue;
+    groups.push_back({matrix, first, count});
+    first += count;
+  }
+  return groups;
+}
+
+PreparedRows::PreparedRows(const Plan& plan, int64_t rows) : plan_(plan), bytes_(rows * plan.row_bytes), rows_(rows) {
+  for (int64_t row = 0; row < rows; ++row) rows_[row] = bytes_.get() + row * plan.row_bytes;
+}
+
+void PreparedRows::fill(const Kernels& kernels, const void* x, int64_t count, const float* scales) {
+  const InputFormat& input = plan_.input;
+  const int64_t columns = plan_.weight.columns, source_bytes = columns * size_of(input.source);
+  const uint8_t* source = static_cast<const uint8_t*>(x);
+  const int threads = std::min<int64_t>(count, threads_for(0.3 * count * columns));
+  const ThreadBuffers<float> scratch(threads, columns);
+
+  float shared_scale;
+  if (input.one_scale && !scales) {
+    shared_scale = tensor_scale(kernels, plan_, source, count, threads, scratch);
+    scales = &shared_scale;
+  }
+  const int64_t row_scales = input.one_scale ? 0 : ceil_div(columns, input.group);
+  parallel_for(threads, count, [&](int64_t row, int thread) {
+    kernels.prepare_row(plan_, source + row * source_bytes, scales ? scales + row * row_scales : nullptr,
+                        scratch[thread], rows_[row]);
+  });
+}
+
+void multiply(const Kernels& kernels, const Plan& plan, const Weight& weight, const uint8_t* const* x,
+              const std::vector<RowGroup>& groups, const Output& output) {
+  const Encoding& e = plan.weight;
+  const int threads = threads_for(nanoseconds(plan, groups));
+
+  // Large strips are the most efficient. They get narrower, and then shorter, until every thread has several.
+  int64_t width = kStripColumns, height = kStripRows;
+  std::vector<RowBlock> blocks = cut_into_blocks(plan, groups, height);
+  const auto too_few = [&] {
+    return threads > 1 && int64_t(blocks.size()) * ceil_div(e.rows, width) < kTasksPerThread * threads;
+  };
+  while (too_few() && width > kernels.tile_columns) width /= 2;
+  while (too_few() && height > kStripRows / 4) blocks = cut_into_blocks(plan, groups, height /= 2);
+
+  const int64_t strips = ceil_div(e.rows, width), tasks = blocks.size() * strips;
+  const int64_t strip_bytes = e.in_panels ? width / kPanelRows * e.panel_bytes() : width * e.row_bytes();
+  parallel_for(threads, tasks, [&](int64_t task, int) {
+    const int64_t index = task / strips, strip = task % strips, column = strip * width;
+    const RowBlock& block = blocks[index];
+    const Weight matrix = weight.matrix(block.matrix);
+    const bool moves_on = strip + 1 == strips && task + 1 < tasks;
+    const uint8_t* next = moves_on ? weight.matrix(blocks[index + 1].matrix).data
+                                   : matrix.data + std::min(strip + 1, strips - 1) * strip_bytes;
+    const uint8_t* bias = static_cast<const uint8_t*>(output.bias);
+    kernels.multiply_strip(
+        {&plan, matrix, x + block.first, block.count, column, std::min(width, e.rows - column), block.direct, next,
+         bias ? bias + block.matrix * e.rows * size_of(output.bias_type) : nullptr, output.bias_type,
+         static_cast<uint8_t*>(output.values) + block.first * e.rows * size_of(output.type), output.type});
+  });
+}
+
+void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight, const void* x, int64_t rows,
+                  const float* input_scales, const std::vector<RowGroup>& groups, const Output& output) {
+  const int64_t used = groups.empty() ? 0 : groups.back().first + groups.back().count;
+  const int64_t out_bytes = plan.weight.rows * size_of(output.type);
+  std::memset(static_cast<uint8_t*>(output.values) + used * out_bytes, 0, (rows - used) * out_bytes);
+  if (used == 0) return;
+
+  const int64_t needed = plan.input.one_scale ? rows : used;  // Unused rows still count toward a shared scale.
+  PreparedRows prepared(plan, needed);
+  prepared.fill(kernels, x, needed, input_scales);
+  multiply(kernels, plan, weight, prepared.rows(), groups, output);
+}
+
+}  // namespace qruntime

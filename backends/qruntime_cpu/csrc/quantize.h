@@ -1,0 +1,18 @@
+// Whole tensors to codes and back, bit for bit as the reference backend does it.
+#pragma once
+
+#include "kernels.h"
+
+namespace qruntime {
+
+// `to` is canonical. With `static_scale`, its scales are given, and are only read.
+void quantize(const Kernels& kernels, const void* x, DType type, const WritableWeight& to, bool static_scale);
+
+// Rows from `first` on in `matrix`, where a panel begins. A count of more than one matrix's rows takes whole matrices.
+struct RowRange {
+  int64_t matrix, first, count;
+};
+
+void dequantize(const Kernels& kernels, const Weight& weight, RowRange range, void* out, DType type);
+
+}  // namespace qruntime

@@ -1,0 +1,128 @@
+// The vector layer. Arithmetic is written with the compiler's own vector types; each instruction set adds the few
+// functions that those lack. The build compiles all kernels once for each, inside the namespace ISA.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define QRUNTIME_X86 (QRUNTIME_VECTOR_BITS > 128)
+
+namespace qruntime::ISA {
+
+template <class T, int Count>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * Count)));
+};
+template <class T, int Count>
+using Vector = typename VectorOf<T, Count>::Type;
+
+constexpr int kLanes = QRUNTIME_VECTOR_BITS / 32;
+using Floats = Vector<float, kLanes>;
+using Ints = Vector<int32_t, kLanes>;
+using Words = Vector<uint32_t, kLanes>;
+using Shorts = Vector<int16_t, 2 * kLanes>;
+using UnsignedShorts = Vector<uint16_t, 2 * kLanes>;
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+}  // namespace qruntime::ISA
+
+#if QRUNTIME_VECTOR_BITS == 512
+#include "simd/avx512.h"
+#elif QRUNTIME_VECTOR_BITS == 256
+#include "simd/avx2.h"
+#elif QRUNTIME_NEON
+#include "simd/neon.h"
+#else
+#include "simd/portable.h"
+#endif
+
+namespace qruntime::ISA {
+
+constexpr bool kX86 = QRUNTIME_X86;
+constexpr bool kPortable = !QRUNTIME_X86 && !QRUNTIME_NEON;
+
+// Subtracting zero changes no bit, so this is only a broadcast.
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Words splat_word(uint32_t value) { return value + Words{}; }
+INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+
+// All three give `a` if it is NaN.
+template <class V>
+INLINE V min(V a, V b) {
+  return b < a ? b : a;
+}
+template <class V>
+INLINE V max(V a, V b) {
+  return b > a ? b : a;
+}
+INLINE Floats clamp(Floats a, float low, float high) { return min(max(a, splat(low)), splat(high)); }
+
+// a * b + c, where the product is never rounded.
+INLINE Floats exact_fma(Floats a, Floats b, Floats c) {
+  if constexpr (kPortable) {
+    using Doubles = Vector<double, kLanes>;
+    const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+    return __builtin_convertvector(product + __builtin_convertvector(c, Doubles), Floats);
+  }
+  return fma(a, b, c);
+}
+
+// Combines lane i with lanes i + 4, i + 8 and so on.
+template <class V, class Combine>
+INLINE auto fold_to_four(V v, Combine combine) {
+  if constexpr (sizeof(V) == 16) {
+    return v;
+  } else {
+    using Half = Vector<std::decay_t<decltype(v[0])>, sizeof(V) / 8>;
+    const char* bytes = reinterpret_cast<const char*>(&v);
+    return fold_to_four(combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), combine);
+  }
+}
+
+template <class V, class Combine>
+INLINE auto fold(V v, Combine combine) {
+  const auto four = fold_to_four(v, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+
+inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+inline constexpr auto kMin = [](auto a, auto b) { return min(a, b); };
+inline constexpr auto kMax = [](auto a, auto b) { return max(a, b); };
+
+// Byte `index` of each lane, unsigned.
+INLINE Ints byte_at(Words v, int index) {
+  if (kPortable || index == 0 || index == 3) return (Ints)(v >> (8 * index) & 255);
+  static constexpr uint32_t kLaneStarts[16] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+  return (Ints)shuffle_bytes(v, load<Words>(kLaneStarts) + (0x80808000 + index));
+}
+
+// Keeps an integer sum in its register. Compilers otherwise reorder a long chain of additions, and spill its terms.
+INLINE Words pinned(Words sum) {
+#if QRUNTIME_VECTOR_BITS == 512 && defined(__AVX512F__) || QRUNTIME_VECTOR_BITS == 256 && defined(__AVX2__)
+  asm volatile("" : "+v"(sum));
+#endif
+  return sum;
+}
+
+// Calls `function` with `value` as a compile-time constant. It must be one of `Values`.
+template <auto... Values, class T, class Function>
+INLINE void with_constant(T value, Function function) {
+  (void)((value == Values && (function(std::integral_constant<decltype(Values), Values>{}), true)) || ...);
+}
+
+}  // namespace qruntime::ISA

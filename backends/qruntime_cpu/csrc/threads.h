@@ -1,0 +1,32 @@
+// Runs tasks on a thread pool that belongs to someone else: torch's, or the standalone check's.
+#pragma once
+
+#include <cstdint>
+
+namespace qruntime {
+
+// The signatures of torch_parallel_for and torch_get_num_threads, from torch's stable C interface.
+struct ThreadPool {
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void*), void* state);
+  int32_t (*count_threads)(uint32_t* count);
+};
+
+// Until this is called, and in a forked child, whose pool has lost its threads, everything runs on the caller.
+void use_thread_pool(ThreadPool pool);
+
+// How many threads are worth waking for work that would take one about `nanoseconds`.
+int threads_for(double nanoseconds);
+
+void run_tasks(int threads, int64_t tasks, void (*run)(const void* state, int64_t task, int thread), const void* state);
+
+// Calls function(task, thread) for every task. Each thread takes its own stretch of tasks in order, so that it reads
+// memory in one stream, and then helps the others. `function` must not throw.
+template <class Function>
+void parallel_for(int threads, int64_t tasks, const Function& function) {
+  const auto run = [](const void* state, int64_t task, int thread) {
+    (*static_cast<const Function*>(state))(task, thread);
+  };
+  run_tasks(threads, tasks, run, &function);
+}
+
+}  // namespace qruntime

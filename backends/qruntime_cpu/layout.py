@@ -1,0 +1,52 @@
+"""The layout of weights under 8 bits. csrc/encoding.h describes it bit by bit."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qruntime.backend import Encoding, Layout, Packed, PartSpec, Shape
+from qruntime_cpu import _native
+from qruntime_cpu.describe import allocate, encoding_fields, rows_own_scales
+
+PANEL_ROWS = 16
+_BLOCK_COLUMNS = 32
+_LINE_BYTES = 64
+
+
+def _moved_parts(encoding: Encoding) -> int:
+    """How many parts, from the first, go into panels: the codes, and scales and offsets that rows do not share."""
+    return 2 + (encoding.offset_dtype is not None) if rows_own_scales(encoding.format) else 1
+
+
+def _change_layout(source: Packed, specs: Sequence[PartSpec]) -> tuple[Tensor, ...]:
+    moved = _moved_parts(source.encoding)
+    parts = (*allocate(specs[:moved]), *source.parts[moved:])
+    _native.change_layout(encoding_fields(source.encoding, source.shape), tuple(source.parts), parts)
+    return parts
+
+
+class Panels(Layout):
+    """The same for every instruction set. 8-bit weights stay canonical, so plain tensors need no packing."""
+
+    name = "cpu-panels"
+
+    def accepts(self, encoding: Encoding, shape: Shape, device: torch.device) -> bool:
+        return encoding.format.bits < 8
+
+    def part_specs(self, encoding: Encoding, shape: Shape) -> Sequence[PartSpec]:
+        *stack, rows, columns = shape
+        panels = (*stack, (rows + PANEL_ROWS - 1) // PANEL_ROWS)
+        blocks = (columns + _BLOCK_COLUMNS - 1) // _BLOCK_COLUMNS
+        specs = list(encoding.canonical_parts(shape).values())
+        specs[0] = ((*panels, blocks * encoding.format.bits * _LINE_BYTES), torch.uint8)
+        for index in range(1, _moved_parts(encoding)):
+            grid, dtype = specs[index]
+            specs[index] = ((*panels, grid[-1], PANEL_ROWS), dtype)
+        return specs
+
+    def pack(self, canonical: Packed) -> Sequence[Tensor]:
+        return _change_layout(canonical, self.part_specs(canonical.encoding, canonical.shape))
+
+    def unpack(self, packed: Packed) -> Sequence[Tensor]:
+        return _change_layout(packed, list(packed.encoding.canonical_parts(packed.shape).values()))
