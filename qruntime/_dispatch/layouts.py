@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 
 from qruntime._dispatch.interface import Layout
-from qruntime._dispatch.registry import LAYOUTS, registry
+from qruntime._dispatch.registry import LAYOUTS, installed_backends
 from qruntime._errors import BackendError
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape
 
 
 def _layout(name: str) -> Layout:
-    registry()
+    installed_backends()
     if name not in LAYOUTS:
         raise BackendError(f"the data is in the layout {name!r}, which no available backend provides")
     return LAYOUTS[name]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import pluggy
@@ -12,6 +12,7 @@ import pluggy
 from qruntime._dispatch import hooks
 from qruntime._dispatch.interface import API_VERSION, Backend, Layout, Unavailable
 from qruntime._errors import BackendError
+from qruntime._quant.packed import CANONICAL
 
 
 @dataclass(frozen=True)
@@ -25,82 +26,110 @@ class BackendStatus:
     note: str
 
 
-@dataclass
-class Registry:
-    plugins: pluggy.PluginManager
-    backends: dict[str, Backend | Unavailable] = field(default_factory=dict)
-
-    def add(self, name: str, plugin: Any) -> None:
-        """Register one plugin module, and ask it for its backend."""
-        # Tried alone first, so that a misspelt hook is blamed on the plugin that has it.
-        alone = _plugin_manager()
-        alone.register(plugin, name)
-        alone.check_pending()
-        for answer in alone.hook.qruntime_backend():
-            if not isinstance(answer, Backend | Unavailable):
-                raise TypeError(f"qruntime_backend() returned {type(answer).__name__}, not a Backend or Unavailable")
-            if isinstance(answer, Backend) and answer.api_version != API_VERSION:
-                versions = f"version {answer.api_version}, and this qruntime has version {API_VERSION}"
-                answer = Unavailable(answer.name, f"it was written for plugin API {versions}")
-            if answer.name in self.backends:
-                raise ValueError(f"another plugin already provides the backend {answer.name!r}")
-            self.backends[answer.name] = answer
-            if isinstance(answer, Backend):
-                LAYOUTS.update((layout.name, layout) for layout in answer.layouts)
-        self.plugins.register(plugin, name)
-
-
 class _ThreadChoice(threading.local):
     backend: Backend | None = None
 
 
+class _Discovery:
+    """Finds the plugins once, whichever threads ask."""
+
+    def __init__(self) -> None:
+        self.backends: dict[str, Backend | Unavailable] | None = None
+        self.reset_lock()
+
+    def reset_lock(self) -> None:
+        self.lock = threading.RLock()
+        self.is_running = False
+
+    def run(self) -> dict[str, Backend | Unavailable]:
+        with self.lock:
+            if self.is_running:
+                raise BackendError("a plugin may not run ops or list backends while it is being loaded")
+            if self.backends is None:
+                try:
+                    self.is_running = True
+                    self.backends = _load_plugins()
+                finally:
+                    self.is_running = False
+            return self.backends
+
+
 LAYOUTS: dict[str, Layout] = {}
 thread_choice = _ThreadChoice()
-_discovery_lock = threading.RLock()
-_registry: Registry | None = None
+_discovery = _Discovery()
+if hasattr(os, "register_at_fork"):  # The thread that held the lock does not exist in a forked child.
+    os.register_at_fork(after_in_child=_discovery.reset_lock)
 
 
-def _plugin_manager() -> pluggy.PluginManager:
+def _add_layouts(backend: Backend) -> None:
+    """Native code trusts a layout's name, so none may come to mean another arrangement."""
+    for layout in backend.layouts:
+        if layout.name == CANONICAL or type(LAYOUTS.get(layout.name, layout)) is not type(layout):
+            raise BackendError(f"the layout name {layout.name!r} of the backend {backend.name!r} is already taken")
+    LAYOUTS.update((layout.name, layout) for layout in backend.layouts)
+
+
+def _version_mismatch(backend: Backend) -> str | None:
+    if backend.api_version == API_VERSION:
+        return None
+    return f"it was written for plugin API version {backend.api_version}, and this qruntime has version {API_VERSION}"
+
+
+def _ask_plugin(name: str, plugin: Any) -> Backend | Unavailable | None:
+    # Each plugin has a manager of its own, so that a misspelt hook is blamed on the plugin that has it.
     manager = pluggy.PluginManager("qruntime")
     manager.add_hookspecs(hooks)
-    return manager
+    manager.register(plugin, name)
+    manager.check_pending()
+    if not manager.hook.qruntime_backend.get_hookimpls():
+        raise TypeError("the plugin has no function qruntime_backend marked with @hookimpl")
+    answer = next(iter(manager.hook.qruntime_backend()), None)
+    if not isinstance(answer, Backend | Unavailable | None):
+        raise TypeError(f"qruntime_backend() returned {type(answer).__name__}, not a Backend or Unavailable")
+    if isinstance(answer, Backend) and (mismatch := _version_mismatch(answer)):
+        return Unavailable(answer.name, mismatch)
+    return answer
 
 
-def _discover() -> Registry:
+def _load_plugins() -> dict[str, Backend | Unavailable]:
     from importlib.metadata import entry_points
 
-    found = Registry(_plugin_manager())
+    found: dict[str, Backend | Unavailable] = {}
     # Ours come first, so that a stranger's plugin cannot take a built-in name.
     points = sorted(entry_points(group="qruntime"), key=lambda p: (getattr(p.dist, "name", "") != "qruntime", p.name))
     for point in points:
         try:
-            found.add(point.name, point.load())
+            answer = _ask_plugin(point.name, point.load())
+            if answer is not None and answer.name in found:
+                raise ValueError(f"another plugin already provides the backend {answer.name!r}")
+            if isinstance(answer, Backend):
+                _add_layouts(answer)
         except (Exception, SystemExit) as error:  # A broken plugin must break nothing else.
-            name = f"{point.name} ({point.value})" if point.name in found.backends else point.name
-            found.backends[name] = Unavailable(name, f"{type(error).__name__}: {error}")
+            name = f"{point.name} ({point.value})" if point.name in found else point.name
+            answer = Unavailable(name, f"{type(error).__name__}: {error}")
+        if answer is not None:
+            found[answer.name] = answer
     return found
 
 
-def registry() -> Registry:
-    """The installed plugins, discovered on first use."""
-    global _registry
-    if _registry is None:
-        with _discovery_lock:
-            _registry = _registry or _discover()
-    return _registry
+def installed_backends() -> dict[str, Backend | Unavailable]:
+    """What each plugin answered, by name. The plugins are loaded on first use."""
+    return _discovery.run() if _discovery.backends is None else _discovery.backends
 
 
 def list_backends() -> list[BackendStatus]:
     """Every installed backend, with whether it can run here and, if not, why."""
     return [
         BackendStatus(b.name, isinstance(b, Backend), getattr(b, "reason", None), b.device_type, b.note)
-        for b in registry().backends.values()
+        for b in installed_backends().values()
     ]
 
 
 def get_backend(name: str) -> Backend:
     """The installed backend of this name. Raises BackendError if there is none, or it cannot run here."""
-    backends = registry().backends
+    if not isinstance(name, str):
+        raise TypeError(f"a backend's name is a string, got {type(name).__name__}")
+    backends = installed_backends()
     backend = backends.get(name)
     if backend is None:
         raise BackendError(f"there is no backend named {name!r}; installed: {', '.join(backends) or 'none'}")
@@ -111,7 +140,10 @@ def get_backend(name: str) -> Backend:
 
 def environment_choice() -> Backend | None:
     name = os.environ.get("QRUNTIME_BACKEND", "").strip()
-    return get_backend(name) if name else None
+    try:
+        return get_backend(name) if name else None
+    except BackendError as error:
+        raise BackendError(f"QRUNTIME_BACKEND={name}: {error}") from None
 
 
 @contextlib.contextmanager
@@ -121,7 +153,10 @@ def use_backend(name: str | Backend) -> Iterator[None]:
     A Backend object serves as well as a name, and need not be installed.
     """
     backend = name if isinstance(name, Backend) else get_backend(name)
-    LAYOUTS.update((layout.name, layout) for layout in backend.layouts)
+    if installed_backends().get(backend.name) is not backend:
+        if mismatch := _version_mismatch(backend):
+            raise BackendError(f"the backend {backend.name!r} is not available: {mismatch}")
+        _add_layouts(backend)
     previous, thread_choice.backend = thread_choice.backend, backend
     try:
         yield

@@ -1,6 +1,7 @@
 """Choose the kernel for a problem, and the layout for a weight."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,14 +10,27 @@ from typing import TypeVar
 import torch
 
 from qruntime._dispatch.interface import Backend, Kernel, Op, Precision, Problem, Run, Unavailable
-from qruntime._dispatch.registry import environment_choice, registry, thread_choice
+from qruntime._dispatch.registry import environment_choice, installed_backends, thread_choice
 from qruntime._errors import BackendError, FallbackWarning
+from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Shape
+from qruntime._quant.values import FLOAT_DTYPES
 
 T = TypeVar("T")
 
 _CACHE_SIZE = 4096
-_warned: set[str] = set()
+_USUAL_INPUTS = tuple(itertools.product((None, Format("int8"), Format("float8_e4m3fn")), FLOAT_DTYPES))
+_warned: dict[str, object] = {}
+
+
+def _warn_once(cause: str, message: str) -> None:
+    claim = object()
+    if _warned.setdefault(cause, claim) is claim:  # Atomic, so only one of several threads warns.
+        try:
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        except FallbackWarning:  # Made an error by the user's filter, it has to stop every such call.
+            del _warned[cause]
+            raise
 
 
 @dataclass
@@ -33,10 +47,9 @@ class Choice:
     @functools.cached_property
     def run(self) -> Run:
         assert self.kernel is not None
-        if self.fallback_cause and self.fallback_cause not in _warned:
+        if self.fallback_cause:
             message = f"{self.problem.op} is running on the slow {self.backend.name} backend: {self.fallback_cause}"
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-            _warned.add(self.fallback_cause)
+            _warn_once(self.fallback_cause, message)
         return self.kernel.bind(self.problem)
 
 
@@ -66,11 +79,12 @@ def _cached(function: Callable[..., T]) -> Callable[..., T]:
         except TypeError:  # Symbolic sizes cannot be hashed.
             return function(*arguments)
 
+    call.cache_clear = cached.cache_clear  # type: ignore[attr-defined]
     return call
 
 
 def _backends(device_type: str | None) -> list[Backend]:
-    found = (b for b in registry().backends.values() if isinstance(b, Backend) and b.device_type == device_type)
+    found = (b for b in installed_backends().values() if isinstance(b, Backend) and b.device_type == device_type)
     return sorted(found, key=lambda backend: -backend.priority)
 
 
@@ -114,7 +128,6 @@ def _ask(backend: Backend, problem: Problem, declined: dict[str, str]) -> Choice
 @_cached
 def _choose(problem: Problem, forced: Backend | None) -> Choice:
     device = problem.device.type
-    forced = forced or environment_choice()
     if forced and forced.device_type not in (None, device):
         raise BackendError(f"the backend {forced.name!r} runs on {forced.device_type}, but the tensors are on {device}")
     declined: dict[str, str] = {}
@@ -123,7 +136,7 @@ def _choose(problem: Problem, forced: Backend | None) -> Choice:
         if choice := _ask(backend, problem, declined):
             return choice
     if not backends:
-        missing = (b for b in registry().backends.values() if isinstance(b, Unavailable) and b.device_type == device)
+        missing = (b for b in installed_backends().values() if isinstance(b, Unavailable) and b.device_type == device)
         declined = {b.name: b.reason for b in missing if problem.op not in ("quantize", "dequantize")}
     cause = "; ".join(f"{kernel}: {reason}" for kernel, reason in declined.items())
     if forced and declined:
@@ -135,7 +148,7 @@ def _choose(problem: Problem, forced: Backend | None) -> Choice:
 
 
 def choose(problem: Problem) -> Choice:
-    return _choose(problem, thread_choice.backend)
+    return _choose(problem, thread_choice.backend or environment_choice())
 
 
 def describe(problem: Problem) -> Explanation:
@@ -155,15 +168,12 @@ def describe(problem: Problem) -> Explanation:
 
 @_cached
 def _owner_layout(encoding: Encoding, shape: Shape, device: torch.device, forced: Backend | None) -> str:
-    if forced is None or forced.device_type != device.type:
-        forced = environment_choice()
     backends = [forced] if forced and forced.device_type in (None, device.type) else _backends(device.type)
     op: Op = "linear" if len(shape) == 2 else "grouped_gemm"
+    probes = [Problem(op, device, encoding, shape, dtype, dtype, inputs) for inputs, dtype in _USUAL_INPUTS]
     for backend in backends:
-        layout = backend.layout_for(encoding, shape, device)
-        probes = (Problem(op, device, encoding, shape, dtype, dtype) for dtype in (torch.float32, torch.bfloat16))
         if backend is backends[-1] or any(_ask(backend, probe, {}) for probe in probes):
-            return layout
+            return backend.layout_for(encoding, shape, device)
     return CANONICAL
 
 
@@ -171,4 +181,8 @@ def preferred_layout(encoding: Encoding, shape: Shape, device: torch.device) -> 
     """The layout of the backend that will multiply by this weight."""
     if len(shape) not in (2, 3):
         return CANONICAL
-    return _owner_layout(encoding.in_layout(CANONICAL), shape, device, thread_choice.backend)
+    # A weight made under `use_backend("reference")` outlives that block, so it is still packed for its device.
+    forced = thread_choice.backend
+    if forced is None or forced.device_type != device.type:
+        forced = environment_choice()
+    return _owner_layout(encoding.in_layout(CANONICAL), shape, device, forced)

@@ -38,6 +38,7 @@ _NAMED_GRANULARITIES: dict[str, Granularity] = {
     "expert": "expert",
 }
 _MAX_BLOCK_SIDE = 2**31 - 1
+_MAX_TEXT_LENGTH = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,10 +53,14 @@ class Format:
 
     def __post_init__(self) -> None:
         if self.element not in _ELEMENTS:
+            if isinstance(self.element, str) and (self.element in _ALIASES or "-" in self.element):
+                raise ValueError(f"Format() takes an element's full name; use Format.parse({self.element!r})")
             raise ValueError(
                 f"unknown element {self.element!r}: expected int2 to int8, uint1 to uint8, fp8, float8_e5m2, "
                 "float8_e4m3fnuz, float8_e5m2fnuz, nf4, mxfp4 or nvfp4"
             )
+        if self.block is not None and not (type(self.block) is tuple and set(map(type, self.block)) == {int}):
+            raise TypeError(f"block must be None or a tuple of two ints, got {self.block!r}")
         match self.granularity, self.block:
             case "channel", None:
                 suffix = "-channel" if self.element in _DEFAULT_GROUPS else ""
@@ -78,6 +83,8 @@ class Format:
             return format
         if not isinstance(format, str):
             raise TypeError(f"a format is a Format or a string such as 'int4-g128', got {type(format).__name__}")
+        if len(format) > _MAX_TEXT_LENGTH:
+            raise ValueError(f"a format has at most {_MAX_TEXT_LENGTH} characters, got {len(format)}")
         return _parse(format)
 
     def __str__(self) -> str:
