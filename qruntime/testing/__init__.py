@@ -1,7 +1,11 @@
 """The contract suite: what every kernel of every backend must compute, against float64.
 
-for case in qruntime.testing.cases():
-    outcome = qruntime.testing.check(case, "my_backend")
+`qruntime check-backend NAME` runs it from the command line. In a backend's own tests:
+
+    @pytest.mark.parametrize("case", qruntime.testing.cases(), ids=str)
+    def test_contract(case):
+        outcome = qruntime.testing.check(case, "my_backend")
+        assert outcome.status != "failed", outcome.detail
 """
 
 from qruntime.testing._cases import Case, cases

@@ -236,6 +236,8 @@ def _assert_nearest_codes(x: Tensor, found: Quantized) -> None:
 
 def check(case: Case, backend: str | Backend, device: str | torch.device | None = None) -> Outcome:
     """Run one case. A case that a fallback would run counts as declined, never as passed."""
+    if not __debug__:
+        raise RuntimeError("the contract suite is made of assertions, which python -O removes")
     backend = backend if isinstance(backend, Backend) else get_backend(backend)
     run = _Run(case, backend, torch.device(device or backend.device_type or "cpu"))
     try:
