@@ -2,6 +2,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON := $(BIN)/python
+INSTALLED := $(VENV)/.installed
 export QRUNTIME_REQUIRE_NATIVE := 1
 
 .DEFAULT_GOAL := help
@@ -11,7 +12,13 @@ export QRUNTIME_REQUIRE_NATIVE := 1
 help:
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
 
-setup: ## Create .venv, and build the native kernels into it
+setup: $(INSTALLED) ## Create .venv, and build the native kernels into it
+
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(shell find backends -name '*.cpp' -o -name '*.h')
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet -c constraints.txt scikit-build-core
+	$(PYTHON) -m pip install --quiet -c constraints.txt --no-build-isolation --editable '.[dev]'
+	touch $@
 
 demo: setup ## Quantize a small language model to w4a8 and ask it a question
 	$(BIN)/qruntime generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme w4a8 --prompt "What is the capital of France?"

@@ -11,7 +11,6 @@ from qruntime._dispatch.registry import list_backends, use_backend
 from qruntime._errors import BackendError, CheckpointError, FallbackWarning
 from qruntime._ops.quant_gmm import quant_gmm
 from qruntime._quant.format import Format
-from qruntime._tensor import aten as _aten  # noqa: F401  Fills QTensor's tables.
 from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pickles name it here.
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
-    if name in ("backend", "distributed", "nn"):
+    if name in ("backend", "distributed", "nn", "testing"):
         return importlib.import_module(f"qruntime.{name}")
     raise AttributeError(f"module 'qruntime' has no attribute {name!r}")
 

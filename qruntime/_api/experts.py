@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
 from qruntime._api.gradients import Product
-from qruntime._api.operands import autocast_input, input_operand, weight_operand
+from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.checks import check_is_tensor, check_rank
 from qruntime._ops.groups import check_group_list
@@ -45,11 +45,15 @@ def _grouped_gemm(
     check_group_list(group_list, group_list_type, packed.shape[0], x.device)
     operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
 
-    def run() -> Tensor:
+    def run(operand: Input, bias: Tensor | None) -> Tensor:
         rest = (operand.format_name, operand.scale, out_dtype or x.dtype, group_list, group_list_type)
         return packed_grouped_gemm(operand.rows, *as_arguments(packed), bias, *rest)
 
-    y: Tensor = Product.apply(x, w, bias, operand, packed, (group_list, group_list_type), run) if tracked else run()
+    y: Tensor = (
+        Product.apply(x, w, bias, operand, packed, (group_list, group_list_type), run)
+        if tracked
+        else run(operand, bias)
+    )
     return y
 
 

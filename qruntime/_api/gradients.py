@@ -47,28 +47,31 @@ def _grouped_backward(
 
 
 class Product(torch.autograd.Function):
-    """`run()`, with gradients to x, w and bias as though they had been multiplied in float.
+    """`run(operand, bias)`, with gradients to x, w and bias as though they had been multiplied in float.
 
     x and w are there for autograd to see; `operand` and `packed` are their data. w's gradient is in its stored shape.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
         x: Tensor,
         w: Tensor,
         bias: Tensor | None,
         operand: Input,
         packed: Packed,
         groups: tuple[Tensor, int] | None,
-        run: Callable[[], Tensor],
+        run: Callable[[Input, Tensor | None], Tensor],
     ) -> Tensor:
-        ends = None if groups is None else group_ends(*groups, operand.rows.shape[0])
+        y = run(operand, bias)
+        return y.clone() if y._is_view() else y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, _, _, operand, packed, groups, _ = inputs
+        ends = None if groups is None else group_ends(groups[0], groups[1], operand.rows.shape[0])
         kept = (operand.rows, operand.scale) if ctx.needs_input_grad[1] else (None, None)
         ctx.save_for_backward(*kept, ends, *packed.parts)
         ctx.x_shape, ctx.input_format, ctx.encoding, ctx.shape = x.shape, operand.format, packed.encoding, packed.shape
-        y = run()
-        return y.clone() if y._is_view() else y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

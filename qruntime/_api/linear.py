@@ -1,5 +1,6 @@
 """`linear`, and the torch functions that turn into it when their weight is a QTensor."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.compiler import is_compiling
 
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
 from qruntime._api.gradients import Product
-from qruntime._api.operands import autocast_input, input_operand, weight_operand
+from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import thread_choice
@@ -20,6 +21,7 @@ from qruntime._ops.products import kernels_take, packed_linear, product_kernel, 
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
+from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.qtensor import FUNCTIONS, QTensor
 
 _MAX_SHORTCUTS = 4096
@@ -47,11 +49,11 @@ def _checked_linear(
     x, packed = autocast_input(x), weight_operand(w, scale, "N, K")
     operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
 
-    def run() -> Tensor:
+    def run(operand: Input, bias: Tensor | None) -> Tensor:
         input_arguments = (operand.format_name, operand.scale, out_dtype or x.dtype)
         return packed_linear(operand.rows, *as_arguments(packed), bias, *input_arguments)
 
-    y: Tensor = Product.apply(x, w, bias, operand, packed, None, run) if needs_grad(x, w, bias) else run()
+    y: Tensor = Product.apply(x, w, bias, operand, packed, None, run) if needs_grad(x, w, bias) else run(operand, bias)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], packed.shape[0])
 
 
@@ -200,6 +202,13 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any
     return NotImplemented if rest or options or mat1.dim() != 2 else _matmul(mat1, mat2, input)
 
 
+def _aten_addmm(bias: Tensor | None, x: Tensor, w: Tensor, **options: Any) -> Any:
+    if options or not isinstance(w, QTensor) or w._arrangement != TRANSPOSED:
+        return NotImplemented
+    with torch.no_grad():  # Autograd has already recorded the operator.
+        return _layer_linear(x, QTensor(w._contents, w.dtype), bias)
+
+
 FUNCTIONS.update(
     {
         F.linear: _functional_linear,
@@ -209,5 +218,12 @@ FUNCTIONS.update(
         torch.mm: _mm,
         Tensor.mm: _mm,
         torch.addmm: _addmm,
+    }
+)
+# Products inside torch's own composite functions, such as multi-head attention's, only show up at this level.
+HANDLERS.update(
+    {
+        torch.ops.aten.mm.default: functools.partial(_aten_addmm, None),
+        torch.ops.aten.addmm.default: _aten_addmm,
     }
 )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,8 +68,7 @@ def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str
     return Packed(Encoding(format, scale.dtype), tuple(w.shape), (w.detach(), grid))
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     """x as `[M, K]`, in float or as 8-bit codes, with a format and scales that kernels take."""
 
     rows: Tensor

@@ -38,20 +38,30 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def read_config(model: str) -> Any:
-    """The transformers config of a folder or a hub id. No code from the checkpoint runs."""
+def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError('this command needs transformers: in the qruntime checkout, run pip install ".[hf]"')
+
+
+def read_config(model: str) -> Any:
+    """The transformers config of a folder or a hub id. No code from the checkpoint runs."""
+    require_transformers()
     from transformers import AutoConfig
 
-    if model.startswith(("/", ".", "~")) and not Path(model).exists():
-        raise FileNotFoundError(f"there is no folder {model}")
+    _check_exists(model)
     return AutoConfig.from_pretrained(model, trust_remote_code=False)
 
 
+def _check_exists(model: str) -> None:
+    if model.startswith(("/", ".", "~")) and not Path(model).exists():
+        raise FileNotFoundError(f"there is no folder {model}")
+
+
 def load_tokenizer(model: str) -> Any:
+    require_transformers()
     from transformers import AutoTokenizer
 
+    _check_exists(model)
     return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
 
 

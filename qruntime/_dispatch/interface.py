@@ -116,7 +116,7 @@ class Layout(ABC):
 
     @abstractmethod
     def part_specs(self, encoding: Encoding, shape: Shape) -> Sequence[PartSpec]:
-        """The shape and dtype of each part. Ops refuse parts that differ. Sizes may be symbolic."""
+        """The shape and dtype of each part, up to 8. Ops refuse parts that differ. Sizes may be symbolic."""
 
     @abstractmethod
     def pack(self, canonical: Packed) -> Sequence[torch.Tensor]:
@@ -125,6 +125,14 @@ class Layout(ABC):
     @abstractmethod
     def unpack(self, packed: Packed) -> Sequence[torch.Tensor]:
         """The canonical parts."""
+
+    def unpack_selected(self, packed: Packed, index: torch.Tensor) -> Sequence[torch.Tensor] | None:
+        """The canonical parts of some rows of a matrix, or some matrices of a stack: embeddings and `stack[e]`.
+
+        `index` is int64 `[n]`, not empty, and on the CPU within range. Each selected item has scales of its own.
+        None, the default, has the core unpack the whole tensor to get at them.
+        """
+        return None
 
 
 @dataclass(frozen=True, eq=False)

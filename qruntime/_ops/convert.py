@@ -7,9 +7,10 @@ from torch import Tensor
 
 from qruntime._dispatch.interface import Problem
 from qruntime._dispatch.layouts import check_parts, part_specs, relayout
+from qruntime._dispatch.registry import LAYOUTS
 from qruntime._dispatch.selection import choose, preferred_layout
 from qruntime._ops.checks import check_dtype, check_operand
-from qruntime._ops.library import as_arguments, dense, dense_or_none, from_arguments, kernel_op
+from qruntime._ops.library import as_arguments, dense, dense_or_none, from_arguments, kernel_op, runs_directly
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, Shape
 
@@ -80,6 +81,55 @@ def _repack(parts: Sequence[Tensor], tag: str, shape: Sequence[int], layout: str
     return [new.clone() if any(torch._C._is_alias_of(new, old) for old in parts) else new for new in moved]  # type: ignore[attr-defined]
 
 
+def has_own_scales(packed: Packed) -> bool:
+    """Whether each index of the first axis has scales that no other shares."""
+    format = packed.format
+    spans_rows = format.granularity == "expert" or (format.block is not None and format.block[0] > 1)
+    return format.granularity != "tensor" and len(packed.shape) > (2 if spans_rows else 1)
+
+
+def _check_select(parts: Sequence[Tensor], tag: str, shape: Sequence[int], index: Tensor) -> Packed:
+    packed = from_arguments(parts, tag, shape)
+    check_operand("index", index, (index.numel(),), packed.device, (torch.int64,))
+    if not has_own_scales(packed):
+        raise ValueError(f"the first axis of {packed.format} of shape {packed.shape} shares its scales")
+    return packed
+
+
+def _fake_select(parts: Sequence[Tensor], tag: str, shape: Sequence[int], index: Tensor) -> list[Tensor]:
+    packed = _check_select(parts, tag, shape, index)
+    return empty_parts(packed.encoding.in_layout(CANONICAL), (index.shape[0], *shape[1:]), packed.device)
+
+
+@kernel_op("packed_select(Tensor[] parts, str encoding, SymInt[] shape, Tensor index) -> Tensor[]", _fake_select)
+def _select(parts: Sequence[Tensor], tag: str, shape: Sequence[int], index: Tensor) -> list[Tensor]:
+    packed, index = _check_select(parts, tag, shape, index), dense(index)
+    if index.numel() == 0:
+        return _fake_select(parts, tag, shape, index)
+    if index.is_cpu and type(index) is Tensor:
+        least, greatest = map(int, index.aminmax())
+        if least < 0 or greatest >= shape[0]:
+            raise IndexError(f"index {least if least < 0 else greatest} is out of range for {shape[0]} rows")
+    layout = packed.encoding.layout
+    if layout != CANONICAL and (selected := LAYOUTS[layout].unpack_selected(packed, index)) is not None:
+        return list(selected)
+    # As bytes, since few devices index 8-bit floats.
+    return [
+        part.view(torch.uint8).index_select(0, index).view(part.dtype)
+        if part.element_size() == 1
+        else part.index_select(0, index)
+        if part.dim()
+        else part.clone()
+        for part in relayout(packed, CANONICAL).parts
+    ]
+
+
+def select_packed(packed: Packed, index: Tensor) -> Packed:
+    """Some rows or matrices, in the canonical layout, without unpacking the rest. Needs `has_own_scales`."""
+    parts = _select(*as_arguments(packed), index.long())
+    return Packed(packed.encoding.in_layout(CANONICAL), (index.shape[0], *packed.shape[1:]), tuple(parts))
+
+
 def quantize_packed(x: Tensor, format: Format, scale: Tensor | None = None) -> Packed:
     """Quantize into the canonical layout. A static `scale` has its full shape."""
     encoding = Encoding.default(format, None if scale is None else scale.dtype)
@@ -95,6 +145,8 @@ def dequantize_packed(packed: Packed, dtype: torch.dtype) -> Tensor:
 def repack(packed: Packed, layout: str = CANONICAL) -> Packed:
     if packed.encoding.layout == layout:
         return packed
+    if runs_directly(packed.parts):  # Unlike the op, this may share the parts that two layouts have in common.
+        return relayout(from_arguments(*as_arguments(packed)), layout)
     return Packed(packed.encoding.in_layout(layout), packed.shape, tuple(_repack(*as_arguments(packed), layout)))
 
 

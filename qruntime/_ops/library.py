@@ -9,6 +9,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 
 from qruntime._dispatch.layouts import check_parts
+from qruntime._dispatch.registry import installed_backends
 from qruntime._quant.packed import Encoding, Packed
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,6 +31,10 @@ def is_intercepted() -> bool:
     )
 
 
+def runs_directly(arguments: Sequence[Any]) -> bool:
+    return not is_intercepted() and _holds_real_data(arguments)
+
+
 def _holds_real_data(arguments: Sequence[Any]) -> bool:
     for argument in arguments:
         if isinstance(argument, Tensor):
@@ -46,12 +51,17 @@ def kernel_op(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
     def register(real: F) -> F:
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"qruntime::{name}", fake, lib=LIBRARY)
+
+        def traced(*arguments: Any) -> Any:
+            installed_backends()  # Backends set up their graph lowering when they are discovered.
+            return fake(*arguments)
+
+        torch.library.register_fake(f"qruntime::{name}", traced, lib=LIBRARY)
         op = getattr(torch.ops.qruntime, name).default
         IMPLEMENTATIONS[op] = real
 
         def call(*arguments: Any) -> Any:
-            return real(*arguments) if not is_intercepted() and _holds_real_data(arguments) else op(*arguments)
+            return real(*arguments) if runs_directly(arguments) else op(*arguments)
 
         return call  # type: ignore[return-value]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from qruntime._dispatch.interface import Problem, Run
 from qruntime._dispatch.layouts import relayout
@@ -12,7 +13,7 @@ from qruntime._dispatch.selection import choose
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_operand, check_rank
 from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._ops.groups import check_group_list, group_ends, validated_group_list
-from qruntime._ops.library import dense, dense_or_none, from_arguments, kernel_op
+from qruntime._ops.library import LIBRARY, dense, dense_or_none, from_arguments, kernel_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
 
@@ -123,6 +124,19 @@ def packed_linear(
         return y if bias is None else y.add_(bias)
     y = product_kernel(problem)(dense(x), w, dense_or_none(bias), dense_or_none(input_scale))
     return y
+
+
+def _batched_linear(info: Any, batch_axes: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    """Under `vmap`, a batch of inputs is just more rows."""
+    *_, input_format, input_scale, _ = rest
+    is_shared = input_scale is not None or (input_format and Format.parse(input_format).granularity == "tensor")
+    if is_shared or any(axis is not None for axis in tree_leaves(batch_axes[1:])):
+        raise NotImplementedError("vmap covers linear's x alone, in float or with dynamic scales by token or group")
+    x = x.movedim(batch_axes[0], 0)
+    return packed_linear(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
+
+
+torch.library.register_vmap("qruntime::packed_linear", _batched_linear, lib=LIBRARY)
 
 
 def _fake_grouped_gemm(

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qruntime._tensor import copies, views
 from qruntime._tensor.qtensor import QTensor, float_values
 
-_HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS
+HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS
 """Each returns NotImplemented where the result cannot stay quantized."""
 
 
@@ -20,7 +20,7 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
 
 
 def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func in _HANDLERS and (result := _HANDLERS[func](*args, **kwargs)) is not NotImplemented:
+    if func in HANDLERS and (result := HANDLERS[func](*args, **kwargs)) is not NotImplemented:
         return result
     # In inference mode, composite operators such as `matmul` and `to` arrive whole.
     if (result := func.decompose(*args, **kwargs) if _is_composite(func) else NotImplemented) is not NotImplemented:

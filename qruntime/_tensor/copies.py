@@ -103,7 +103,7 @@ def _set_data(q: Tensor, value: Tensor) -> Any:
     torch._C.TensorBase.data.__set__(q, value)  # type: ignore[attr-defined]
     if value._contents is not q._contents:
         q._contents = Contents(value._contents.packed, value.input_format or q.input_format)
-    q._arrangement, q._is_copied_view = value._arrangement, False
+    q._arrangement, q._dtype, q._is_copied_view = value._arrangement, value._dtype, False
     return None
 
 

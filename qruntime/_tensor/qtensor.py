@@ -20,6 +20,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""
 
 SHOWN_DTYPES = (*FLOAT_DTYPES, torch.float64)
+_PART_NAMES = [f"part{index}" for index in range(8)]
 
 
 class Contents:
@@ -38,6 +39,15 @@ class Contents:
         self.signature = f"{packed.encoding.tag} {packed.shape} {packed.device}" if real else None
 
 
+def _part(index: int) -> property:
+    def get(q: "QTensor") -> Tensor:
+        if index >= len(q._contents.packed.parts):
+            raise AttributeError(f"this QTensor has no part {index}")
+        return q._contents.packed.parts[index]
+
+    return property(get)
+
+
 class QTensor(Tensor):
     """A float tensor held as packed codes and scales. Make one with `quantize` or `QTensor.from_codes`."""
 
@@ -45,6 +55,7 @@ class QTensor(Tensor):
 
     _contents: Contents
     _arrangement: Arrangement
+    _dtype: torch.dtype  # `.dtype` re-enters Python, and compiled calls ask for it at every weight.
     _is_copied_view: bool  # A view that had to be stored apart from its source, so a write would not reach that.
 
     @staticmethod
@@ -63,6 +74,7 @@ class QTensor(Tensor):
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
         self._contents = contents
         self._arrangement = arrangement
+        self._dtype = dtype
         self._is_copied_view = is_copied_view
         return self
 
@@ -169,15 +181,12 @@ class QTensor(Tensor):
         with DisableTorchFunctionSubclass():
             return dispatch(func, args, kwargs or {})
 
-    # Flattening names inner tensors by attribute.
-    def __getattr__(self, name: str) -> Tensor:
-        if name.startswith("part") and name[4:].isdigit() and int(name[4:]) < len(self._contents.packed.parts):
-            return self._contents.packed.parts[int(name[4:])]
-        raise AttributeError(f"'QTensor' object has no attribute {name!r}")
+    # Flattening names inner tensors by attribute. A `__getattr__` would hide all of our attributes from Dynamo.
+    part0, part1, part2, part3, part4, part5, part6, part7 = map(_part, range(len(_PART_NAMES)))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = [f"part{index}" for index in range(len(self._contents.packed.parts))]
-        return names, (self._contents.packed.encoding.tag, *_description(self))
+        packed = self._contents.packed
+        return _PART_NAMES[: len(packed.parts)], (packed.encoding.tag, *_description(self))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -185,7 +194,7 @@ class QTensor(Tensor):
     ) -> "QTensor":
         tag, dtype, kind, groups, input_format = context
         arrangement = Arrangement(kind, groups)
-        parts = tuple(inner[f"part{index}"] for index in range(len(inner)))
+        parts = tuple(inner[name] for name in _PART_NAMES[: len(inner)])
         packed = Packed(Encoding.from_tag(tag), arrangement.stored_shape(outer_size), parts)
         return QTensor(Contents(packed, input_format and Format.parse(input_format)), dtype, arrangement, outer_size)
 
@@ -213,7 +222,7 @@ class QTensor(Tensor):
 
 def _description(q: QTensor) -> tuple[torch.dtype, str, int, str | None]:
     input_format = q._contents.input_format
-    return q.dtype, q._arrangement.kind, q._arrangement.groups, None if input_format is None else input_format.name
+    return q._dtype, q._arrangement.kind, q._arrangement.groups, None if input_format is None else input_format.name
 
 
 def _rebuild_qtensor(

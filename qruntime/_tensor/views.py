@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qruntime._ops.convert import dequantize_packed, pack_for_device
+from qruntime._ops.convert import dequantize_packed, has_own_scales, pack_for_device, select_packed
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Packed
+from qruntime._quant.packed import CANONICAL, Packed
 from qruntime._quant.values import Quantized, spread, spread_rows, widen
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import Contents, QTensor, canonical
@@ -116,6 +116,10 @@ def _expand(q: QTensor, size: Sequence[int], implicit: bool = False) -> Any:
 
 
 def _select(q: QTensor, dim: int, index: int) -> Any:
+    packed = q._contents.packed
+    if dim % q.dim() == 0 < _free_axes(q) and packed.encoding.layout != CANONICAL and has_own_scales(packed):
+        chosen = torch.full((1,), index + q.shape[0] if index < 0 else index, device=q.device)
+        return _derived(q, select_packed(packed, chosen).matrix(0), q._arrangement)
     if dim % q.dim() < _free_axes(q):
         return _on_leading(q, lambda part: part.select(dim % q.dim(), index))
     return _on_codes(q, lambda codes: codes.select(dim, index))
@@ -166,6 +170,11 @@ def _split(q: QTensor, size: int, dim: int = 0) -> Any:
     return _split_with_sizes(q, [piece.shape[dim] for piece in pieces], dim)
 
 
+def _unbind(q: QTensor, dim: int = 0) -> Any:
+    pieces = [_select(q, dim, index) for index in range(q.shape[dim])]
+    return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
+
+
 def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
     if not isinstance(q, QTensor) or dim % q.dim() >= _free_axes(q):
         return NotImplemented
@@ -173,10 +182,8 @@ def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
 
 
 def _by_row(packed: Packed) -> Packed:
-    """The same matrix in a format whose scales span no rows."""
+    """The same matrix, with a copy of its scales for each row."""
     format = packed.format
-    if format.granularity in ("channel", "group", "tensor"):
-        return packed
     by_row = Format(format.element, "group", (1, format.block[1])) if format.block else Format(format.element)
     parts = [
         part if name in ("data", "global_scale") else spread_rows(part, format, packed.shape)
@@ -189,8 +196,8 @@ def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any
     """Only the rows asked for are dequantized."""
     if weight._arrangement != PLAIN or weight.dim() != 2:
         return NotImplemented
-    flat = ids.reshape(-1)
-    rows = _map_leading(_by_row(canonical(weight)), lambda part: part.index_select(0, flat))
+    packed = weight._contents.packed
+    rows = select_packed(packed if has_own_scales(packed) else _by_row(canonical(weight)), ids.reshape(-1))
     return dequantize_packed(rows, weight.dtype).view(*ids.shape, weight.shape[1])
 
 
@@ -252,6 +259,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.t.default: lambda q: _transpose(q, 0, -1) if q.dim() <= 2 else NotImplemented,
     aten.expand.default: _expand,
     aten.select.int: _select,
+    aten.unbind.int: _unbind,
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split_with_sizes,
