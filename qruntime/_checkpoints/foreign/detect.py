@@ -1,0 +1,126 @@
+"""Tell which library wrote a checkpoint."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+
+from qruntime._checkpoints.entries import Entry, Reader
+from qruntime._checkpoints.foreign import (
+    awq,
+    bitsandbytes,
+    block_fp8,
+    comfyui,
+    compressed_tensors,
+    gpt_oss,
+    gptq,
+    lightx2v,
+    modelslim,
+    quanto,
+    sdnq,
+)
+from qruntime._checkpoints.foreign.catalog import FLOAT8
+from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._checkpoints.source import Source
+from qruntime._dispatch.registry import registry
+from qruntime._errors import CheckpointError
+
+Format = Callable[[Source, Settings], list[Entry]]
+
+_BY_METHOD: dict[str, Format] = {
+    "awq": awq.read,
+    "bitsandbytes": bitsandbytes.read,
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": block_fp8.read,
+    "gptq": gptq.read,
+    "mxfp4": gpt_oss.read,
+    "quanto": quanto.read,
+    "sdnq": sdnq.read,
+}
+# Older configs name no method, but have one of these keys.
+_METHOD_BY_KEY = {
+    "config_groups": "compressed-tensors",
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "w_bit": "awq",
+    "zero_point": "awq",
+    "weights_dtype": "sdnq",
+    "desc_act": "gptq",
+    "sym": "gptq",
+}
+_SIDE_FILES = ("quantization_config.json", "quantize_config.json", "quant_config.json")
+
+
+def _settings(source: Source) -> Settings | None:
+    """The quantization config from config.json, completed by one that is kept in a file of its own."""
+    config = Settings(source.config, str(source.folder / "config.json"))
+    holders = filter(None, (config, config.section("text_config")))
+    found = [holder.section(key) for holder in holders for key in ("quantization_config", "compression_config")]
+    beside = [Settings(values, str(source.folder / name)) for name in _SIDE_FILES if (values := source.json(name))]
+    main = next(filter(None, found + beside), None)
+    if main and beside:
+        main.values = beside[0].values | main.values
+    return main
+
+
+def _by_method(settings: Settings) -> Format:
+    usual = next((method for key, method in _METHOD_BY_KEY.items() if key in settings.values), "")
+    usual = usual or ("gptq" if settings.origin.endswith("quantize_config.json") else "")
+    method = settings.text("quant_method", usual).removeprefix("quantizationmethod.").replace("_", "-")
+    if not method:
+        raise settings.error("quant_method is missing, so the format is unknown")
+    if method not in _BY_METHOD:
+        given = settings.get("quant_method")
+        raise settings.error(f"quant_method {given!r} is not supported, only {', '.join(_BY_METHOD)}")
+    return _BY_METHOD[method]
+
+
+def _by_tensors(source: Source, leaves: set[str]) -> Format | None:
+    """Formats that have no config, or need none."""
+    if "_scale" in leaves:
+        return quanto.read
+    if "SCB" in leaves or any(name.endswith(bitsandbytes.STATES) for name in source.tensors):
+        return bitsandbytes.read
+    if "gate_up_proj_blocks" in leaves:
+        return gpt_oss.read
+    if needy := leaves & {"qweight", "weight_packed", "weight_scale_inv", "svd_up"}:
+        raise source.error(f"it has tensors named {min(needy)}, but no quantization_config to say how to read them")
+    if "weight_scale" in leaves and source.json("hf_quant_config.json"):
+        raise source.error("ModelOpt checkpoints are not supported", "hf_quant_config.json")
+    scales = [tensor for name, tensor in source.tensors.items() if name.rpartition(".")[2] == "weight_scale"]
+    if "input_scale" not in leaves and any(math.prod(scale.shape) > 1 for scale in scales):
+        return lightx2v.read
+    return comfyui.read if scales or any(tensor.dtype in FLOAT8 for tensor in source.tensors.values()) else None
+
+
+def _from_plugins(source: Source) -> Reader | None:
+    plugins = registry().plugins
+    for name, plugin in plugins.list_name_plugin():
+        others = [other for other in plugins.get_plugins() if other is not plugin]
+        try:
+            reader: Reader | None = plugins.subset_hook_caller("qruntime_reader", others)(source=source)
+        except CheckpointError:
+            raise
+        except Exception as error:  # A broken plugin must break nothing else.
+            warnings.warn(f"the plugin {name} failed to look at {source.path}: {error!r}", stacklevel=2)
+            continue
+        if reader is not None:
+            return reader
+    return None
+
+
+def find_reader(source: Source) -> Reader | None:
+    """The reader of another library's checkpoint; None if it is in float. Plugins are asked first."""
+    if reader := _from_plugins(source):
+        return reader
+    leaves = {name.rpartition(".")[2] for name in source.tensors}
+    settings, format = None, None
+    if comfyui.HEADER in source.metadata or leaves & {"comfy_quant", "scaled_fp8", "scale_weight"}:
+        format = comfyui.read
+    elif modelslim.descriptions(source):
+        format = modelslim.read
+    elif settings := _settings(source):
+        format = _by_method(settings)
+    else:
+        format = _by_tensors(source, leaves)
+    return format and functools.partial(format, settings=settings or Settings({}, str(source.path)))

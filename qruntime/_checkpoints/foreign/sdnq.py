@@ -1,0 +1,173 @@
+"""SDNQ. A value is `code * scale + zero_point`, plus `svd_up @ svd_down` if the layer has those.
+
+Codes are flat, so the shape comes from the model, and the groups from the shape of `scale`:
+
+linear, embedding  [N, 1] or [N, groups, 1]
+for int8 products  [1, N], with 8-bit codes stored as [K, N] and the low-rank factors transposed
+convolution        [out, 1, *kernel] or [out, groups, 1, *kernel]: groups of input channels, at each kernel position
+"""
+
+import fnmatch
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape
+from qruntime._checkpoints.foreign.decoding import from_codes, grouped, read_scale
+from qruntime._checkpoints.foreign.sdnq_codes import NumberType, number_type
+from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._model.extras import Extras
+from qruntime._quant.format import Format
+from qruntime._tensor.arrangement import Arrangement
+
+_HARMLESS = """
+    add_skip_keys codebook_steps dequantize_fp32 dynamic_loss_average_error_weight dynamic_loss_max_error_weight
+    dynamic_loss_max_row_error_weight dynamic_loss_threshold group_size hadamard_group_size is_integer is_unsigned
+    minimum_allowed_channel_size minimum_allowed_numel modules_to_not_convert non_blocking quant_conv quant_embedding
+    quantization_device quantized_matmul_dtype return_device sdnq_version svd_rank svd_steps use_dynamic_quantization
+    use_grad_ckpt use_quantized_matmul use_quantized_matmul_conv use_static_quantization use_stochastic_rounding use_svd
+    weights_dtype weights_dtype_order modules_dtype_dict modules_quant_config modules_to_not_use_matmul
+"""
+_MINIMUM = re.compile(r"(?:minimum[-_]?)?(u?)(?:int)?(\d+)[-_]?(?:bits?)?")
+_CHANNELS_LAST = {"conv": "conv_channels_last", "conv_transposed": "conv_transposed_channels_last"}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern is a parameter's name, one of its parts, a glob for its start, or a dot and its start."""
+    if pattern.startswith("."):
+        return name.startswith(pattern[1:])
+    return pattern in (name, *name.split(".")) or ("*" in pattern and fnmatch.fnmatchcase(name, f"{pattern}*"))
+
+
+def _layer_settings(name: str, settings: Settings) -> Settings:
+    for pattern, values in settings.table("modules_quant_config").items():
+        if _matches(name, pattern):
+            own = Settings(values, f"{settings.origin}: modules_quant_config: {pattern}")
+            own.refuse_others(_HARMLESS)
+            return Settings(settings.values | own.values, own.origin)
+    return settings
+
+
+def _number_type(name: str, settings: Settings) -> NumberType:
+    """`modules_dtype_dict` gives some layers another type, or a least width such as "minimum_6bit"."""
+    chosen = settings.text("weights_dtype", "int8")
+    exceptions = Settings(settings.table("modules_dtype_dict"), f"{settings.origin}: modules_dtype_dict")
+    key = next((key for key in exceptions.values if any(_matches(name, p) for p in exceptions.names(key))), chosen)
+    try:
+        if (key.startswith("minimum") or key.endswith(("bit", "bits"))) and (least := _MINIMUM.fullmatch(key)):
+            bits = int(least[2])
+            key = chosen if number_type(chosen).bits >= bits else f"{'u' * (bool(least[1]) or bits <= 4)}int{bits}"
+        return number_type(key)
+    except ValueError as error:
+        raise settings.error(f"{name}: {error}") from None
+
+
+def _product_format(name: str, settings: Settings, numbers: NumberType, expected: Expected) -> Format | None:
+    """The format of the inputs, if SDNQ prepares this layer for a quantized product."""
+    is_linear = len(expected.shape) == 2
+    if (
+        not settings.flag("use_quantized_matmul" if is_linear else "use_quantized_matmul_conv")
+        or any(_matches(name, pattern) for pattern in settings.names("modules_to_not_use_matmul"))
+        or any(size < 32 or size % 16 for size in expected.shape[:2])
+        or expected.arrangement.kind == "conv_transposed"
+    ):
+        return None
+    return Format.parse("int8" if "int" in settings.text("quantized_matmul_dtype", numbers.name) else "fp8")
+
+
+def _is_transposed(weight: StoredTensor, scale: StoredTensor, expected: Expected, is_for_product: bool) -> bool:
+    """Whether unpacked codes are `[K, N]`. For a square, the scales tell; failing that, the config."""
+    outputs, inputs = expected.stored_shape
+    if weight.shape != (inputs, outputs) or len(scale.shape) != 2:
+        return False
+    return weight.shape != expected.shape or (is_for_product if scale.shape == (1, 1) else scale.shape[0] == 1)
+
+
+def _layout(scale: StoredTensor, element: str, expected: Expected) -> tuple[Format, Arrangement]:
+    (outputs, inputs), count, arrangement = expected.stored_shape, math.prod(scale.shape), expected.arrangement
+    if count == 1:
+        return Format(element, "tensor"), arrangement
+    if len(expected.shape) == 2 or len(scale.shape) == 2:
+        groups = max(count // outputs, 1)
+        check_shape(scale, (outputs, math.gcd(groups, inputs)), f"a weight {[outputs, inputs]} in equal groups")
+        return grouped(element, inputs // groups if groups > 1 else None, inputs), arrangement
+    first, second, *kernel = expected.shape
+    channels = inputs // math.prod(kernel)
+    if arrangement.kind == "conv_transposed":
+        groups = 1
+        check_shape(scale, (second, *kernel), "a transposed convolution, which is supported only without groups,")
+    else:
+        groups = math.gcd(max(count // (first * math.prod(kernel)), 1), channels)
+        check_shape(scale, (first, groups, *kernel), f"a convolution {list(expected.shape)} in equal groups")
+    if inputs > channels:
+        arrangement = Arrangement(_CHANNELS_LAST[arrangement.kind], arrangement.groups)  # type: ignore[arg-type]
+    return grouped(element, channels // groups if inputs > channels // groups else None, inputs), arrangement
+
+
+def _grid(values: Tensor, format: Format, expected: Expected) -> Tensor:
+    """Scales or offsets in the order of the stored matrix."""
+    if len(expected.shape) > 2 and values.dim() > 2 and values.numel() > 1:
+        positions, arrangement = math.prod(expected.shape[2:]), expected.arrangement
+        if arrangement.kind == "conv_transposed":  # Its channel groups all have the same scales.
+            return values.reshape(-1, positions).repeat(arrangement.groups, 1)
+        return values.reshape(expected.shape[0], -1, positions).mT.flatten(1)
+    return values.reshape(format.scale_shape(expected.stored_shape))
+
+
+def _low_rank(up: StoredTensor, down: StoredTensor, expected: Expected, is_for_product: bool) -> Extras:
+    rows, columns = expected.shape[0], math.prod(expected.shape[1:])
+    rank = math.prod(up.shape) // rows
+    fits = (up.shape, down.shape) == ((rows, rank), (rank, columns))
+    if (up.shape, down.shape) == ((rank, rows), (columns, rank)) and (is_for_product or not fits):
+        return Extras(low_rank_up=up.read().T.contiguous(), low_rank_down=down.read().T.contiguous())
+    if not fits:
+        raise up.error(f"factors {list(up.shape)} and {list(down.shape)} do not make a weight {list(expected.shape)}")
+    return Extras(low_rank_up=up.read(), low_rank_down=down.read())
+
+
+def _offer(layer: Layer, settings: Settings) -> None:
+    name = f"{layer.prefix}weight"
+    settings = _layer_settings(name, settings)
+    numbers = _number_type(name, settings)
+    dtypes = (torch.uint8, torch.int64) if numbers.is_packed else (Format(numbers.element).code_dtype,)
+    weight, scale = layer.take("weight", dtypes), layer.take("scale")
+    offset = layer.take("zero_point") if numbers.is_unsigned else None
+    if offset:
+        check_shape(offset, scale.shape, scale.name)
+    factors = (layer.take("svd_up"), layer.take("svd_down")) if "svd_up" in layer else None
+
+    def read(expected: Expected) -> QuantizedWeight:
+        if math.prod(weight.shape) * 8 != math.prod(expected.shape) * numbers.bits:
+            raise weight.error(f"{list(weight.shape)} does not hold a weight {list(expected.shape)} in {numbers.name}")
+        format, arrangement = _layout(scale, numbers.element, expected)
+        input_format = _product_format(name, settings, numbers, expected)
+        codes = numbers.codes(weight.read())
+        if not numbers.is_packed and _is_transposed(weight, scale, expected, input_format is not None):
+            codes = codes.view(weight.shape).T
+        else:
+            codes = arrangement.store(codes.view(expected.shape))
+        scales = read_scale(scale) if numbers.unit == 1 else read_scale(scale).float() * numbers.unit
+        offsets = _grid(read_scale(offset), format, expected) if offset else None
+        return QuantizedWeight(
+            from_codes(format, codes, _grid(scales, format, expected), offsets),
+            input_format if len(expected.shape) == 2 else None,
+            _low_rank(*factors, expected, input_format is not None) if factors else None,
+            arrangement,
+        )
+
+    layer.offer(weight, read)
+
+
+def read(source: Source, settings: Settings) -> list[Entry]:
+    settings.refuse_others(_HARMLESS)
+    catalog = Catalog(source)
+    for layer in catalog.layers("scale"):
+        weight = source.tensors.get(f"{layer.prefix}weight")
+        if weight and (weight.dtype not in FLOATS or len(weight.shape) > 1):  # Norms may have a `scale` of their own.
+            _offer(layer, settings)
+    return catalog.entries()
