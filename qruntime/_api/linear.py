@@ -5,28 +5,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, is_grad_enabled
-from torch._C import DisableTorchFunctionSubclass, _is_any_autocast_enabled
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
 from qruntime._api.gradients import Product
 from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
-from qruntime._dispatch.interface import Run
-from qruntime._dispatch.layouts import check_parts
-from qruntime._dispatch.registry import thread_choice
+from qruntime._api.shortcut import try_shortcut
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.library import PLAIN_TYPES, as_arguments, composite_op, is_intercepted
-from qruntime._ops.products import kernels_take, packed_linear, product_kernel, product_problem
+from qruntime._ops.library import as_arguments, composite_op, is_intercepted
+from qruntime._ops.products import packed_linear
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.qtensor import FUNCTIONS, QTensor
-
-_MAX_SHORTCUTS = 4096
-_shortcuts: dict[tuple[Any, ...], tuple[Run, Encoding, Shape, Shape]] = {}
-"""The kernel, and the weight's encoding, shape and scale shape, for each kind of call that has passed its checks."""
 
 
 @composite_op(
@@ -57,72 +49,6 @@ def _checked_linear(
     return y if x.dim() == 2 else y.view(*x.shape[:-1], packed.shape[0])
 
 
-def _shortcut(
-    x: Tensor, w: Tensor, scale: Any, bias: Tensor | None, input_format: Any, out_dtype: torch.dtype | None
-) -> Tensor | None:
-    """Run a plain eager call with one lookup and no dispatcher, or return None if it needs more care."""
-    if type(x) is not Tensor or is_intercepted() or _is_any_autocast_enabled():
-        return None
-    if type(w) is QTensor:
-        weight_key: Any = w._contents.signature
-        if weight_key is None or scale is not None or w._arrangement.kind != "plain":
-            return None
-    elif type(w) in PLAIN_TYPES and type(scale) in PLAIN_TYPES and _is_dense(w) and _is_dense(scale):
-        weight_key = (w.dtype, w.shape, w.device, scale.dtype, scale.shape, scale.device)
-    else:
-        return None
-    if bias is not None and not (type(bias) in PLAIN_TYPES and _is_dense(bias)):
-        return None
-    if is_grad_enabled():
-        with DisableTorchFunctionSubclass():
-            if x.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad):
-                return None
-    bias_key = None if bias is None else (bias.dtype, bias.shape, bias.device)
-    key = (weight_key, x.dtype, x.device, bias_key, input_format, out_dtype, thread_choice.backend)
-    if not _is_dense(x):
-        return None
-    entry = _shortcuts.get(key) or _learn(key, x, w, scale, bias, input_format, out_dtype)
-    shape = x.shape
-    if entry is None or not shape or shape[-1] != entry[2][1] or 0 in shape:
-        return None
-    run, encoding, (columns, inner), grid = entry
-    if scale is None:
-        packed = w._contents.packed  # type: ignore[attr-defined]
-    else:
-        packed = Packed(encoding, entry[2], (w, scale if scale.shape == grid else scale.view(grid)))
-    y: Tensor = run(x if len(shape) == 2 else x.view(-1, inner), packed, bias, None)
-    return y if len(shape) == 2 else y.view(*shape[:-1], columns)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_nested
-
-
-def _learn(
-    key: tuple[Any, ...],
-    x: Tensor,
-    w: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    input_format: Format | str | None,
-    out_dtype: torch.dtype | None,
-) -> tuple[Run, Encoding, Shape, Shape] | None:
-    """Check a kind of call once, and remember its kernel if the arguments need no converting."""
-    format = None if input_format is None else Format.parse(input_format)
-    packed = weight_operand(w, scale, "N, K")
-    as_given = scale is None or (scale.dtype, scale.device) == (packed.encoding.scale_dtype, packed.device)
-    if x.is_meta or 0 in packed.shape or not as_given or (format and not kernels_take(format)):
-        return None
-    operand = input_operand(x, packed, format, None)
-    check_parts(packed)
-    problem = product_problem(operand.rows, packed, bias, operand.format_name, None, out_dtype or x.dtype)
-    if len(_shortcuts) >= _MAX_SHORTCUTS:
-        _shortcuts.clear()
-    entry = (product_kernel(problem), packed.encoding, packed.shape, packed.format.scale_shape(packed.shape))
-    _shortcuts[key] = entry
-    return entry
-
-
 def linear(
     x: Tensor,
     w: Tensor,
@@ -149,7 +75,7 @@ def linear(
             x, w, scale_tensor(scale), bias, format_name(input_format), scale_tensor(input_scale), out_dtype
         )
     else:
-        y = _shortcut(x, w, scale, bias, input_format, out_dtype) if input_scale is None else None
+        y = try_shortcut(x, w, scale, bias, input_format, out_dtype) if input_scale is None else None
     return _checked_linear(x, w, scale, bias, input_format, input_scale, out_dtype) if y is None else y
 
 
@@ -177,7 +103,7 @@ def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None
     elif type(weight) is QTensor and len(weight._contents.packed.shape) == 2 and input.dtype != torch.float64:
         format = weight._contents.input_format
         fits = bias is None or bias.shape == weight._contents.packed.shape[:1]
-        y = _shortcut(input, weight, None, bias, format and format.name, None) if fits else None
+        y = try_shortcut(input, weight, None, bias, None if format is None else format.name, None) if fits else None
     else:
         y = None
     return _layer_linear(input, weight, bias) if y is None else y

@@ -81,8 +81,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> str:
-    columns = ["{scheme}", "{rows}", "{ms:.3f}", "{float_ms:.3f}", "{speedup:.1f}x", "{weight_gb_per_second:.1f}", "{error:.4f}"]
-    rows = [[*(column.format(**r) for column in columns), f"{r['backend']}: {r['kernel']}"] for r in result["results"]]
+    line = "{scheme}|{rows}|{ms:.3f}|{float_ms:.3f}|{speedup:.1f}x|{weight_gb_per_second:.1f}|{error:.4f}"
+    rows = [[*line.format(**r).split("|"), f"{r['backend']}: {r['kernel']}"] for r in result["results"]]
     header = ("scheme", "rows", "ms", "torch ms", "speedup", "GB/s", "error", "kernel")
     title = "{shape[0]} x {shape[1]} weights, {dtype} inputs, {device}, {threads} threads".format(**result)
     return f"{title}\n\n{table(header, rows)}"

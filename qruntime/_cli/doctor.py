@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     try:
         environment_choice()
     except qr.BackendError as error:
-        problems.append(f"QRUNTIME_BACKEND: {error}")
+        problems.append(str(error))
     return {
         "ok": not problems,
         "qruntime": qr.__version__,

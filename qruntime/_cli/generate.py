@@ -102,7 +102,8 @@ def show(result: dict[str, Any]) -> str:
     before, after = format_bytes(result["bytes_before"]), format_bytes(result["bytes_after"])
     decoding = f", decoding {result['tokens_per_second']:.1f}" if result["tokens_per_second"] else ""
     kernels = [
-        f"{k['calls']} x {k['op']} on {k['backend']}: {k['kernel']} ({k['weights']} weights, {k['inputs'] or 'float'} inputs)"
+        f"{k['calls']} x {k['op']} on {k['backend']}: {k['kernel']} "
+        f"({k['weights']} weights, {k['inputs'] or 'float'} inputs)"
         for k in result["kernels"]
     ]
     return "\n".join(

@@ -87,6 +87,9 @@ class Kernel(ABC):
 
     name: str
     op: Op
+    ignores_shapes = False
+    """True for a linear kernel that reads only its arguments' memory. It may then be given x as `[..., K]`, must
+    return `[..., N]`, and may see a plain weight's scales in any shape. That saves three views on a small call."""
 
     @abstractmethod
     def why_not(self, problem: Problem) -> str | None:

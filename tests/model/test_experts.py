@@ -64,7 +64,11 @@ def test_a_pickled_model_runs_in_a_new_process(tmp_path):
     model, ids = language_model("mixtral"), torch.randint(3, 96, (1, 5))
     qr.quantize_model(model, "w4a8")
     torch.save((copy.deepcopy(model), ids, model(ids).logits), tmp_path / "model.pt")
-    program = "import sys, torch; m, ids, y = torch.load(sys.argv[1], weights_only=False); assert torch.equal(m(ids).logits, y)"
+    program = """
+import sys, torch
+model, ids, logits = torch.load(sys.argv[1], weights_only=False)
+assert torch.equal(model(ids).logits, logits)
+"""
     subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt"], check=True)
 
 

@@ -1,0 +1,120 @@
+"""The hot path of `linear`: a plain eager call costs one lookup, and never enters torch's dispatcher.
+
+Every line here is paid for on each call, which is why it spells out what helpers would say more briefly.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import DisableTorchFunctionSubclass, _is_any_autocast_enabled
+
+from qruntime._api.operands import input_operand, weight_operand
+from qruntime._dispatch.interface import Run
+from qruntime._dispatch.layouts import check_parts
+from qruntime._dispatch.registry import thread_choice
+from qruntime._dispatch.selection import choose
+from qruntime._ops.checks import check_is_tensor
+from qruntime._ops.library import PLAIN_TYPES, is_intercepted
+from qruntime._ops.products import kernels_take, product_kernel, product_problem
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Encoding, Packed, Shape
+from qruntime._tensor.qtensor import QTensor
+
+
+class _Plan(NamedTuple):
+    run: Run
+    ignores_shapes: bool
+    encoding: Encoding
+    shape: Shape
+    scale_shape: Shape
+
+
+_MAX_PLANS = 4096
+_plans: dict[tuple[Any, ...], _Plan] = {}
+"""One for each kind of call that has passed its checks. The key holds all that the checks read, but x's shape."""
+
+
+def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
+    """The product, or None if the call needs gradients, tracing, converted arguments or an error message."""
+    if type(x) is not Tensor or is_intercepted() or _is_any_autocast_enabled():
+        return None
+    try:
+        if type(w) is QTensor:
+            weight_key: Any = w._contents.signature
+            if weight_key is None or scale is not None or w._arrangement.kind != "plain":
+                return None
+            if is_grad_enabled():
+                with DisableTorchFunctionSubclass():
+                    if x.requires_grad or w.requires_grad:
+                        return None
+        elif type(w) in PLAIN_TYPES and type(scale) in PLAIN_TYPES and w.is_contiguous() and scale.is_contiguous():
+            if w.is_neg() or scale.is_neg() or (x.requires_grad and is_grad_enabled()):
+                return None
+            weight_key = (
+                w.dtype,
+                w.shape,
+                w.is_cpu or w.device,
+                scale.dtype,
+                scale.shape,
+                scale.is_cpu or scale.device,
+            )
+        else:
+            return None
+        if bias is None:
+            bias_key = None
+        elif type(bias) in PLAIN_TYPES and bias.is_contiguous() and not bias.is_neg():
+            if bias.requires_grad and is_grad_enabled():
+                return None
+            bias_key = (bias.dtype, bias.shape, bias.is_cpu or bias.device)
+        else:
+            return None
+        sizes = x.shape
+        if not sizes or 0 in sizes or not x.is_contiguous() or x.is_neg():
+            return None
+        key = (weight_key, x.dtype, x.is_cpu or x.device, bias_key, input_format, out_dtype, thread_choice.backend)
+        plan = _plans.get(key)
+    except (RuntimeError, TypeError):  # A sparse or nested tensor, or an unhashable option.
+        return None
+
+    plan = plan or _learn(key, x, w, scale, bias, input_format, out_dtype)
+    if plan is None:
+        return None
+    run, ignores_shapes, encoding, shape, scale_shape = plan
+    if sizes[-1] != shape[1]:
+        return None
+    if scale is None:
+        packed = w._contents.packed
+    else:
+        packed = Packed(encoding, shape, (w, scale if ignores_shapes else scale.view(*scale_shape)))
+    if ignores_shapes or len(sizes) == 2:
+        return run(x, packed, bias, None)
+    return run(x.view(-1, shape[1]), packed, bias, None).view(*sizes[:-1], shape[0])
+
+
+def _learn(
+    key: tuple[Any, ...],
+    x: Tensor,
+    w: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    input_format: Format | str | None,
+    out_dtype: torch.dtype | None,
+) -> _Plan | None:
+    """Check a kind of call once, and remember its kernel if the arguments can go to it as they are."""
+    check_is_tensor("x", x)
+    format = None if input_format is None else Format.parse(input_format)
+    packed = weight_operand(w, scale, "N, K")
+    as_given = scale is None or (scale.dtype, scale.device) == (packed.encoding.scale_dtype, packed.device)
+    if x.is_meta or 0 in packed.shape or not as_given or (format and not kernels_take(format)):
+        return None
+    operand = input_operand(x, packed, format, None)
+    check_parts(packed)
+    problem = product_problem(operand.rows, packed, bias, operand.format_name, None, out_dtype or x.dtype)
+    choice = choose(problem)
+    ignores_shapes = choice.problem == problem and choice.kernel is not None and choice.kernel.ignores_shapes
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    scale_shape = packed.format.scale_shape(packed.shape)
+    plan = _plans[key] = _Plan(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)
+    return plan
