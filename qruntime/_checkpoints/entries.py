@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qruntime._checkpoints.pieces import Slice
 from qruntime._checkpoints.source import Source
 from qruntime._checkpoints.tensor_files import StoredTensor
 from qruntime._model.extras import Extras
@@ -37,6 +38,8 @@ class QuantizedWeight:
     """In the canonical layout, on the CPU, of the expected `stored_shape`."""
     input_format: Format | None = None
     extras: Extras | None = None
+    arrangement: Arrangement | None = None
+    """If the weight is not stored the way that was expected."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,14 @@ class PlainEntry:
     shape: Shape
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    read_slice: Callable[[Slice], Tensor] | None = None
+    """Without this, a slice is cut from the whole."""
 
     @staticmethod
     def of(tensor: StoredTensor, name: str | None = None) -> "PlainEntry":
-        return PlainEntry(name or tensor.name, tensor.file, tensor.shape, tensor.dtype, tensor.read)
+        return PlainEntry(
+            name or tensor.name, tensor.file, tensor.shape, tensor.dtype, tensor.read, lambda s: tensor.read(s.index)
+        )
 
 
 @dataclass(frozen=True)
@@ -59,12 +66,30 @@ class QuantizedEntry:
     """As for a plain entry: `....q_proj.weight`, `....experts.3.w1.weight` or `....experts.gate_up_proj`."""
     file: Path
     read: Callable[[Expected], QuantizedWeight]
-    """Called at most once. The loader checks the result's shape, and turns a ValueError into a CheckpointError."""
+    """The loader checks the result's shape, and turns a ValueError into a CheckpointError."""
     stored_shape: Shape | None = None
     """If the headers tell it, so that a mismatch is found before anything is read."""
+    formats: tuple[Format, Format | None] | None = None
+    """Of the weight and of its inputs, if the headers tell them."""
+    dtype: torch.dtype | None = None
+    """That the weight stood for, if the checkpoint records it."""
+    read_slice: Callable[[Slice], QuantizedWeight] | None = None
+    """Along an axis of the stored shape. Without this, a slice is cut from the whole."""
+    described: Expected | None = None
+    """The layer's own shape and how it is stored, if the checkpoint records both."""
 
 
-Entry = PlainEntry | QuantizedEntry
+@dataclass(frozen=True)
+class ExtrasEntry:
+    """A layer's extras apart from its weight, since layers that share a weight need not share these."""
+
+    name: str
+    """Of the layer's weight."""
+    file: Path
+    read: Callable[[], Extras]
+
+
+Entry = PlainEntry | QuantizedEntry | ExtrasEntry
 
 Reader = Callable[[Source], Iterable[Entry]]
 """Lists every tensor, quantized or not, and leaves out only the scales and markers that it consumes itself."""

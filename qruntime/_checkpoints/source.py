@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from qruntime._checkpoints.atomic import recover
 from qruntime._checkpoints.tensor_files import StoredTensor, read_header
 from qruntime._errors import CheckpointError
 
 INDEX_SUFFIX = ".index.json"
 USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
-_NUMBERED_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})\.safetensors")
+NUMBERED_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})\.safetensors")
 _PICKLE = "a pickled checkpoint can run code, so it is never read; convert it to safetensors"
 _REFUSED_SUFFIXES = {".gguf": "GGUF is not supported", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLE)}
 
@@ -98,7 +99,7 @@ def _with_sibling_shards(files: list[Path]) -> list[Path]:
     """Without an index, the name `x-00001-of-00003.safetensors` still says which files there must be."""
     found = dict.fromkeys(files)
     for file in files:
-        if shard := _NUMBERED_SHARD.fullmatch(file.name):
+        if shard := NUMBERED_SHARD.fullmatch(file.name):
             stem, number, count = shard.groups()
             first = 0 if file.with_name(f"{stem}-{0:0{len(number)}}-of-{count}.safetensors").exists() else 1
             for other in range(first, first + int(count)):
@@ -120,6 +121,7 @@ class Source:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = locate(path)
         self.folder = self.path if self.path.is_dir() else self.path.parent
+        recover(self.folder)
         files = _entry_points(self.path) if self.path.is_dir() else [self.path]
         listed = read_weight_map(files[0]) if files[0].name.endswith(INDEX_SUFFIX) else {}
         self.tensors, self.metadata, self.file_metadata = {}, {}, {}

@@ -1,13 +1,15 @@
-"""Read safetensors files a tensor, or a slice of one, at a time.
+"""Read and write safetensors files a tensor at a time.
 
-The safetensors package maps a file, and mapped pages stay resident. Plain reads keep a load at the size of its result.
+The safetensors package maps a file, and mapped pages stay resident. It also wants a whole file's tensors at
+once. Plain reads and writes keep a load or a save at the size of the model.
 """
 
+import ctypes
 import itertools
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor
 
 from qruntime._errors import CheckpointError
+from qruntime._quant.packed import PartSpec
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -38,6 +41,7 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _OTHER_FILES = {
     b"GGUF": "this is a GGUF file, which is not supported",
@@ -47,9 +51,14 @@ _OTHER_FILES = {
 }
 
 
-def raw_bytes(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
+def _raw_bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which the caller has to keep alive."""
+    # Not `numpy()`, which would mark the storage as fixed in size, as that of a mapped file is.
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,7 @@ class StoredTensor:
     dtype: torch.dtype
     file: Path
     start: int
+    file_version: tuple[int, int]
 
     @property
     def nbytes(self) -> int:
@@ -81,10 +91,12 @@ class StoredTensor:
         last = max((axis for axis, span in enumerate(spans) if len(span) != self.shape[axis]), default=0)
         strides = [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(spans))]
         first = self.start + (spans[last].start * strides[last] if spans else 0)
-        memory = raw_bytes(result)
+        memory = _raw_bytes(result)
         length = len(memory) // math.prod(len(span) for span in spans[:last])
         try:
             with self.file.open("rb") as stream:
+                if _version(os.fstat(stream.fileno())) != self.file_version:
+                    raise self.error("the file changed while it was being read")
                 for count, position in enumerate(itertools.product(*spans[:last])):
                     stream.seek(first + sum(at * stride for at, stride in zip(position, strides, strict=False)))
                     if stream.readinto(memory[count * length : (count + 1) * length]) != length:
@@ -94,25 +106,26 @@ class StoredTensor:
         return result
 
 
-def _stored_tensor(file: Path, name: str, record: Any, data_start: int) -> StoredTensor:
+def _stored_tensor(file: Path, name: str, record: Any, data_start: int, version: tuple[int, int]) -> StoredTensor:
     match record:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if all(
             type(size) is int and 0 <= size < 2**63 for size in (*shape, begin)
         ):
             if dtype not in DTYPES:
                 raise CheckpointError(f"{file}: {name}: the dtype {dtype} is not supported")
-            tensor = StoredTensor(name, tuple(shape), DTYPES[dtype], file, data_start + begin)
+            tensor = StoredTensor(name, tuple(shape), DTYPES[dtype], file, data_start + begin, version)
             if tensor.nbytes != end - begin:
                 raise tensor.error(f"{dtype} {shape} takes {tensor.nbytes} bytes, but the header gives {end - begin}")
             return tensor
     raise CheckpointError(f"{file}: {name}: the header's entry is malformed")
 
 
-def _parse_header(file: Path) -> tuple[dict[str, Any], int, int]:
-    """The header, where the data starts, and the size of the file."""
+def _parse_header(file: Path) -> tuple[dict[str, Any], int, os.stat_result]:
+    """The header, where the data starts, and the file's status."""
     try:
         with file.open("rb") as stream:
-            size, opening = os.fstat(stream.fileno()).st_size, stream.read(32)
+            status, opening = os.fstat(stream.fileno()), stream.read(32)
+            size = status.st_size
             for magic, cause in _OTHER_FILES.items():
                 if opening.startswith(magic):
                     raise CheckpointError(f"{file}: {cause}")
@@ -128,18 +141,19 @@ def _parse_header(file: Path) -> tuple[dict[str, Any], int, int]:
     except OSError as error:
         raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
     try:
-        return json.loads(text), 8 + length, size
+        return json.loads(text), 8 + length, status
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file}: the header is damaged: {error}") from None
 
 
 def read_header(file: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """A file's tensors and metadata, checked against its size."""
-    header, position, size = _parse_header(file)
+    header, position, status = _parse_header(file)
+    size = status.st_size
     metadata = header.pop("__metadata__", None) or {}
     if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
         raise CheckpointError(f"{file}: the header's metadata is not a table of strings")
-    tensors = {name: _stored_tensor(file, name, record, position) for name, record in header.items()}
+    tensors = {name: _stored_tensor(file, name, record, position, _version(status)) for name, record in header.items()}
     for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.start, tensor.nbytes)):
         if tensor.start != position:
             raise tensor.error("the header is damaged: its data overlaps another tensor's, or follows a gap")
@@ -148,3 +162,25 @@ def read_header(file: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         cause = "is truncated" if size < position else "is too long"
         raise CheckpointError(f"{file}: the file {cause}: it has {size} bytes, and its header describes {position}")
     return tensors, metadata
+
+
+def write_file(
+    file: Path, specs: Mapping[str, PartSpec], tensors: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str]
+) -> None:
+    """Write the tensors that `specs` describes, in whatever order they come."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    position = 0
+    for name in sorted(specs, key=lambda name: -specs[name][1].itemsize):  # Widest first, so that all are aligned.
+        shape, dtype = specs[name]
+        end = position + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (position, end)}
+        position = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors:
+            if tensor.numel():
+                stream.seek(8 + len(text) + header[name]["data_offsets"][0])
+                dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+                stream.write(_raw_bytes(dense))

@@ -1,0 +1,127 @@
+"""Entries for weights that a checkpoint and a model divide differently: experts, and fused projections."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qruntime._checkpoints.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.pieces import Slice, by_row, join_rows, slice_packed, stack
+from qruntime._checkpoints.values import check_shape, read_quantized
+from qruntime._errors import CheckpointError
+from qruntime._model.extras import Extras
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Shape
+
+Weight = PlainEntry | QuantizedEntry
+
+
+def _input_format(weights: Sequence[QuantizedWeight], name: str) -> Format | None:
+    formats = {weight.input_format for weight in weights}
+    if len(formats) > 1:
+        raise ValueError(f"the pieces of {name} quantize their inputs differently: {sorted(map(str, formats))}")
+    return formats.pop()
+
+
+def _shared_permutation(weights: Sequence[QuantizedWeight], name: str) -> Tensor | None:
+    """Of pieces that read the same input. Their static scales are dropped, so the joined layer measures its inputs."""
+    extras = [weight.extras or Extras() for weight in weights]
+    if any(each.low_rank_up is not None for each in extras):
+        raise ValueError(f"low-rank factors on the pieces of {name} are not supported")
+    orders = {None if each.input_permutation is None else tuple(each.input_permutation.tolist()) for each in extras}
+    if len(orders) > 1:
+        raise ValueError(f"the pieces of {name} each have their own activation order, which is not supported")
+    return extras[0].input_permutation
+
+
+def _all_quantized(pieces: Sequence[Weight], name: str) -> list[QuantizedEntry]:
+    if plain := [piece for piece in pieces if isinstance(piece, PlainEntry)]:
+        raise CheckpointError(f"{plain[0].file}: {plain[0].name}: is float, but other pieces of {name} are quantized")
+    return [piece for piece in pieces if isinstance(piece, QuantizedEntry)]
+
+
+def _stack_plain(name: str, experts: list[list[PlainEntry]], piece_shape: Shape, shape: Shape) -> PlainEntry:
+    first = experts[0][0]
+    for pieces in experts:
+        for piece in pieces:
+            check_shape(piece, Expected(piece_shape))
+
+    def read_experts(start: int, stop: int) -> Tensor:
+        result = torch.empty(stop - start, len(experts[0]), *piece_shape, dtype=first.dtype, device="cpu")
+        for matrices, pieces in zip(result, experts[start:stop], strict=True):
+            for matrix, piece in zip(matrices, pieces, strict=True):
+                matrix.copy_(piece.read())
+        return result.flatten(1, 2)
+
+    def read_slice(part: Slice) -> Tensor:
+        return read_experts(*part[1:]) if part.axis == 0 else read_experts(0, len(experts))[part.index].clone()
+
+    return PlainEntry(name, first.file, shape, first.dtype, lambda: read_experts(0, len(experts)), read_slice)
+
+
+def stack_experts(name: str, experts: list[list[Weight]], expected: Expected) -> Weight:
+    """One `[E, N, K]` entry from each expert's matrices, in the order of their rows."""
+    count, rows, *columns = expected.stored_shape
+    piece_shape, first = (rows // len(experts[0]), *columns), experts[0][0]
+    if len(experts) != count:
+        raise CheckpointError(f"{first.file}: {name}: has {len(experts)} experts, but the model expects {count}")
+    flat = [piece for pieces in experts for piece in pieces]
+    if all(isinstance(piece, PlainEntry) for piece in flat):
+        plain = [[piece for piece in pieces if isinstance(piece, PlainEntry)] for pieces in experts]
+        return _stack_plain(name, plain, piece_shape, expected.shape)
+    quantized = [_all_quantized(pieces, name) for pieces in experts]
+
+    def read_experts(start: int, stop: int) -> QuantizedWeight:
+        weights = [[read_quantized(piece, Expected(piece_shape)) for piece in each] for each in quantized[start:stop]]
+        orders = [_shared_permutation(each, name) for each in weights]
+        extras = None
+        if any(order is not None for order in orders):
+            natural = torch.arange(columns[0], device="cpu")
+            extras = Extras(input_permutation=torch.stack([natural if order is None else order for order in orders]))
+        packed = stack([[weight.packed for weight in each] for each in weights])
+        return QuantizedWeight(packed, _input_format([weight for each in weights for weight in each], name), extras)
+
+    def read_slice(part: Slice) -> QuantizedWeight:
+        if part.axis == 0:
+            return read_experts(part.start, part.stop)
+        whole = read_experts(0, count)
+        return dataclasses.replace(whole, packed=slice_packed(whole.packed, part))
+
+    return QuantizedEntry(name, first.file, lambda _: read_experts(0, count), read_slice=read_slice)
+
+
+def join(name: str, pieces: Sequence[Weight]) -> QuantizedEntry:
+    """One quantized matrix from the rows of several, such as q, k and v."""
+    quantized = _all_quantized(pieces, name)
+
+    def read(expected: Expected) -> QuantizedWeight:
+        equal_share = (expected.shape[0] // len(pieces), *expected.shape[1:])
+        weights = [read_quantized(piece, Expected(piece.stored_shape or equal_share)) for piece in quantized]
+        order = _shared_permutation(weights, name)
+        extras = None if order is None else Extras(input_permutation=order)
+        return QuantizedWeight(join_rows([weight.packed for weight in weights]), _input_format(weights, name), extras)
+
+    return QuantizedEntry(name, quantized[0].file, read)
+
+
+def split(whole: QuantizedEntry, shapes: dict[str, Shape]) -> list[QuantizedEntry]:
+    """The opposite of `join`."""
+    total = Expected((sum(shape[0] for shape in shapes.values()), *next(iter(shapes.values()))[1:]))
+
+    def piece(name: str, rows: Slice) -> QuantizedEntry:
+        def read(expected: Expected) -> QuantizedWeight:
+            weight = read_quantized(whole, total)
+            block = weight.packed.format.block
+            packed = by_row(weight.packed) if block and rows.start % block[0] else weight.packed
+            if weight.extras is not None and weight.extras.low_rank_up is not None:
+                weight.extras.low_rank_up = weight.extras.low_rank_up[rows.index].clone()
+            return dataclasses.replace(weight, packed=slice_packed(packed, rows))
+
+        return QuantizedEntry(name, whole.file, read)
+
+    entries, start = [], 0
+    for name, shape in shapes.items():
+        entries.append(piece(name, Slice(0, start, start + shape[0])))
+        start += shape[0]
+    return entries

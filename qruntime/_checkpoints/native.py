@@ -1,0 +1,233 @@
+"""Our own format, in both directions. docs/checkpoints.md specifies it.
+
+A quantized weight `w` is a small JSON record under the name `w`, and its canonical parts under `w.data`, `w.scale`
+and so on. A program that knows nothing of this fails on the record's shape, and cannot run with random weights.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qruntime._checkpoints.entries import Entry, Expected, ExtrasEntry, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.pieces import Slice, read_packed_slice
+from qruntime._checkpoints.slots import derived_buffers, find_slots, plain_name
+from qruntime._checkpoints.source import Source, parse_json
+from qruntime._checkpoints.tensor_files import DTYPE_NAMES, StoredTensor
+from qruntime._errors import CheckpointError
+from qruntime._model.extras import TENSORS, Extras
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Encoding, Packed, PartSpec
+from qruntime._tensor.arrangement import Arrangement
+from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
+
+METHOD = "qruntime"
+VERSION = 1
+_VERSION_KEY = "qruntime_format_version"
+METADATA = {"format": "pt", _VERSION_KEY: str(VERSION)}
+_BUFFERS_KEY = "qruntime_buffer_dtypes"
+_PARTS = ("data", "scale", "offset", "zero_point", "global_scale")
+_MAX_RECORD_BYTES = 1 << 16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+FLOAT_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in SHOWN_DTYPES}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Tensors that go into one file together, and are made only when their turn comes."""
+
+    specs: dict[str, PartSpec]
+    make: Callable[[], dict[str, Tensor]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.specs.values())
+
+    @staticmethod
+    def of(tensors: dict[str, Tensor]) -> "Bundle":
+        return Bundle({name: (tuple(t.shape), t.dtype) for name, t in tensors.items()}, lambda: tensors)
+
+
+def _record(**fields: Any) -> Tensor:
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
+
+
+def _quantized_bundle(name: str, q: QTensor) -> Bundle:
+    record = _record(
+        format=q.format.name,
+        shape=list(q.shape),
+        dtype=dtype_name(q.dtype),
+        arrangement=q._arrangement.kind,
+        groups=q._arrangement.groups,
+        input_format=q.input_format and q.input_format.name,
+    )
+    packed = q._contents.packed
+    specs = {f"{name}.{part}": spec for part, spec in packed.encoding.canonical_parts(packed.shape).items()}
+    return Bundle(
+        {name: (tuple(record.shape), record.dtype), **specs},
+        lambda: {name: record, **dict(zip(specs, canonical(q).parts, strict=True))},
+    )
+
+
+def tensor_bundle(name: str, tensor: Tensor) -> Bundle:
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device or offloaded, so it has no values to save")
+    if isinstance(tensor, QTensor):
+        return _quantized_bundle(name, tensor)
+    if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
+        raise TypeError(f"{name} cannot be saved: it is a {tensor.layout} {type(tensor).__name__} of {tensor.dtype}")
+    return Bundle.of({name: tensor.detach()})
+
+
+def _all_extras(model: nn.Module) -> dict[str, Extras]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {plain_name(name): module for name, module in modules if isinstance(module, Extras)}
+
+
+def extras_records(model: nn.Module) -> dict[str, Tensor]:
+    """What the state dict does not tell of the layers' extras."""
+    formats = {name: extras.output_format for name, extras in _all_extras(model).items()}
+    return {name: _record(output_format=format and Format.parse(format).name) for name, format in formats.items()}
+
+
+def bundles(model: nn.Module) -> list[Bundle]:
+    """All that is saved of a model. A tied tensor is there once, under its first name."""
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise TypeError(f"{name or 'the model'} has extra state, and only parameters and buffers can be saved")
+    found = [tensor_bundle(name, slot.tensor) for name, slot in find_slots(model).items() if name == slot.name]
+    records = extras_records(model)
+    for name, extras in _all_extras(model).items():
+        found.append(Bundle.of({name: records[name], **dict(extras.named_buffers(name, remove_duplicate=False))}))
+    return found
+
+
+def header_metadata(model: nn.Module) -> dict[str, str]:
+    metadata = dict(METADATA)
+    # `model.bfloat16()` rounds rotary tables too. A reloaded model has to do the same to give the same results.
+    dtypes = {name: getattr(owner.module, owner.attribute).dtype for name, owner in derived_buffers(model).items()}
+    if rounded := {name: dtype_name(d) for name, d in dtypes.items() if d in (torch.float16, torch.bfloat16)}:
+        metadata[_BUFFERS_KEY] = json.dumps(rounded, sort_keys=True)
+    return metadata
+
+
+def quantization_config(model: nn.Module) -> dict[str, Any]:
+    """What config.json says. The weights' own records hold the details."""
+    formats = {weight.format.name for weight in model.parameters() if isinstance(weight, QTensor)}
+    return {"quant_method": METHOD, "format_version": VERSION, "formats": sorted(formats)}
+
+
+def check_version(version: object, origin: object) -> None:
+    if str(version) != str(VERSION):
+        advice = "; upgrade qruntime" if str(version).isdecimal() and str(version) != "0" else ""
+        raise CheckpointError(
+            f"{origin}: the format version is {version}, and this qruntime reads version {VERSION}{advice}"
+        )
+
+
+def _is_record(source: Source, name: str) -> bool:
+    """In a state dict, the name of a tensor never continues into that of another."""
+    tensor = source.tensors[name]
+    has_parts = any(f"{name}.{part}" in source for part in _PARTS)
+    return tensor.dtype == torch.uint8 and len(tensor.shape) == 1 and has_parts
+
+
+def is_native(source: Source) -> bool:
+    """Whether we wrote this. A version that we cannot read is refused here, before anything else is looked at."""
+    for file, metadata in source.file_metadata.items():
+        check_version(metadata.get(_VERSION_KEY, VERSION), file)
+    config = source.config.get("quantization_config")
+    is_named = isinstance(config, dict) and config.get("quant_method") == METHOD
+    if is_named and isinstance(config, dict):
+        check_version(config.get("format_version", VERSION), source.folder / "config.json")
+    # Tools that rewrite a file often drop its metadata, and a float model may have been given our config.
+    return _VERSION_KEY in source.metadata or (is_named and any(_is_record(source, name) for name in source.tensors))
+
+
+def buffer_dtypes(source: Source) -> dict[str, torch.dtype]:
+    names = parse_json(source.metadata.get(_BUFFERS_KEY, "{}"), f"{source.path}: {_BUFFERS_KEY}")
+    return {name: FLOAT_DTYPES_BY_NAME[d] for name, d in names.items() if str(d) in FLOAT_DTYPES_BY_NAME}
+
+
+def _read_record(tensor: StoredTensor, keys: set[str]) -> dict[str, Any]:
+    if tensor.dtype != torch.uint8 or len(tensor.shape) != 1 or tensor.nbytes > _MAX_RECORD_BYTES:
+        raise tensor.error(f"expected a record, but it has the shape {tensor.shape} and dtype {tensor.dtype}")
+    record = parse_json(bytes(tensor.read().tolist()), f"{tensor.file}: {tensor.name}")
+    if odd := record.keys() ^ keys:
+        raise tensor.error(f"its record has unknown or missing keys: {', '.join(sorted(odd))}")
+    return record
+
+
+def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry, list[StoredTensor]]:
+    record = _read_record(head, {"format", "shape", "dtype", "arrangement", "groups", "input_format"})
+    found = {part: source[f"{head.name}.{part}"] for part in _PARTS if f"{head.name}.{part}" in source}
+    try:
+        format = Format.parse(record["format"])
+        input_format = None if record["input_format"] is None else Format.parse(record["input_format"])
+        shown, arrangement = tuple(record["shape"]), Arrangement(record["arrangement"], record["groups"])
+        if not (shown and all(type(size) is int and size >= 0 for size in (*shown, arrangement.groups))):
+            raise ValueError(f"the shape {record['shape']} is malformed")
+        if record["dtype"] not in FLOAT_DTYPES_BY_NAME:
+            raise ValueError(f"the dtype {record['dtype']} is not a float dtype of 16 bits or more")
+        if "scale" not in found or (format.kind == "uint" and not found.keys() & {"offset", "zero_point"}):
+            raise ValueError(f"the tensor {head.name}.{'offset' if 'scale' in found else 'scale'} is missing")
+        shift = found.get("zero_point", found.get("offset")) if format.kind == "uint" else None
+        is_by_row = format.element == "nvfp4" and "global_scale" in found and found["global_scale"].shape != ()
+        encoding = Encoding(format, found["scale"].dtype, shift and shift.dtype, is_by_row)
+        shape = arrangement.stored_shape(shown)
+    except (IndexError, TypeError, ValueError) as error:
+        raise head.error(str(error)) from None
+    parts = {}
+    for part, (size, dtype) in encoding.canonical_parts(shape).items():
+        parts[part] = tensor = source[f"{head.name}.{part}"]
+        if (tensor.shape, tensor.dtype) != (size, dtype):
+            raise tensor.error(f"has the shape {tensor.shape} and dtype {tensor.dtype}, but needs {size} and {dtype}")
+
+    def read(expected: Expected) -> QuantizedWeight:
+        packed = Packed(encoding, shape, tuple(tensor.read() for tensor in parts.values()))
+        return QuantizedWeight(packed, input_format, arrangement=arrangement)
+
+    def read_slice(part: Slice) -> QuantizedWeight:
+        packed = read_packed_slice(encoding, shape, part, lambda name, index: parts[name].read(index))
+        return QuantizedWeight(packed, input_format, arrangement=arrangement)
+
+    dtype = FLOAT_DTYPES_BY_NAME[record["dtype"]]
+    described = Expected(shown, arrangement)
+    entry = QuantizedEntry(head.name, head.file, read, None, (format, input_format), dtype, read_slice, described)
+    return entry, list(parts.values())
+
+
+def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list[StoredTensor]]:
+    output_format = _read_record(head, {"output_format"})["output_format"]
+    parts = {key: source[f"{head.name}.{key}"] for key in TENSORS if f"{head.name}.{key}" in source}
+
+    def read() -> Extras:
+        return Extras(output_format, **{key: tensor.read() for key, tensor in parts.items()})
+
+    return ExtrasEntry(head.name.removesuffix("extras") + "weight", head.file, read), list(parts.values())
+
+
+def read_native(source: Source) -> Iterator[Entry]:
+    consumed: set[str] = set()
+    for name in sorted(source.tensors):  # A record sorts before its parts.
+        tensor = source.tensors[name]
+        if name in consumed:
+            continue
+        entry: Entry
+        if any(f"{name}.{part}" in source for part in _PARTS):
+            entry, parts = _quantized_entry(source, tensor)
+        elif name.rpartition(".")[2] == "extras" and tensor.dtype == torch.uint8:
+            entry, parts = _extras_entry(source, tensor)
+        else:
+            entry, parts = PlainEntry.of(tensor), []
+        consumed.update(part.name for part in parts)
+        yield entry

@@ -1,0 +1,281 @@
+"""`Plan`: a checkpoint matched to a model. All is checked and read before the model is changed."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from qruntime._checkpoints import native
+from qruntime._checkpoints.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry, QuantizedWeight, read_plain
+from qruntime._checkpoints.libraries import library_of
+from qruntime._checkpoints.naming import match_names
+from qruntime._checkpoints.pieces import Slice, slice_packed
+from qruntime._checkpoints.slots import Slot, find_slots
+from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.values import blaming, check_extras, check_shape, entry_error, read_quantized
+from qruntime._errors import CheckpointError
+from qruntime._model.extras import Extras, set_extras
+from qruntime._model.install import set_weight
+from qruntime._model.targets import Owner, is_gpt2_conv
+from qruntime._ops.convert import dequantize_packed
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed
+from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
+from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
+
+Formats = dict[str, tuple[Format, Format | None]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    entries: list[Entry]
+    is_native: bool
+
+    @staticmethod
+    def of(source: Source) -> "Checkpoint":
+        if native.is_native(source):
+            return Checkpoint(source, list(native.read_native(source)), True)
+        from qruntime._checkpoints.foreign import find_reader
+
+        return Checkpoint(source, list((find_reader(source) or read_plain)(source)), False)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(entry, QuantizedEntry) for entry in self.entries)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A value that is ready to go into the model, with the extras of each layer that holds it."""
+
+    tensor: Tensor
+    extras: dict[str, Extras] = dataclasses.field(default_factory=dict)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _stored_slice(part: Slice, arrangement: Arrangement, rank: int) -> Slice:
+    if arrangement == TRANSPOSED and part.axis >= rank - 2:
+        return part._replace(axis=2 * rank - 3 - part.axis)
+    if arrangement not in (PLAIN, TRANSPOSED) and (part.axis > 0 or "transposed" in arrangement.kind):
+        raise ValueError("a quantized convolution can be sliced only by its outputs")
+    return part
+
+
+def _sliced_extras(extras: Extras, part: Slice, rank: int) -> Extras:
+    is_columns = part.axis == rank - 1
+    if is_columns and extras.input_permutation is not None:
+        raise ValueError("its inputs are reordered, so it cannot be sliced along them")
+    if extras.input_permutation is not None and part.axis < rank - 2:
+        extras.input_permutation = extras.input_permutation[part.index].clone()
+    name = "low_rank_down" if is_columns else "low_rank_up"
+    if (factor := getattr(extras, name)) is not None:
+        setattr(extras, name, factor[part.index].clone())
+    return extras
+
+
+class Plan:
+    """With `strict`, every tensor of the model must be in the checkpoint, and nothing else."""
+
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint, strict: bool = True) -> None:
+        self.model, self.checkpoint = model, checkpoint
+        self.slots = find_slots(model)
+        self.entries: dict[str, PlainEntry | QuantizedEntry] = {}
+        self.keeps_dtypes = False
+        """Whether tensors keep the dtypes that they were saved with, and do not take the model's."""
+        self._extras: dict[str, ExtrasEntry] = {}
+        unknown = []
+        for entry in match_names(model, checkpoint.entries, self.slots, checkpoint.is_native):
+            table: dict[str, Any] = self._extras if isinstance(entry, ExtrasEntry) else self.entries
+            if entry.name in table:
+                raise entry_error(entry, "two tensors of the checkpoint stand for this one")
+            if entry.name in self.slots:
+                table[entry.name] = entry
+            else:
+                unknown.append(entry)
+        if strict:
+            self._check_names(unknown)
+        for name, entry in self.entries.items():
+            check_shape(entry, self.slots[name].expected)
+            self._check_dtype(entry)
+
+    def _check_names(self, unknown: list[Entry]) -> None:
+        slots = dict.fromkeys(self.slots.values())
+        missing = [slot.name for slot in slots if self.entries.keys().isdisjoint(slot.owners)]
+        lack = f"missing keys, which the model needs: {_listed(missing)}" if missing else ""
+        if unknown:
+            excess = f"unknown keys, which the model has no place for: {_listed([entry.name for entry in unknown])}"
+            raise CheckpointError(f"{unknown[0].file}: {excess}{'; ' if lack else ''}{lack}")
+        if missing:
+            raise self.checkpoint.source.error(lack)
+
+    def _check_dtype(self, entry: PlainEntry | QuantizedEntry) -> None:
+        wanted = self.slots[entry.name].tensor
+        if isinstance(entry, QuantizedEntry):
+            if wanted.dtype not in SHOWN_DTYPES:
+                raise entry_error(entry, f"is quantized, but the model holds it as {wanted.dtype}")
+        elif isinstance(wanted, nn.Parameter) and wanted.is_floating_point() and not entry.dtype.is_floating_point:
+            raise entry_error(entry, f"is {entry.dtype} with no scales that any reader knows, but a float is expected")
+
+    def formats(self) -> Formats:
+        """Of each quantized weight and its inputs. Where the headers do not tell, the weight is read to find out."""
+        formats = {}
+        for name, entry in self.entries.items():
+            if isinstance(entry, QuantizedEntry) and entry.formats is not None:
+                formats[name] = entry.formats
+            elif isinstance(entry, QuantizedEntry):
+                weight = read_quantized(entry, self.slots[name].expected)
+                formats[name] = weight.packed.format, weight.input_format
+        return formats
+
+    def entry_name(self, name: str) -> str:
+        """The name under which the checkpoint has this tensor, which differs for a tied one."""
+        return next(each for each in (name, *self.slots[name].owners) if each in self.entries)
+
+    def read(self, name: str, device: torch.device | None = None, part: Slice | None = None) -> Loaded:
+        """One tensor, or a slice along an axis of the layer's own shape. By default it goes where the model's is."""
+        slot, entry = self.slots[name], self.entries[self.entry_name(name)]
+        device = device or (torch.device("cpu") if slot.tensor.is_meta else slot.tensor.device)
+        dtype = slot.tensor.dtype
+        if self.keeps_dtypes and entry.dtype is not None and (dtype.is_floating_point == entry.dtype.is_floating_point):
+            dtype = entry.dtype
+        with blaming(entry):
+            shape = slot.expected.shape if part is None else part.of_shape(slot.expected.shape)
+            if isinstance(entry, QuantizedEntry):
+                return self._read_quantized(slot, entry, shape, dtype, device, part)
+            if part is None:
+                values = entry.read()
+            else:
+                values = entry.read_slice(part) if entry.read_slice else entry.read()[part.index].clone()
+        return Loaded(values.to(dtype).to(device))
+
+    def _read_weight(
+        self, slot: Slot, entry: QuantizedEntry, part: Slice | None
+    ) -> tuple[QuantizedWeight, Slice | None]:
+        """Also the slice in terms of the stored matrix."""
+        rank, arrangement = slot.tensor.dim(), (entry.described or slot.expected).arrangement
+        if part is None:
+            return read_quantized(entry, slot.expected), None
+        part = _stored_slice(part, arrangement, rank)
+        if entry.read_slice is not None:
+            return entry.read_slice(part), part
+        weight = read_quantized(entry, slot.expected)
+        return dataclasses.replace(weight, packed=slice_packed(weight.packed, part)), part
+
+    def _read_quantized(
+        self,
+        slot: Slot,
+        entry: QuantizedEntry,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        part: Slice | None,
+    ) -> Loaded:
+        weight, stored_part = self._read_weight(slot, entry, part)
+        arrangement, packed = weight.arrangement or slot.expected.arrangement, weight.packed
+        is_matrix = slot.target is not None and (slot.target.role != "other" or len(shape) == 2)
+        if not (is_matrix or self.checkpoint.is_native):  # Some writers cast norms and biases to fp8 too.
+            return Loaded(arrangement.show(dequantize_packed(packed, dtype), shape).to(device))
+        found = {name: self._extras[name].read() for name in slot.owners if name in self._extras}
+        if weight.extras is not None:
+            found[entry.name] = weight.extras
+        extras = {}
+        for name, each in found.items():
+            if stored_part is not None:
+                each = _sliced_extras(each, stored_part, len(packed.shape))
+            if _takes_extras(slot.owners[name], each):
+                check_extras(each, packed.shape)
+                extras[name] = each.to(device)
+        packed = Packed(packed.encoding, packed.shape, tuple(part.contiguous().to(device) for part in packed.parts))
+        return Loaded(wrap(packed, dtype, arrangement, shape, weight.input_format), extras)
+
+    @torch.inference_mode(False)
+    def load(
+        self,
+        device: torch.device | None = None,
+        slices: Mapping[str, tuple[int, int, int]] | None = None,
+        leave: Collection[str] = (),
+    ) -> None:
+        """Read everything but `leave`, and only then put it in. `slices` holds (axis, start, stop) by name."""
+        staged: list[tuple[dict[str, Owner], Loaded]] = []
+        slots = [slot for slot in dict.fromkeys(self.slots.values()) if not any(name in leave for name in slot.owners)]
+        for slot in tqdm(slots, "loading", unit="tensor", delay=2, leave=False, disable=None):
+            part = next((Slice(*slices[name]) for name in slot.owners if slices and name in slices), None)
+            values = {name: self.read(name, device, part) for name in slot.owners if name in self.entries}
+            staged += _by_value(slot, values)
+        for owners, loaded in staged:
+            self._install(owners, loaded)
+
+    def _install(self, owners: dict[str, Owner], loaded: Loaded) -> None:
+        slot = self.slots[next(iter(owners))]
+        if len(owners) < len(slot.owners):
+            _forget_tie(self.model, slot)
+        _put(list(owners.values()), slot.tensor, loaded.tensor, is_sole_heir=len(owners) == len(slot.owners))
+        install_extras(owners, loaded)
+
+
+def _takes_extras(owner: Owner, extras: Extras) -> bool:
+    """Other layers can do without static scales, and measure their inputs on each call. The rest they would need."""
+    if isinstance(owner.module, nn.Linear) or is_gpt2_conv(owner.module):
+        return True
+    for name, meaning in (("input_permutation", "activation order"), ("low_rank_up", "low-rank factors")):
+        if getattr(extras, name) is not None:
+            raise ValueError(f"{meaning} on {type(owner.module).__name__} is not supported")
+    return False
+
+
+def install_extras(owners: dict[str, Owner], loaded: Loaded) -> None:
+    for name, owner in owners.items():
+        if owner.attribute == "weight":
+            set_extras(owner.module, loaded.extras.get(name))
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    if isinstance(a, QTensor) and isinstance(b, QTensor):
+        parts = zip(a._contents.packed.parts, b._contents.packed.parts, strict=False)
+        is_alike = (a._contents.packed.encoding, a.input_format) == (b._contents.packed.encoding, b.input_format)
+        return is_alike and all(
+            torch.equal(x.flatten().view(torch.uint8), y.flatten().view(torch.uint8)) for x, y in parts
+        )
+    return type(a) is type(b) and torch.equal(a, b)
+
+
+def _by_value(slot: Slot, values: dict[str, Loaded]) -> list[tuple[dict[str, Owner], Loaded]]:
+    """Tied names stay tied, unless the checkpoint gives them different values, such as a quantized head."""
+    if not values:
+        return []
+    (_, first), *others = values.items()
+    apart = {name: loaded for name, loaded in others if not _is_same(first.tensor, loaded.tensor)}
+    extras = {name: each for loaded in values.values() for name, each in loaded.extras.items()}
+    tied = {name: owner for name, owner in slot.owners.items() if name not in apart}
+    return [(tied, Loaded(first.tensor, extras)), *(({name: slot.owners[name]}, apart[name]) for name in apart)]
+
+
+def _forget_tie(model: Any, slot: Slot) -> None:
+    """Or transformers would tie them again."""
+    if library_of(model) == "transformers":
+        for name in slot.owners:
+            model.all_tied_weights_keys.pop(name, None)
+        if slot.target is not None and slot.target.role == "head":
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _put(owners: list[Owner], old: Tensor, new: Tensor, is_sole_heir: bool) -> None:
+    is_parameter = owners[0].attribute in owners[0].module._parameters
+    if is_parameter and isinstance(new, QTensor):
+        set_weight(owners, new)
+        return
+    is_alike = type(old) in (Tensor, nn.Parameter) and type(new) is Tensor and old.device == new.device
+    if is_alike and is_sole_heir and not old.is_inference():
+        old.data = new  # An optimizer or a hook that holds the parameter keeps working.
+        return
+    value = nn.Parameter(new, old.requires_grad and new.is_floating_point()) if is_parameter else new
+    for owner in owners:
+        setattr(owner.module, owner.attribute, value)

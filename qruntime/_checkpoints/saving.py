@@ -1,0 +1,113 @@
+"""`save`."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+from torch import nn
+from tqdm.auto import tqdm
+
+from qruntime._checkpoints import native
+from qruntime._checkpoints.atomic import staged
+from qruntime._checkpoints.libraries import library_of, write_configs
+from qruntime._checkpoints.slots import unwrapped
+from qruntime._checkpoints.source import INDEX_SUFFIX, read_json
+from qruntime._checkpoints.tensor_files import write_file
+
+FORMATS = ("qruntime", "compressed-tensors")
+DEFAULT_SHARD_SIZE = "5GB"
+
+# A previous checkpoint's files, which would otherwise be taken for part of the new one.
+_OBSOLETE = re.compile(
+    r"(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quantize_config\.json|quanto_qmap\.json"
+)
+_TOKENIZER = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|tekken|chat_template|\w*processor_config)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.]+\.(model|spm|tiktoken)"
+)
+_COMPANIONS = re.compile(rf"{_TOKENIZER.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def parse_size(size: int | str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?|)b?", str(size).strip().lower())
+    if not found or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
+        raise ValueError(f"a shard size is a positive number of bytes, or a string such as '500MB', got {size!r}")
+    return count
+
+
+def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle]]:
+    shards: list[list[native.Bundle]] = [[]]
+    size = 0
+    for bundle in bundles:
+        if shards[-1] and size + bundle.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(bundle)
+        size += bundle.nbytes
+    return shards
+
+
+def _write_weights(model: nn.Module, folder: Path, limit: int) -> None:
+    stem = "diffusion_pytorch_model" if library_of(model) == "diffusers" else "model"
+    bundles, metadata = native.bundles(model), native.header_metadata(model)
+    shards = _shards(bundles, limit)
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        specs = {key: spec for bundle in shard for key, spec in bundle.specs.items()}
+        with tqdm(shard, f"writing {name}", unit="weight", delay=2, leave=False, disable=None) as progress:
+            write_file(folder / name, specs, (item for bundle in progress for item in bundle.make().items()), metadata)
+        weight_map |= dict.fromkeys(specs, name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(bundle.nbytes for bundle in bundles)}, "weight_map": weight_map}
+        (folder / f"{stem}.safetensors{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int | str, original: Path | None) -> None:
+    """The tokenizer and the licence in the folder `original` arrive together with the weights."""
+    model, limit = unwrapped(model), parse_size(max_shard_size)
+    if format not in FORMATS:
+        raise ValueError(f"unknown checkpoint format {format!r}: expected {' or '.join(FORMATS)}")
+    companions = [f for f in original.iterdir() if f.is_file() and _COMPANIONS.fullmatch(f.name)] if original else []
+
+    def is_obsolete(name: str) -> bool:
+        brings_tokenizer = any(_TOKENIZER.fullmatch(file.name) for file in companions)
+        return bool(_OBSOLETE.fullmatch(name) or (brings_tokenizer and _TOKENIZER.fullmatch(name)))
+
+    with staged(folder, is_obsolete) as new:
+        # A plain module has no config, so one that the user keeps in the folder is theirs and stays.
+        base = {} if library_of(model) else read_json(folder / "config.json") or {}
+        if format == "qruntime":
+            _write_weights(model, new, limit)
+            quantization = native.quantization_config(model)
+            write_configs(model, new, quantization if quantization["formats"] or not library_of(model) else None, base)
+        else:
+            from qruntime._checkpoints.foreign import export_compressed_tensors
+
+            export_compressed_tensors(model, new)
+            write_configs(model, new, (read_json(new / "config.json") or {}).get("quantization_config"), base)
+        for file in companions:
+            shutil.copyfile(file, new / file.name)
+
+
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    format: str = "qruntime",
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+) -> None:
+    """Write a model as safetensors and JSON, the same on every backend.
+
+    A checkpoint already in the folder is replaced only once the new one is complete. Other files stay.
+
+    Args:
+        model: Any module. A transformers or diffusers model is saved with its config, so `load` can rebuild it.
+        folder: Created if need be.
+        format: "qruntime", or "compressed-tensors" to export for vLLM.
+        max_shard_size: In bytes, or such as "500MB". A larger weight gets a file to itself.
+    """
+    save_with(model, Path(folder).expanduser(), format, max_shard_size, None)

@@ -1,0 +1,68 @@
+"""The places in a model that a checkpoint fills."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from qruntime._checkpoints.entries import Expected
+from qruntime._model.extras import Extras
+from qruntime._model.targets import Owner, Target, find_targets
+from qruntime._tensor.arrangement import PLAIN
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter or persistent buffer, under each name that it has in the state dict."""
+
+    tensor: Tensor
+    target: Target | None
+    owners: dict[str, Owner] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.owners))
+
+    @property
+    def expected(self) -> Expected:
+        return Expected(tuple(self.tensor.shape), self.target.arrangement if self.target else PLAIN)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside the wrappers of `torch.compile` and of data parallelism."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+
+
+def plain_name(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def find_slots(model: nn.Module) -> dict[str, Slot]:
+    """By name, in the model's order. Tied names share a Slot. Extras are left out, since they come with a weight."""
+    targets = {id(target.weight): target for target in find_targets(model)}
+    by_identity: dict[int, Slot] = {}
+    slots = {}
+    for module_name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Extras):
+            continue
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and attribute not in module._non_persistent_buffers_set:
+                owner = Owner(module_name, module, attribute)
+                slot = by_identity.setdefault(id(tensor), Slot(tensor, targets.get(id(tensor))))
+                slot.owners[plain_name(owner.name)] = owner
+                slots[plain_name(owner.name)] = slot
+    return slots
+
+
+def derived_buffers(model: nn.Module) -> dict[str, Owner]:
+    """The buffers that a model computes for itself and does not save, such as rotary tables."""
+    owners = (
+        Owner(module_name, module, attribute)
+        for module_name, module in model.named_modules(remove_duplicate=False)
+        for attribute in module._non_persistent_buffers_set
+        if module._buffers.get(attribute) is not None
+    )
+    return {plain_name(owner.name): owner for owner in owners}

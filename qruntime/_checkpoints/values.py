@@ -1,0 +1,74 @@
+"""Read one entry, and check that what comes out fits its layer."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from qruntime._checkpoints.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._errors import CheckpointError
+from qruntime._model.extras import Extras
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Shape
+
+
+def entry_error(entry: Entry, cause: str) -> CheckpointError:
+    return CheckpointError(f"{entry.file}: {entry.name}: {cause}")
+
+
+@contextlib.contextmanager
+def blaming(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise entry_error(entry, str(error)) from error
+
+
+def _compare(entry: Entry, found: Shape, wanted: Shape) -> None:
+    if tuple(found) != tuple(wanted):
+        raise entry_error(entry, f"has the shape {tuple(found)}, but the model expects {tuple(wanted)}")
+
+
+def check_shape(entry: PlainEntry | QuantizedEntry, expected: Expected) -> None:
+    """As far as the headers tell."""
+    if isinstance(entry, PlainEntry):
+        _compare(entry, entry.shape, expected.shape)
+    elif entry.described is not None:
+        _compare(entry, entry.described.shape, expected.shape)
+    elif entry.stored_shape is not None:
+        _compare(entry, entry.stored_shape, expected.stored_shape)
+
+
+def read_quantized(entry: QuantizedEntry, expected: Expected) -> QuantizedWeight:
+    check_shape(entry, expected)
+    with blaming(entry):
+        weight = entry.read(expected)
+    packed = weight.packed
+    _compare(entry, packed.shape, (weight.arrangement or expected.arrangement).stored_shape(expected.shape))
+    needed = list(packed.encoding.canonical_parts(packed.shape).values())
+    if (found := [(tuple(part.shape), part.dtype) for part in packed.parts]) != needed:
+        raise entry_error(entry, f"{packed.format} of the shape {packed.shape} needs the parts {needed}, not {found}")
+    return weight
+
+
+def check_extras(extras: Extras, stored_shape: Shape) -> None:
+    """Raises ValueError, so that a bad file fails when it is loaded and not when the layer runs."""
+    *stack, rows, columns = stored_shape
+    order, down, up = extras.input_permutation, extras.low_rank_down, extras.low_rank_up
+    if order is not None and not (
+        order.shape == (*stack, columns)
+        and order.dtype in (torch.int32, torch.int64)
+        and (order.sort().values == torch.arange(columns, device=order.device)).all()
+    ):
+        raise ValueError(f"its input_permutation is not a permutation of {columns} inputs")
+    if (down is None) != (up is None):
+        raise ValueError("it has only one of low_rank_down and low_rank_up")
+    if down is not None and up is not None and (down.shape[1:], up.shape) != ((columns,), (rows, *down.shape[:1])):
+        raise ValueError(f"low-rank factors of the shapes {tuple(up.shape)} and {tuple(down.shape)} do not fit it")
+    for name, scale in (("input_scale", extras.input_scale), ("output_scale", extras.output_scale)):
+        if scale is not None and (scale.numel() != 1 or not scale.is_floating_point()):
+            raise ValueError(f"its {name} is not one float, but {scale.dtype} of the shape {tuple(scale.shape)}")
+    if extras.output_format is not None:
+        Format.parse(extras.output_format)

@@ -1,0 +1,145 @@
+"""What the transformers and diffusers hooks have in common."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qruntime._checkpoints import native
+from qruntime._checkpoints.plan import Checkpoint, Loaded, Plan, install_extras
+from qruntime._checkpoints.source import Source
+from qruntime._model.convert import quantize_weight
+from qruntime._model.experts import adopt_experts, is_transformers_experts
+from qruntime._model.install import release_memory
+from qruntime._model.recipe import Recipe
+from qruntime._model.targets import find_targets
+from qruntime._quant.format import Format
+from qruntime._tensor.qtensor import QTensor
+
+
+class Options:
+    """The body of each library's `QRuntimeConfig`."""
+
+    quant_method: Any
+
+    def __init__(
+        self,
+        scheme: Format | str = "w4a16",
+        *,
+        input_format: Format | str | None = None,
+        skip: Iterable[str] | str = (),
+        embeddings: bool = False,
+        method: str = "auto",
+        overrides: Mapping[str, Format | str] | None = None,
+    ) -> None:
+        """The arguments are those of `qruntime.quantize_model`."""
+        self.scheme = str(scheme)
+        self.input_format = None if input_format is None else str(input_format)
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.embeddings = embeddings
+        self.method = method
+        self.overrides = {pattern: str(each) for pattern, each in (overrides or {}).items()}
+        self.saved: dict[str, Any] | None = None
+        self.recipe()  # A mistake is reported now, and not after a download.
+
+    def recipe(self) -> Recipe:
+        options: dict[str, Any] = self._arguments()
+        return Recipe(**options)
+
+    def _arguments(self) -> dict[str, Any]:
+        names = ("scheme", "input_format", "skip", "embeddings", "method", "overrides")
+        return {name: getattr(self, name) for name in names}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Once there are quantized weights, what they are; until then, what was asked for."""
+        return dict(self.saved or {"quant_method": native.METHOD, **self._arguments()})
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
+        if "format_version" in config_dict:
+            native.check_version(config_dict["format_version"], "config.json")
+            config: Self = cls()
+            config.saved = dict(config_dict)
+        else:
+            config = cls(**{key: value for key, value in config_dict.items() if key != "quant_method"})
+        return (config, unused) if return_unused_kwargs else config
+
+
+class Quantizing:
+    """Supplies quantized weights by rounding float ones as they arrive."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.recipe = recipe
+        targets = find_targets(model, recipe.skip, recipe.embeddings)
+        self.targets = {owner.name: t for t in targets if t.why_left is None for owner in t.owners}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.targets
+
+    def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
+        target = self.targets[name]
+        if arrived.shape != target.weight.shape:
+            raise ValueError(f"{name} has the shape {tuple(arrived.shape)}, not {tuple(target.weight.shape)}")
+        return quantize_weight(target, arrived.to(device), self.recipe.scheme_for(target), self.recipe.method)
+
+    def format(self, name: str) -> Format:
+        return self.recipe.scheme_for(self.targets[name]).weights
+
+
+class Reading:
+    """Supplies quantized weights from our files. The library reads their records, which only mark their turn."""
+
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        # Like the library itself, allow a head to be added or left off.
+        self.plan = Plan(model, checkpoint, strict=False)
+        self.formats = self.plan.formats()
+        self.loaded: dict[str, Loaded] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.formats
+
+    def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
+        self.loaded[name] = self.plan.read(name, device)
+        return self.loaded[name].tensor
+
+    def format(self, name: str) -> Format:
+        return self.formats[name][0]
+
+    def install_extras(self) -> None:
+        for name, loaded in self.loaded.items():
+            install_extras(self.plan.slots[name].owners, loaded)
+
+
+def open_native(first_file: str) -> Checkpoint | None:
+    """None for a float model that only took its config from a quantized one."""
+    source = Source(first_file)
+    return Checkpoint.of(source) if native.is_native(source) else None
+
+
+def part_names(checkpoint: Checkpoint) -> set[str]:
+    """The tensors that we read ourselves, and that the library has no place for."""
+    return checkpoint.source.tensors.keys() - {entry.name for entry in checkpoint.entries}
+
+
+def refuse_disk(device_map: Any) -> None:
+    if isinstance(device_map, Mapping) and "disk" in device_map.values():
+        raise ValueError("qruntime cannot offload quantized weights to the disk; change device_map or max_memory")
+
+
+def finish_loading(model: Any, supply: Quantizing | Reading | None) -> None:
+    if isinstance(supply, Reading):
+        supply.install_extras()
+    for module in model.modules():
+        if is_transformers_experts(module) and any(isinstance(w, QTensor) for w in module.parameters(recurse=False)):
+            adopt_experts(module)
+    # Both libraries refuse to change the dtype of a model that is marked so, and a QTensor can.
+    model.is_quantized = False
+    release_memory(model)
+
+
+def flat_state(bundles: Iterable[native.Bundle]) -> dict[str, Tensor]:
+    return {name: tensor for bundle in bundles for name, tensor in bundle.make().items()}

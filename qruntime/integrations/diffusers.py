@@ -1,0 +1,104 @@
+"""`QRuntimeConfig` for diffusers. Importing this also lets `from_pretrained` open our checkpoints."""
+
+import enum
+from typing import Any
+
+import torch
+from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from diffusers.quantizers.base import DiffusersQuantizer
+from diffusers.quantizers.quantization_config import QuantizationConfigMixin
+from torch import Tensor
+
+from qruntime._checkpoints import native
+from qruntime._checkpoints.plan import Checkpoint
+from qruntime._checkpoints.slots import Slot, find_slots
+from qruntime._model.install import set_weight
+from qruntime.integrations._shared import (
+    Options,
+    Quantizing,
+    Reading,
+    finish_loading,
+    flat_state,
+    open_native,
+    part_names,
+    refuse_disk,
+)
+
+__all__ = ["QRuntimeConfig"]
+
+
+class _Method(enum.StrEnum):
+    QRUNTIME = native.METHOD
+
+
+class QRuntimeConfig(Options, QuantizationConfigMixin):
+    """Pass as `from_pretrained(..., quantization_config=QRuntimeConfig("w8a8"))` to quantize while loading."""
+
+    quant_method = _Method.QRUNTIME
+
+
+class _Quantizer(DiffusersQuantizer):
+    is_serializable = True
+    is_trainable = True
+    is_compileable = True
+    supports_parallel_loading = False
+    use_keep_in_fp32_modules = True
+    _checkpoint: Checkpoint | None = None
+    _supply: Quantizing | Reading | None = None
+    _slots: dict[str, Slot] | None = None
+    extras_records: dict[str, Tensor]
+    """Kept here because saving shows us only the state dict."""
+
+    def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
+        refuse_disk(device_map)
+
+    def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
+        self._checkpoint = open_native(checkpoint_files[0]) if self.pre_quantized else None
+        parts = part_names(self._checkpoint) if self._checkpoint else set()
+        return [key for key in loaded_keys if key not in parts]
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        self._slots = find_slots(model)
+        if self._checkpoint is not None:
+            self._supply = Reading(model, self._checkpoint)
+        elif self.quantization_config.saved is None:  # `from_single_file` calls every checkpoint pre-quantized.
+            self._supply = Quantizing(model, self.quantization_config.recipe())
+
+    def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *arguments: Any, **options: Any) -> bool:
+        return self._supply is not None and name in self._supply
+
+    def create_quantized_param(
+        self, model: Any, value: Tensor, name: str, device: Any, *arguments: Any, dtype: Any = None, **options: Any
+    ) -> None:
+        assert self._supply is not None and self._slots is not None
+        if dtype is not None and set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
+            self._slots[name].tensor.data = self._slots[name].tensor.data.float()
+        device = torch.empty(0, device=device).device
+        set_weight(self._slots[name].owners.values(), self._supply.weight(name, value, device))
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        finish_loading(model, self._supply)
+        self._checkpoint = self._supply = self._slots = None
+        self.describe(model)
+
+    def describe(self, model: Any) -> None:
+        self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
+        self.extras_records = native.extras_records(model)
+        model.register_to_config(quantization_config=self.quantization_config.to_dict())
+
+    def get_state_dict_and_metadata(
+        self, state_dict: dict[str, Tensor], safe_serialization: bool = False
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if not safe_serialization:
+            raise ValueError("qruntime saves only safetensors; leave safe_serialization=True")
+        state = flat_state(native.tensor_bundle(name, tensor) for name, tensor in state_dict.items())
+        return state | self.extras_records, dict(native.METADATA)
+
+
+def _attach(model: Any) -> None:
+    model.hf_quantizer = _Quantizer(QRuntimeConfig())
+    model.hf_quantizer.describe(model)
+
+
+AUTO_QUANTIZER_MAPPING[native.METHOD] = _Quantizer
+AUTO_QUANTIZATION_CONFIG_MAPPING[native.METHOD] = QRuntimeConfig

@@ -1,0 +1,118 @@
+"""`QRuntimeConfig` for transformers. Importing this also lets `from_pretrained` open our checkpoints."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from qruntime._checkpoints import native
+from qruntime.integrations._shared import (
+    Options,
+    Quantizing,
+    Reading,
+    finish_loading,
+    flat_state,
+    open_native,
+    part_names,
+    refuse_disk,
+)
+
+__all__ = ["QRuntimeConfig"]
+
+
+@register_quantization_config(native.METHOD)
+class QRuntimeConfig(Options, QuantizationConfigMixin):
+    """Pass as `from_pretrained(..., quantization_config=QRuntimeConfig("w4a8"))` to quantize while loading."""
+
+    quant_method = native.METHOD
+
+
+class _Supply(ConversionOps):
+    def __init__(self, supply: Quantizing | Reading) -> None:
+        self.supply = supply
+
+    def convert(self, input_dict: dict[str, Any], **context: Any) -> dict[str, Tensor]:
+        results = {}
+        for name, value in input_dict.items():
+            tensor = value[0] if isinstance(value, list) else value
+            if name in self.supply:
+                tensor = nn.Parameter(self.supply.weight(name, tensor, tensor.device), requires_grad=False)
+            results[name] = tensor
+        return results
+
+
+def _tie(model: Any) -> None:
+    """transformers ties only after loading, but a tied head and embedding are one weight to us from the start."""
+    for name, source in model.all_tied_weights_keys.items():
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, model.get_parameter_or_buffer(source))
+
+
+@register_quantizer(native.METHOD)
+class _Quantizer(HfQuantizer):
+    is_trainable = True
+    is_compileable = True
+    pre_quantized: bool
+    quantization_config: QRuntimeConfig
+    _supply: Quantizing | Reading | None = None
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
+        refuse_disk(device_map)
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
+        _tie(model)
+        if not self.pre_quantized:
+            self._supply = Quantizing(model, self.quantization_config.recipe())
+            return
+        if not checkpoint_files:
+            raise ValueError("qruntime loads quantized weights from files, not from a state_dict")
+        if (checkpoint := open_native(checkpoint_files[0])) is None:
+            return
+        with torch.device("cpu"):  # transformers calls this with the meta device as the default.
+            self._supply = Reading(model, checkpoint)
+        if suffixes := {name.rpartition(".")[2] for name in part_names(checkpoint)}:
+            ignored = rf"\.({'|'.join(map(re.escape, sorted(suffixes)))})$"
+            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), ignored}
+        self.pre_quantized = False  # Only then is the op below asked for each weight.
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        return [] if isinstance(self._supply, Reading) else weight_conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
+        return self._supply is not None and param_name in self._supply
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self._supply is None or param_name not in self._supply:
+            return param.element_size()
+        return (self._supply.format(param_name).bits + 0.5) / 8  # Half a bit for the scales.
+
+    def get_quantize_ops(self) -> ConversionOps:
+        assert self._supply is not None
+        return _Supply(self._supply)
+
+    def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        finish_loading(model, self._supply)
+        self._supply, self.pre_quantized = None, True
+        # A new one, since the caller may use theirs for another model.
+        self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
+        model.config.quantization_config = self.quantization_config
+        model._weight_conversions = []  # They hold the op, and our files keep the model's own names.
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is being saved.
+            return None, {}
+        state = flat_state(native.bundles(model))
+        model.config.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
+        model._weight_conversions = []
+        return state, native.header_metadata(model)
+
+
+def _attach(model: Any) -> None:
+    model.hf_quantizer = _Quantizer(QRuntimeConfig.from_dict(native.quantization_config(model)))
