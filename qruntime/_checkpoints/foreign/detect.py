@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 
 from qruntime._checkpoints.entries import Entry, Reader
@@ -20,14 +19,13 @@ from qruntime._checkpoints.foreign import (
     sdnq,
 )
 from qruntime._checkpoints.foreign.catalog import FLOAT8
+from qruntime._checkpoints.foreign.plugins import plugin_reader
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.source import Source
-from qruntime._dispatch.registry import registry
-from qruntime._errors import CheckpointError
 
-Format = Callable[[Source, Settings], list[Entry]]
+Read = Callable[[Source, Settings], list[Entry]]
 
-_BY_METHOD: dict[str, Format] = {
+_BY_METHOD: dict[str, Read] = {
     "awq": awq.read,
     "bitsandbytes": bitsandbytes.read,
     "compressed-tensors": compressed_tensors.read,
@@ -63,7 +61,7 @@ def _settings(source: Source) -> Settings | None:
     return main
 
 
-def _by_method(settings: Settings) -> Format:
+def _by_method(settings: Settings) -> Read:
     usual = next((method for key, method in _METHOD_BY_KEY.items() if key in settings.values), "")
     usual = usual or ("gptq" if settings.origin.endswith("quantize_config.json") else "")
     method = settings.text("quant_method", usual).removeprefix("quantizationmethod.").replace("_", "-")
@@ -75,7 +73,7 @@ def _by_method(settings: Settings) -> Format:
     return _BY_METHOD[method]
 
 
-def _by_tensors(source: Source, leaves: set[str]) -> Format | None:
+def _by_tensors(source: Source, leaves: set[str]) -> Read | None:
     """Formats that have no config, or need none."""
     if "_scale" in leaves:
         return quanto.read
@@ -93,34 +91,19 @@ def _by_tensors(source: Source, leaves: set[str]) -> Format | None:
     return comfyui.read if scales or any(tensor.dtype in FLOAT8 for tensor in source.tensors.values()) else None
 
 
-def _from_plugins(source: Source) -> Reader | None:
-    plugins = registry().plugins
-    for name, plugin in plugins.list_name_plugin():
-        others = [other for other in plugins.get_plugins() if other is not plugin]
-        try:
-            reader: Reader | None = plugins.subset_hook_caller("qruntime_reader", others)(source=source)
-        except CheckpointError:
-            raise
-        except Exception as error:  # A broken plugin must break nothing else.
-            warnings.warn(f"the plugin {name} failed to look at {source.path}: {error!r}", stacklevel=2)
-            continue
-        if reader is not None:
-            return reader
-    return None
-
-
 def find_reader(source: Source) -> Reader | None:
     """The reader of another library's checkpoint; None if it is in float. Plugins are asked first."""
-    if reader := _from_plugins(source):
+    if reader := plugin_reader(source):
         return reader
     leaves = {name.rpartition(".")[2] for name in source.tensors}
-    settings, format = None, None
+    settings: Settings | None = None
+    read: Read | None
     if comfyui.HEADER in source.metadata or leaves & {"comfy_quant", "scaled_fp8", "scale_weight"}:
-        format = comfyui.read
+        read = comfyui.read
     elif modelslim.descriptions(source):
-        format = modelslim.read
+        read = modelslim.read
     elif settings := _settings(source):
-        format = _by_method(settings)
+        read = _by_method(settings)
     else:
-        format = _by_tensors(source, leaves)
-    return format and functools.partial(format, settings=settings or Settings({}, str(source.path)))
+        read = _by_tensors(source, leaves)
+    return read and functools.partial(read, settings=settings or Settings({}, str(source.path)))
