@@ -7,6 +7,7 @@ import torch
 
 from qruntime.backend import Backend
 from qruntime_cpu import _native
+from qruntime_cpu.handoff import Bf16Linear
 from qruntime_cpu.kernels import Dequantize, Moe, Product, QuantGmm, Quantize
 from qruntime_cpu.layout import Panels
 
@@ -25,10 +26,11 @@ def _borrow_torch_threads() -> bool:
     return True
 
 
-def make_backend(cap: str = "") -> Backend:
+def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
     """Use the best instruction set that the processor has, up to `cap`. An unknown name raises ValueError."""
     isa, native = _native.choose_kernels(cap)
     kernels = [
+        *([Bf16Linear(isa, native)] if bf16_handoff else []),
         Product("linear", isa, native),
         Product("grouped_gemm", isa, native),
         Moe("moe", isa, native),

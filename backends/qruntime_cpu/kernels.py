@@ -58,6 +58,8 @@ def _why_not_multiply(problem: Problem) -> str | None:
 class Product(NativeKernel):
     """linear and grouped_gemm."""
 
+    ignores_shapes = True
+
     def why_not(self, problem: Problem) -> str | None:
         return _why_not_multiply(problem)
 
@@ -71,14 +73,15 @@ class Product(NativeKernel):
             dtype_number(dtype),
             problem.group_list_type,
         )
-        empty, product = torch.empty, _native.product
+        product, keeps_dtype = _native.product, dtype == problem.x_dtype
 
         def run(
             x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor | None = None
         ) -> Tensor:
-            rows = x.numel() // depth
-            out = empty(rows, width, dtype=dtype, device=CPU)
-            product(plan, rows, x, w.parts, bias, input_scale, group_list, out)
+            # A small call spends most of its time here, and each keyword adds to it.
+            leading = tuple(x.shape)[:-1]
+            out = x.new_empty(*leading, width) if keeps_dtype else x.new_empty(*leading, width, dtype=dtype)
+            product(plan, x.numel() // depth, x, w.parts, bias, input_scale, group_list, out)
             return out
 
         return run

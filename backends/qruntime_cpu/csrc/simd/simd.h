@@ -6,9 +6,15 @@
 #include <cstring>
 #include <type_traits>
 
+// Instrumented or emulated code would take far too long to compile if it were unrolled and inlined.
+#if QRUNTIME_EMULATED || defined(__SANITIZE_ADDRESS__)
+#define INLINE inline
+#define UNROLL
+#else
 #define INLINE inline __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
+#define NOINLINE __attribute__((noinline))
 #define QRUNTIME_X86 (QRUNTIME_VECTOR_BITS > 128)
 
 namespace qruntime::ISA {

@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Builds and runs the standalone check of the CPU kernels: cpu_check.sh sanitized|emulated|arm [ROUNDS]
+set -euo pipefail
+kind=$1
+rounds=${2:-100}
+folder=${BUILD_DIR:-build}/cpu-check-$kind
+runner=()
+
+# Installs Debian packages unless a test for them passes.
+need() {
+  local test=$1 sudo=()
+  shift
+  eval "$test" >/dev/null 2>&1 && return
+  [[ $(id -u) == 0 ]] || sudo=(sudo -n)
+  if ! { "${sudo[@]}" apt-get update -qq && "${sudo[@]}" apt-get install -qq -y --no-install-recommends "$@"; } >/dev/null; then
+    echo "The $kind check needs these packages, and could not install them: $*" >&2
+    exit 1
+  fi
+}
+
+if [[ $kind != sanitized && $(uname -m) != x86_64 ]]; then
+  echo "Skipping the $kind check: it is for x86-64 hosts."
+  exit 0
+fi
+
+need "command -v cmake && command -v c++" cmake g++
+case $kind in
+  sanitized) # The instruction sets that this processor has.
+    flags="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    isas="scalar;neon;avx2"
+    grep -qw avx_vnni /proc/cpuinfo && isas+=";avxvnni"
+    grep -qw avx512bw /proc/cpuinfo && isas+=";avx512"
+    grep -qw avx512_vnni /proc/cpuinfo && isas+=";avx512vnni"
+    options=("-DQRUNTIME_ISAS=$isas")
+    ;;
+  emulated)
+    need "c++ -E -x c++ -include simde/x86/avx512/dpbusd.h /dev/null" libsimde-dev
+    flags="-O1 -fsanitize=address"
+    options=(-DQRUNTIME_EMULATE=ON "-DQRUNTIME_ISAS=scalar;avxvnni;avx512;avx512vnni")
+    ;;
+  arm)
+    need "command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64" g++-aarch64-linux-gnu qemu-user
+    flags="-O2"
+    options=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+      -DCMAKE_EXE_LINKER_FLAGS=-static)
+    runner=(qemu-aarch64 -cpu max)
+    ;;
+  *)
+    echo "usage: $0 sanitized|emulated|arm [ROUNDS]" >&2
+    exit 2
+    ;;
+esac
+
+cmake -S . -B "$folder" -DQRUNTIME_CHECK=ON "-DCMAKE_CXX_FLAGS=$flags" "${options[@]}" >/dev/null
+cmake --build "$folder" --parallel "${JOBS:-$(nproc)}" >/dev/null
+"${runner[@]}" "$folder/check" "$rounds"

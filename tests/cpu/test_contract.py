@@ -1,0 +1,55 @@
+import dataclasses
+
+import pytest
+import torch
+
+from qruntime.testing import Case, cases, check
+from qruntime_cpu.backend import make_backend
+from qruntime_cpu.handoff import MIN_ROWS
+
+OPS = ("quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm")
+PAIRS = [
+    ("uint4-g64", "int8-g64"),
+    ("int4-g128", None),
+    ("int8", "int8"),
+    ("int8", None),
+    ("uint6-g32", "int8"),
+    ("mxfp4", "int8-g32"),
+    ("uint3-g7", "int8-g24"),
+    ("fp8-b128x128", "fp8-g128"),
+]
+
+
+def assert_all_pass(chosen, backend):
+    """A case that any other backend would have run does not count as passed."""
+    outcomes = {case: check(case, backend) for case in chosen}
+    assert outcomes
+    assert not [f"{case}: {o.status}, {o.detail}" for case, o in outcomes.items() if o.status != "passed"]
+    return {outcome.detail for outcome in outcomes.values()}
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.full)], ids=["sample", "all"])
+def test_meets_the_contract_natively(backend, op, full):
+    kernels = assert_all_pass([case for case in cases(full) if case.op == op], backend)
+    assert kernels <= {f"{op}_{backend.note}", f"grouped_gemm_{backend.note}"}
+
+
+@pytest.mark.parametrize(("format", "input_format"), PAIRS)
+def test_every_row_count_around_the_change_of_kernel(backend, format, input_format):
+    case = Case("linear", format, n=70, k=1100, input_format=input_format, bias=True)
+    assert_all_pass([dataclasses.replace(case, rows=rows) for rows in (*range(1, 15), 17, 25, 300)], backend)
+
+
+def test_moe_with_more_rows_than_one_wave(backend):
+    case = Case("moe", "uint4-g64", 700, 40, 72, input_format="int8-g64", experts=3, bias=True)
+    assert_all_pass([case, dataclasses.replace(case, routing="one expert")], backend)
+
+
+@pytest.mark.parametrize("format", ["int4-g128", "uint4-g64", "int8", "nvfp4", "fp8-b128x128"])
+def test_bf16_handoff(format):
+    """Forced here, so that it is checked on processors that would not choose it. The widest weight takes two slices."""
+    backend = make_backend(bf16_handoff=True)
+    shapes = [(MIN_ROWS - 1, 130, 520), (MIN_ROWS, 130, 520), (MIN_ROWS + 3, 277, 8200)]
+    chosen = [Case("linear", format, *shape, torch.bfloat16, bias=shape[0] > MIN_ROWS) for shape in shapes]
+    assert assert_all_pass(chosen, backend) == {f"linear_{backend.note}_bf16"}
