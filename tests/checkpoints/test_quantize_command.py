@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import qruntime as qr
+from qruntime._cli.main import main
+from tests.checkpoints.helpers import files, float_model, formats, output, quantized_model
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def quantize(*arguments):
+    return main(["quantize", *map(str, arguments)])
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "granitemoe", "dit", "unet"])
+def test_it_gives_what_quantize_model_gives(name, tmp_path, capsys):
+    model, inputs = float_model(name)
+    model.save_pretrained(tmp_path / "float")
+    (tmp_path / "float/tokenizer.json").write_text("{}")
+    assert quantize(tmp_path / "float", "--scheme", "w4a8", "--skip", "*.0.*", "-o", tmp_path / "out", "--json") == 0
+    report = qr.quantize_model(model, "w4a8", skip="*.0.*")
+    result = json.loads(capsys.readouterr().out)
+    assert (sum(result["weights"].values()), result["bytes_after"]) == (len(report.converted), report.bytes_after)
+    assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
+    assert torch.equal(output(qr.load(tmp_path / "out"), inputs), output(model, inputs))
+
+
+def test_it_converts_to_compressed_tensors_and_back(tmp_path):
+    model, inputs = quantized_model("mixtral", "int4-g16")
+    qr.save(model, tmp_path / "ours")
+    assert quantize(tmp_path / "ours", "-o", tmp_path / "theirs", "--format", "compressed-tensors") == 0
+    config = json.loads((tmp_path / "theirs/config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert quantize(tmp_path / "theirs", "-o", tmp_path / "again") == 0
+    loaded = qr.load(tmp_path / "again")
+    assert formats(loaded) == formats(model)
+    assert torch.equal(output(loaded, inputs), output(model, inputs))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("./float -o out", "not quantized"),
+        ("./float -o out --scheme w5a5", "unknown scheme"),
+        ("./float -o float --scheme w4a8", "own folder"),
+        ("./float -o float/config.json/out --scheme w4a8", "is a file"),
+        ("./float -o out --scheme w4a8 --max-shard-size 0", "shard size"),
+        ("./quantized -o out --scheme w4a8", "already quantized"),
+        ("./quantized -o out --skip lm_head", "already quantized"),
+        ("./absent -o out --scheme w4a8", "no such file or folder"),
+    ],
+)
+def test_mistakes_get_one_line_and_change_nothing(arguments, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    qr.save(float_model("llama")[0], "float")
+    qr.save(quantized_model("llama")[0], "quantized")
+    before = files(tmp_path)
+    assert quantize(*arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and files(tmp_path) == before
+
+
+def peak_bytes(code):
+    """The peak resident memory of a new process that runs the code, after the imports that loading Granite needs."""
+    imports = "import torch, qruntime as qr, qruntime._cli.main as cli; from transformers import GraniteMoeForCausalLM"
+    report = "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line))"
+    done = subprocess.run([sys.executable, "-c", f"{imports}\n{code}\n{report}"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout.split()[-2]) * 1024
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_granite_in_bounded_memory(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    try:
+        granite = snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    except Exception as error:
+        pytest.skip(f"{GRANITE} cannot be downloaded: {error}")
+    out, logits = str(tmp_path / "out"), "(torch.arange(100, 116)[None]).logits.detach()"
+    idle = peak_bytes("")
+    quantizing = peak_bytes(f"""
+import qruntime._checkpoints.saving as saving
+save = saving.save_with
+def save_and_run(model, *arguments):
+    save(model, *arguments)
+    torch.save(model{logits}, "{tmp_path}/before.pt")
+saving.save_with = save_and_run
+assert cli.main(["quantize", "{granite}", "--scheme", "w4a8", "-o", "{out}"]) == 0
+""")
+    loading = peak_bytes(f"torch.save(qr.load('{out}'){logits}, '{tmp_path}/after.pt')")
+    size = sum(file.stat().st_size for file in (tmp_path / "out").glob("*.safetensors"))
+    print(f"size {size:,}; idle {idle:,}; above idle: quantize {quantizing - idle:,}, load {loading - idle:,}")
+    assert torch.equal(torch.load(tmp_path / "before.pt"), torch.load(tmp_path / "after.pt"))
+    assert max(quantizing, loading) - idle <= 1.5 * size + 10**9

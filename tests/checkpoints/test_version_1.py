@@ -1,0 +1,51 @@
+"""The folder version_1 was written by the first release, and has to open for ever. Never regenerate it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import qruntime as qr
+from tests.checkpoints.helpers import Plain, output
+
+FOLDER = Path(__file__).parent / "version_1"
+
+
+def test_it_opens():
+    model = qr.load_into(Plain(), FOLDER)
+    expected = load_file(FOLDER / "expected.safetensors")
+    assert model.tied.weight is model.first.weight
+    assert (str(model.last.weight.input_format), model.tied.extras.output_format) == ("int8-g8", "int8-tensor")
+    for name, values in expected.items():
+        if name not in ("x", "y"):
+            assert isinstance(model.get_parameter(name), qr.QTensor)
+            assert torch.equal(model.get_parameter(name).dequantize(), values)
+    # Another order of summing may move a rounded activation by one step.
+    torch.testing.assert_close(output(model, {"x": expected["x"]}), expected["y"], atol=0.01, rtol=0)
+
+
+def test_saving_it_again_writes_the_same_tensors(tmp_path):
+    qr.save(qr.load_into(Plain(), FOLDER), tmp_path)
+    old, new = (load_file(folder / "model.safetensors") for folder in (FOLDER, tmp_path))
+    assert {name: (t.dtype, t.shape) for name, t in old.items()} == {
+        name: (t.dtype, t.shape) for name, t in new.items()
+    }
+    assert all(
+        torch.equal(old[name].flatten().view(torch.uint8), new[name].flatten().view(torch.uint8)) for name in old
+    )
+
+
+@pytest.mark.parametrize("format", ["int8", "int3-g8", "uint4-g8", "uint8-g8", "int7"])
+def test_the_reader_in_the_docs_agrees(format, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    names = {}
+    exec(next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def read_" in block), names)
+    layer = torch.nn.Linear(21, 5)
+    qr.quantize_model(layer, format)
+    qr.save(layer, tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert json.loads(bytes(tensors["weight"].tolist()))["format"] == format
+    torch.testing.assert_close(names["read_integers"](tensors, "weight"), layer.weight.dequantize())
