@@ -9,13 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from qruntime._api.convert import dequantize, quantize
 from qruntime._api.linear import linear
 from qruntime._api.operands import autocast_input
+from qruntime._model.extras import Extras
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._ops.products import kernels_take
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 from qruntime.distributed._collectives import gathered, replicated, scattered, summed
+
+_NO_EXTRAS = Extras()
 
 
 def colwise_forward(
@@ -43,14 +47,16 @@ def rowwise_forward(layer: Any, points: Sequence[int] | None, group: ProcessGrou
     if points is not None and x.shape[-1] != points[-1]:
         raise ValueError(f"this layer takes {points[-1]} input features, got x of shape {tuple(x.shape)}")
     x = autocast_input(x if points is None else scattered(x, points, group))
-    w = layer.weight.t() if is_gpt2_conv(layer) else layer.weight
+    w, extras = layer.weight.t() if is_gpt2_conv(layer) else layer.weight, getattr(layer, "extras", _NO_EXTRAS)
     if isinstance(w, QTensor):
-        scale = getattr(getattr(layer, "extras", None), "input_scale", None)
-        scale = _whole_row_scale(x, w.input_format, group) if scale is None else scale
+        scale = _whole_row_scale(x, w.input_format, group) if extras.input_scale is None else extras.input_scale
         # Accelerators' kernels and links are tuned for 16 bits; on the CPU, fp32 partial sums cost nothing.
         partial_dtype = torch.float32 if x.is_cpu else None
         y = linear(x, w, input_format=w.input_format, input_scale=scale, out_dtype=partial_dtype)
     else:
         y = F.linear(x, w)
+    if extras.low_rank_down is not None and extras.low_rank_up is not None:
+        y = y + F.linear(F.linear(x, extras.low_rank_down.to(x.dtype)), extras.low_rank_up.to(x.dtype))
     y = summed(y, group)
-    return (y if layer.bias is None else y + layer.bias).to(x.dtype)
+    y = (y if layer.bias is None else y + layer.bias).to(x.dtype)
+    return dequantize(quantize(y, extras.output_format, scale=extras.output_scale)) if extras.output_format else y

@@ -1,14 +1,21 @@
-"""Turn a model's layers into one rank's share of them."""
+"""Turn a model's layers into one rank's share of them, from memory or from a checkpoint."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from qruntime._checkpoints import loading
+from qruntime._checkpoints.plan import Checkpoint, Plan
+from qruntime._checkpoints.slots import unwrapped
+from qruntime._checkpoints.source import Source
 from qruntime._model.install import release_memory
+from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._tensor.qtensor import QTensor
 from qruntime.distributed._collectives import group_of
@@ -18,19 +25,9 @@ from qruntime.distributed._plan import Cut, Style, plan_cuts
 from qruntime.distributed._shards import piece
 
 
-def _check_extras(cut: Cut) -> None:
-    extras = getattr(cut.layer, "extras", None)
-    for name, tensor in extras.named_buffers() if extras else ():
-        # A colwise layer sees its whole input, and its low-rank factor is cut with it.
-        is_on_cut_side = name == "output_scale" or not cut.is_colwise
-        is_one_scale = name == ("output_scale" if cut.is_colwise else "input_scale") and tensor.numel() == 1
-        if is_on_cut_side and not is_one_scale:
-            raise ValueError(f"{cut.name} cannot be {cut.style}, since its checkpoint gave it this {name}")
-
-
 def _make_parallel(cut: Cut, group: ProcessGroup) -> None:
-    """For a layer whose parameters are already cut. It keeps its class."""
-    layer, (start, stop) = cut.layer, cut.points[group.rank() : group.rank() + 2]
+    """For a layer whose tensors are already cut. It keeps its class."""
+    layer, (start, stop) = cut.layer, cut.span(group.rank())
     layer._shard_points = cut.points
     if cut.style == "experts":
         layer.forward = partial(experts_forward, layer.forward, cut.points, group)
@@ -40,10 +37,23 @@ def _make_parallel(cut: Cut, group: ProcessGroup) -> None:
     setattr(layer, outputs if cut.is_colwise else inputs, stop - start)
     if cut.is_colwise:
         layer.forward = partial(colwise_forward, layer.forward, whole_axis, group)
-        if getattr(getattr(layer, "extras", None), "low_rank_up", None) is not None:
-            layer.extras.low_rank_up = piece(layer.extras.low_rank_up, 0, start, stop)
     else:
         layer.forward = partial(rowwise_forward, layer, whole_axis, group)
+
+
+def _pieces(cut: Cut, rank: int) -> list[tuple[nn.Module, str, Tensor]]:
+    """This rank's part of each tensor, with the module and the attribute that it is for."""
+    found: list[tuple[nn.Module, str, Tensor]] = []
+    for name, dim in cut.dims.items():
+        whole = getattr(cut.layer, name)
+        found.append((cut.layer, name, nn.Parameter(piece(whole, dim, *cut.span(rank)), whole.requires_grad)))
+    if extras := getattr(cut.layer, "extras", None):
+        if extras.input_permutation is not None and not cut.is_colwise:
+            raise ValueError(f"{cut.name} cannot be {cut.style}, since its checkpoint reorders its inputs")
+        name, dim = ("low_rank_up", 0) if cut.is_colwise else ("low_rank_down", 1)
+        if (factor := getattr(extras, name)) is not None:
+            found.append((extras, name, piece(factor, dim, *cut.span(rank))))
+    return found
 
 
 @torch.inference_mode(False)
@@ -62,16 +72,42 @@ def parallelize(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Style]) -
     group = group_of(mesh)
     formats = {name: (q.format, q.input_format) for name, q in model.named_parameters() if isinstance(q, QTensor)}
     cuts = plan_cuts(model, plan, formats, group.size())
-    staged = []
-    for cut in cuts:
-        _check_extras(cut)
-        for name, dim in cut.dims.items():
-            whole = getattr(cut.layer, name)
-            part = piece(whole, dim, *cut.points[group.rank() : group.rank() + 2])
-            staged.append((cut.layer, name, nn.Parameter(part, whole.requires_grad)))
-    for layer, name, parameter in staged:
-        setattr(layer, name, parameter)
+    staged = [each for cut in cuts for each in _pieces(cut, group.rank())]
+    with uninterrupted():
+        for module, name, tensor in staged:
+            setattr(module, name, tensor)
+        for cut in cuts:
+            _make_parallel(cut, group)
+    release_memory(model)
+    return model
+
+
+def _load_share(files: Plan, group: ProcessGroup, plan: Mapping[str, Style], device: torch.device | None) -> None:
+    cuts = plan_cuts(files.model, plan, files.formats(), group.size())
+    slices = {cut.full_name(name): (dim, *cut.span(group.rank())) for cut in cuts for name, dim in cut.dims.items()}
+    files.load(device, slices)
     for cut in cuts:
         _make_parallel(cut, group)
-    release_memory(model)
+
+
+def load(
+    path: str | os.PathLike[str], mesh: DeviceMesh, plan: Mapping[str, Style], *, dtype: torch.dtype | None = None
+) -> Any:
+    """`qruntime.load` and then `parallelize`, reading only this rank's share, onto the mesh's current device."""
+    group, device = group_of(mesh), torch.empty(0, device=mesh.device_type).device
+    files = loading.open_model(path, dtype, device)
+    _load_share(files, group, plan, device)
+    loading.finish(files.model)
+    return files.model
+
+
+def load_into(model: nn.Module, path: str | os.PathLike[str], mesh: DeviceMesh, plan: Mapping[str, Style]) -> nn.Module:
+    """`qruntime.load_into` and then `parallelize`, reading only this rank's share.
+
+    Build the model whole, on the meta device, and move it to its device afterwards.
+    """
+    group, inner = group_of(mesh), unwrapped(model)
+    _load_share(Plan(inner, Checkpoint.of(Source(path))), group, plan, None)
+    loading._restore_buffers(inner)
+    loading.finish(inner)
     return model

@@ -54,6 +54,9 @@ class Cut:
         name, dim = next(iter(self.dims.items()))
         return int(getattr(self.layer, name).shape[dim])
 
+    def span(self, rank: int) -> tuple[int, int]:
+        return self.points[rank], self.points[rank + 1]
+
     def full_name(self, parameter: str) -> str:
         return f"{self.name}.{parameter}".removeprefix(".")
 

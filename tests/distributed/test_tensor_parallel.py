@@ -102,10 +102,12 @@ def extras_match(mesh):
     whole, x = quantized(Mlp(), "int8", "int8-tensor"), torch.randn(3, 128)
     low_rank = {"low_rank_down": torch.randn(4, 128) / 8, "low_rank_up": torch.randn(512, 4) / 8}
     set_extras(whole.up, Extras(input_permutation=torch.randperm(128), **low_rank))
-    set_extras(whole.down, Extras(input_scale=torch.tensor(0.01)))
+    low_rank = {"low_rank_down": torch.randn(4, 512) / 8, "low_rank_up": torch.randn(128, 4) / 8}
+    scales = {"input_scale": torch.tensor(0.01), "output_scale": torch.tensor(0.05)}
+    set_extras(whole.down, Extras("int8-tensor", **scales, **low_rank))
     assert_close(parallelize(copy.deepcopy(whole), mesh, MLP_PLAN)(x), whole(x))
     set_extras(whole.down, Extras(input_permutation=torch.randperm(512)))
-    with pytest.raises(ValueError, match=r"down cannot be rowwise.*input_permutation"):
+    with pytest.raises(ValueError, match=r"down cannot be rowwise.*reorders its inputs"):
         parallelize(whole, mesh, MLP_PLAN)
 
 
