@@ -143,7 +143,7 @@ def environment_choice() -> Backend | None:
     try:
         return get_backend(name) if name else None
     except BackendError as error:
-        raise BackendError(f"QRUNTIME_BACKEND={name}: {error}") from None
+        raise BackendError(f"QRUNTIME_BACKEND: {error}") from None
 
 
 @contextlib.contextmanager

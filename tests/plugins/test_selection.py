@@ -115,7 +115,7 @@ def test_an_unknown_name_lists_the_installed_ones(install, monkeypatch):
     with pytest.raises(qr.BackendError, match=r"no backend named 'tpu'; installed: .*reference"), qr.use_backend("tpu"):
         pass
     monkeypatch.setenv("QRUNTIME_BACKEND", "tpu")
-    with pytest.raises(qr.BackendError, match="QRUNTIME_BACKEND=tpu: there is no backend"):
+    with pytest.raises(qr.BackendError, match="QRUNTIME_BACKEND: there is no backend named 'tpu'"):
         qr.quantize(W, "int8")
 
 
