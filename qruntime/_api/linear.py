@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
 from qruntime._api.gradients import Product
 from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
-from qruntime._api.shortcut import try_shortcut
+from qruntime._api.shortcut import THE_WEIGHTS_OWN, try_shortcut
 from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.library import as_arguments, composite_op, is_intercepted
 from qruntime._ops.products import packed_linear
@@ -100,13 +100,12 @@ def _layer_matmul(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
 def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_compiling():
         y: Tensor | None = torch.ops.qruntime.layer_linear(input, weight, bias)
-    elif type(weight) is QTensor and len(weight._contents.packed.shape) == 2 and input.dtype != torch.float64:
-        format = weight._contents.input_format
-        fits = bias is None or bias.shape == weight._contents.packed.shape[:1]
-        y = try_shortcut(input, weight, None, bias, None if format is None else format.name, None) if fits else None
     else:
-        y = None
-    return _layer_linear(input, weight, bias) if y is None else y
+        y = try_shortcut(input, weight, None, bias, THE_WEIGHTS_OWN, None)
+    if y is not None:
+        return y
+    with torch._C.DisableTorchFunctionSubclass():
+        return _layer_linear(input, weight, bias)
 
 
 def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, **options: Any) -> Any:

@@ -30,6 +30,9 @@ class _Plan(NamedTuple):
     scale_shape: Shape
 
 
+THE_WEIGHTS_OWN = object()
+"""As an input format: the one that the weight carries for its layer."""
+
 _MAX_PLANS = 4096
 _plans: dict[tuple[Any, ...], _Plan] = {}
 """One for each kind of call that has passed its checks. The key holds all that the checks read, but x's shape."""
@@ -77,9 +80,11 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
     except (RuntimeError, TypeError):  # A sparse or nested tensor, or an unhashable option.
         return None
 
-    plan = plan or _learn(key, x, w, scale, bias, input_format, out_dtype)
     if plan is None:
-        return None
+        try:
+            plan = _plans[key] = _make_plan(x, w, scale, bias, input_format, out_dtype)
+        except (TypeError, ValueError):  # The checked path converts the arguments, or says what is wrong with them.
+            return None
     run, ignores_shapes, encoding, shape, scale_shape = plan
     if sizes[-1] != shape[1]:
         return None
@@ -92,22 +97,23 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
     return run(x.view(-1, shape[1]), packed, bias, None).view(*sizes[:-1], shape[0])
 
 
-def _learn(
-    key: tuple[Any, ...],
+def _make_plan(
     x: Tensor,
     w: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
-    input_format: Format | str | None,
+    input_format: Any,
     out_dtype: torch.dtype | None,
-) -> _Plan | None:
-    """Check a kind of call once, and remember its kernel if the arguments can go to it as they are."""
+) -> _Plan:
+    """Check a kind of call once, and find its kernel."""
     check_is_tensor("x", x)
+    if input_format is THE_WEIGHTS_OWN:
+        input_format = w.input_format if isinstance(w, QTensor) else None
     format = None if input_format is None else Format.parse(input_format)
     packed = weight_operand(w, scale, "N, K")
     as_given = scale is None or (scale.dtype, scale.device) == (packed.encoding.scale_dtype, packed.device)
     if x.is_meta or 0 in packed.shape or not as_given or (format and not kernels_take(format)):
-        return None
+        raise ValueError("these arguments cannot go to a kernel as they are")
     operand = input_operand(x, packed, format, None)
     check_parts(packed)
     problem = product_problem(operand.rows, packed, bias, operand.format_name, None, out_dtype or x.dtype)
@@ -116,5 +122,4 @@ def _learn(
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
     scale_shape = packed.format.scale_shape(packed.shape)
-    plan = _plans[key] = _Plan(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)
-    return plan
+    return _Plan(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-import qruntime as qr
 from qruntime._cli import common
 from qruntime._cli.conversion import add_conversion_arguments, conversion_options
 from qruntime._cli.decoding import KernelLog, compiled_decoding, generate
+from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
 
@@ -53,20 +53,26 @@ def _float_bytes(model: torch.nn.Module) -> int:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    from qruntime._checkpoints.loading import finish, load_quantizing, open_model
+
     device, dtype = common.device_and_dtype(arguments)
     scheme = parse_scheme(arguments.scheme or _DEFAULT_SCHEME)
-    tokenizer = common.load_tokenizer(arguments.model)
-    prompt = _encode(tokenizer, arguments.prompt, arguments.raw).to(device)
-    options = conversion_options(arguments, tokenizer)
-    model: Any = qr.load(arguments.model, dtype=dtype, device=device)
-    if not (hasattr(model, "can_generate") and model.can_generate()):
-        raise ValueError(f"{arguments.model} is a {type(model).__name__}, which does not generate text")
-    limit = min(arguments.max_new_tokens, _room_for_answer(model, prompt.shape[1]))
-    was_float = not any(isinstance(parameter, qr.QTensor) for parameter in model.parameters())
-    if was_float:
-        qr.quantize_model(model, arguments.scheme or _DEFAULT_SCHEME, **options)
-    elif arguments.scheme:
+    common.require_transformers()
+    plan = open_model(arguments.model, dtype, device)
+    model: Any = plan.model
+    if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
+        raise ValueError(f"{arguments.model} is a {type(model).__name__}, not a causal language model")
+    was_float = not plan.checkpoint.is_quantized
+    if arguments.scheme and not was_float:
         raise ValueError(f"{arguments.model} is already quantized; leave out --scheme")
+    tokenizer = common.load_tokenizer(str(plan.checkpoint.source.folder))
+    prompt = _encode(tokenizer, arguments.prompt, arguments.raw).to(device)
+    limit = min(arguments.max_new_tokens, _room_for_answer(model, prompt.shape[1]))
+    if was_float:
+        load_quantizing(plan, Recipe(scheme, **conversion_options(arguments, tokenizer)), device)
+    else:
+        plan.load(device)
+    finish(model)
 
     with KernelLog() as log, torch.no_grad():
         model(prompt[:, :2])

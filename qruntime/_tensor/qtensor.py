@@ -20,6 +20,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""
 
 SHOWN_DTYPES = (*FLOAT_DTYPES, torch.float64)
+_LINEAR = torch.nn.functional.linear
 _PART_NAMES = [f"part{index}" for index in range(8)]
 
 
@@ -36,7 +37,7 @@ class Contents:
         self.packed = packed
         # One cheaply hashed key for all that kernel selection asks of a weight; None if there is no data to run on.
         real = all(type(part) in PLAIN_TYPES and not part.is_meta and part.is_contiguous() for part in packed.parts)
-        self.signature = f"{packed.encoding.tag} {packed.shape} {packed.device}" if real else None
+        self.signature = f"{packed.encoding.tag} {packed.shape} {packed.device} {self.input_format}" if real else None
 
 
 def _part(index: int) -> property:
@@ -61,12 +62,15 @@ class QTensor(Tensor):
     @staticmethod
     def __new__(
         cls,
-        contents: Contents,
-        dtype: torch.dtype,
+        contents: "Contents | QTensor",
+        dtype: torch.dtype = torch.float32,
         arrangement: Arrangement = PLAIN,
         shape: Sequence[int] | None = None,
         is_copied_view: bool = False,
+        requires_grad: bool = False,
     ) -> "QTensor":
+        if isinstance(contents, QTensor):  # accelerate rebuilds a parameter as `type(p)(p, requires_grad=...)`.
+            return torch.nn.Parameter(contents, requires_grad)  # type: ignore[return-value]
         if not isinstance(contents, Contents):
             raise TypeError("make a QTensor with qruntime.quantize or QTensor.from_codes")
         packed = contents.packed
@@ -165,6 +169,8 @@ class QTensor(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is _LINEAR:  # Every layer's every call comes this way.
+            return FUNCTIONS[func](*args, **kwargs)
         with DisableTorchFunctionSubclass():
             if func in FUNCTIONS:
                 result = FUNCTIONS[func](*args, **kwargs)
