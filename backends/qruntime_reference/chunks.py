@@ -13,7 +13,9 @@ Index = tuple[slice, ...]
 
 def chunks(format: Format, shape: Shape) -> Iterator[tuple[Index, Index]]:
     """Yield an index into a tensor's leading axes, and the index of those rows' scales. Blocks are never split."""
-    if len(shape) == 1 or math.prod(shape) <= CHUNK_ELEMENTS:
+    size = math.prod(shape)
+    # A compiled graph cannot loop over a size that is symbolic.
+    if len(shape) == 1 or not isinstance(size, int) or size <= CHUNK_ELEMENTS:
         yield (), ()
         return
     # Cut along the first axis whose slices fit, and go through the axes before it one index at a time.

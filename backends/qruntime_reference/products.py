@@ -1,7 +1,7 @@
 """Every product is dequantize, then multiply in fp32."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -46,18 +46,26 @@ def _product(x: Tensor, w: Packed, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + bias.float()
 
 
-def _groups(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """Each expert that has rows, with those rows. This waits for the device."""
-    for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-        if start < end:
-            yield expert, slice(start, end)
+def _by_expert(x: Tensor, columns: int, ends: Tensor, product: Callable[[int, slice], Tensor]) -> Tensor:
+    """fp32 `[M, columns]` with `product(expert, rows)` in each expert's rows, and zeros past the last."""
+    y = x.new_zeros(x.shape[0], columns, dtype=torch.float32)
+    if type(ends) is Tensor:  # Reading the ends waits for the device.
+        for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            if start < end:
+                y[start:end] = product(expert, slice(start, end))
+        return y
+    # A compiler that traces this has no ends to read, so there every expert takes every row.
+    owners = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True).unsqueeze(1)
+    for expert in range(len(ends)):
+        y = torch.where(owners == expert, product(expert, slice(None)), y)
+    return y
 
 
 def _grouped_product(x: Tensor, w: Packed, bias: Tensor | None, ends: Tensor) -> Tensor:
-    y = x.new_zeros(len(x), w.shape[1])
-    for expert, rows in _groups(ends):
-        y[rows] = _product(x[rows], w.matrix(expert), None if bias is None else bias[expert])
-    return y
+    def product(expert: int, rows: slice) -> Tensor:
+        return _product(x[rows], w.matrix(expert), None if bias is None else bias[expert])
+
+    return _by_expert(x, w.shape[1], ends, product)
 
 
 def dequantize(problem: Problem, w: Packed) -> Tensor:
@@ -74,7 +82,7 @@ def linear(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, input_sc
 def grouped_gemm(
     problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor
 ) -> Tensor:
-    ends = group_ends(group_list, problem.group_list_type, len(x))
+    ends = group_ends(group_list, problem.group_list_type, x.shape[0])
     return _grouped_product(_rounded_input(problem, x, input_scale), w, bias, ends).to(problem.out_dtype)
 
 
@@ -90,20 +98,19 @@ def moe(
 ) -> Tensor:
     assert problem.activation is not None
     slots, ends = sort_by_expert(ids, experts=gate_up.shape[0])
-    slots = slots[: int(ends[-1])]
-    results = x.new_zeros(ids.numel(), x.shape[1], dtype=torch.float32)
-    if len(slots):
-        rows = _rounded_input(problem, x)[slots // ids.shape[1]]
-        gate, up = _grouped_product(rows, gate_up, gate_up_bias, ends).chunk(2, dim=1)
-        hidden = _rounded_input(problem, ACTIVATIONS[problem.activation](gate) * up)
-        results[slots] = _grouped_product(hidden, down, down_bias, ends) * weights.flatten()[slots, None]
-    return results.view(*ids.shape, -1).sum(1).to(problem.out_dtype)
+    rows = _rounded_input(problem, x).index_select(0, slots // ids.shape[1])
+    gate, up = _grouped_product(rows, gate_up, gate_up_bias, ends).chunk(2, dim=1)
+    hidden = _rounded_input(problem, ACTIVATIONS[problem.activation](gate) * up)
+    # Slots with an invalid id come last, past the groups, so their rows are zero.
+    results = _grouped_product(hidden, down, down_bias, ends).index_select(0, slots.sort().indices)
+    weights = torch.where((ids >= 0) & (ids < gate_up.shape[0]), weights, 0)
+    return (results.view(*ids.shape, -1) * weights.unsqueeze(2)).sum(1).to(problem.out_dtype)
 
 
 def _integer_product(x: Tensor, weight: Tensor) -> Tensor:
     """The exact int64 `x @ weight`, from fp32 products: integer matmul is missing on most devices."""
     step = max(min(_EXACT_FP32_TERMS, CHUNK_ELEMENTS // weight.shape[1]), 1)
-    sums = x.new_zeros(len(x), weight.shape[1], dtype=torch.int64)
+    sums = x.new_zeros(x.shape[0], weight.shape[1], dtype=torch.int64)
     for columns, rows in zip(x.split(step, dim=1), weight.split(step), strict=True):
         sums += _matmul(columns.float(), rows.float()).long()
     return sums
@@ -118,10 +125,11 @@ def quant_gmm(
     bias: Tensor | None,
     group_list: Tensor,
 ) -> Tensor:
-    y = scale.new_zeros(len(x), weight.shape[2])
-    for expert, rows in _groups(group_ends(group_list, problem.group_list_type, len(x))):
+    def product(expert: int, rows: slice) -> Tensor:
         sums = _integer_product(x[rows], weight[expert]) + (0 if bias is None else bias[expert])
-        y[rows] = sums.float() * scale[expert] * (1 if per_token_scale is None else per_token_scale[rows, None])
+        return sums.float() * scale[expert] * (1 if per_token_scale is None else per_token_scale[rows, None])
+
+    y = _by_expert(x, weight.shape[2], group_ends(group_list, problem.group_list_type, x.shape[0]), product)
     if problem.activation:
         y = ACTIVATIONS[problem.activation](y)
     if problem.out_dtype == torch.int8:

@@ -46,5 +46,7 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """For ids `[T, k]`: the flat slots in expert order, invalid ids last; and each expert's running total."""
     flat = ids.flatten()
     flat = torch.where((flat >= 0) & (flat < experts), flat, experts)
-    ordered, slots = flat.sort(stable=True)
-    return slots, torch.searchsorted(ordered, torch.arange(experts, device=ids.device, dtype=ids.dtype), right=True)
+    # Distinct keys give the order of a stable sort, which not every graph compiler has.
+    count = flat.shape[0]
+    keys, slots = (flat.long() * count + torch.arange(count, device=ids.device)).sort()
+    return slots, torch.searchsorted(keys, torch.arange(1, experts + 1, device=ids.device) * count)

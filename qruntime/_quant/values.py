@@ -1,5 +1,7 @@
 """`Quantized`: unpacked codes with their scales, and the arithmetic that gives them their meaning."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,13 +12,31 @@ from qruntime._quant.format import Format
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+# The value of each byte of each 8-bit float. Devices that cannot cast these dtypes get by with the tables.
+_BYTE_VALUES = {
+    dtype: torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().tolist()
+    for dtype in (getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
+}
+
+
+def _casts_fp8(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_cuda
+
 
 def widen(values: Tensor) -> Tensor:
-    """Convert to fp32. 8-bit floats go through a table, since some devices cannot cast them."""
-    if values.is_floating_point() and values.element_size() == 1:
-        table = torch.arange(256, dtype=torch.uint8, device="cpu").view(values.dtype).float()
-        return _look_up(table.to(values.device), values.view(torch.uint8))
-    return values.float()
+    """Convert to fp32. 8-bit floats go through a table, which is also faster than the CPU's cast."""
+    if values.dtype not in _BYTE_VALUES:
+        return values.float()
+    if _casts_fp8(values):
+        table = torch.arange(256, dtype=torch.uint8, device=values.device).view(values.dtype).float()
+    else:
+        table = _constant(_BYTE_VALUES[values.dtype], torch.float32, values.device)
+    return _look_up(table, values.view(torch.uint8))
+
+
+def _constant(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made on the CPU, where a compiler that traces this can read the values."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device)
 
 
 def _look_up(table: Tensor, codes: Tensor) -> Tensor:
@@ -41,7 +61,7 @@ def spread(grid: Tensor, format: Format, shape: Sequence[int]) -> Tensor:
 def code_values(codes: Tensor, format: Format) -> Tensor:
     """The fp32 number that each code stands for, before scaling."""
     if format.table:
-        return _look_up(torch.tensor(format.table, dtype=torch.float32, device=codes.device), codes)
+        return _look_up(_constant(format.table, torch.float32, codes.device), codes)
     return widen(codes)
 
 
@@ -52,12 +72,28 @@ def nearest_codes(scaled: Tensor, format: Format) -> Tensor:
     """
     low, high = format.code_range
     if format.kind == "float8":
-        return scaled.clamp(low, high).to(format.code_dtype)
+        scaled = scaled.clamp(low, high)
+        return scaled.to(format.code_dtype) if _casts_fp8(scaled) else _nearest_fp8(scaled, format.code_dtype)
     scaled = scaled.nan_to_num(0.0)
     if format.table:
         return _nearest_in_table(scaled, format.table)
     # Computed int8 codes stay symmetric; -128 only ever comes from outside.
     return scaled.clamp_(max(low, -127), high).round_().to(format.code_dtype)
+
+
+def _nearest_fp8(scaled: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bits that a cast gives, for values in range. The low 7 bits of an 8-bit float count up its magnitudes."""
+    levels = [value for value in _BYTE_VALUES[dtype][:128] if math.isfinite(value)]
+    middles = _constant([(a + b) / 2 for a, b in itertools.pairwise(levels)], torch.float32, scaled.device)
+    magnitude, is_nan = scaled.abs().contiguous(), scaled != scaled
+    below, above = (torch.searchsorted(middles, magnitude, out_int32=True, right=right) for right in (False, True))
+    codes = torch.where(below % 2 == 0, below, above)  # The two differ only at a tie.
+    sign = (scaled.view(torch.int32) < 0).int() * 128
+    if math.isnan(_BYTE_VALUES[dtype][128]):  # The "fnuz" types keep their NaN where -0 would be.
+        codes = torch.where(is_nan, 128, torch.where(codes == 0, 0, codes + sign))
+    else:
+        codes = torch.where(is_nan, 127, codes) + sign
+    return codes.to(torch.uint8).view(dtype)
 
 
 def _nearest_in_table(scaled: Tensor, table: tuple[float, ...]) -> Tensor:
@@ -67,7 +103,7 @@ def _nearest_in_table(scaled: Tensor, table: tuple[float, ...]) -> Tensor:
     for below, above, code_above in zip(levels, levels[1:], codes[1:], strict=False):
         middle = (below + above) / 2
         rank += scaled > middle if code_above % 2 else scaled >= middle
-    return _look_up(torch.tensor(codes, dtype=torch.uint8, device=scaled.device), rank)
+    return _look_up(_constant(codes, torch.uint8, scaled.device), rank)
 
 
 @dataclass(frozen=True, eq=False)
