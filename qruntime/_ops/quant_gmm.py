@@ -1,13 +1,17 @@
-"""`quant_gmm`: MindSpeed's int8 grouped product, on every device."""
+"""`quant_gmm`: MindSpeed's int8 grouped product on every device, and the op `npu_quant_gmm` with its schema."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qruntime._dispatch.interface import Problem
+from qruntime._dispatch.registry import installed_backends
 from qruntime._dispatch.selection import choose
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_is_tensor, check_operand, check_rank
 from qruntime._ops.groups import check_group_list, validated_group_list
-from qruntime._ops.library import dense, dense_or_none, kernel_op
+from qruntime._ops.library import IMPLEMENTATIONS, LIBRARY, dense, dense_or_none, kernel_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding
 
@@ -100,6 +104,50 @@ def _quant_gmm(
         group_list,
     )
     return y
+
+
+def _with_defaults(
+    run: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    *,
+    offset: Tensor | None = None,
+    per_token_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    group_list: Tensor | None = None,
+    group_list_type: int | None = 0,
+    output_dtype: torch.dtype | None = None,
+    act_type: int | None = 0,
+) -> Tensor:
+    """MindSpeed's arguments, settled in one place so that the op and its Meta function cannot disagree."""
+    if offset is not None:
+        raise ValueError("offset is reserved, and must be None")
+    if scale.dtype == torch.int64:  # An encoded scale has the bits of an fp32 number in its low half.
+        scale = scale.contiguous().unsqueeze(-1).view(torch.float32).reshape(*scale.shape, 2)[..., 0]
+    options = (group_list_type or 0, output_dtype or torch.float16, act_type or 0)
+    return run(x, weight, scale, per_token_scale, bias, group_list, *options)
+
+
+def _fake_npu_quant_gmm(*operands: Tensor, **options: Any) -> Tensor:
+    installed_backends()  # Backends set up their graph lowering when they are discovered.
+    return _with_defaults(_fake, *operands, **options)
+
+
+def _npu_quant_gmm(*operands: Tensor, **options: Any) -> Tensor:
+    return _with_defaults(_quant_gmm, *operands, **options)
+
+
+# Not a `kernel_op`, since this schema has keyword arguments.
+LIBRARY.define(
+    "npu_quant_gmm(Tensor x, Tensor weight, Tensor scale, *, Tensor? offset=None, Tensor? per_token_scale=None, "
+    "Tensor? bias=None, Tensor? group_list=None, int? group_list_type=0, ScalarType? output_dtype=None, "
+    "int? act_type=0) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+LIBRARY.impl("npu_quant_gmm", _npu_quant_gmm, "CompositeExplicitAutograd")
+torch.library.register_fake("qruntime::npu_quant_gmm", _fake_npu_quant_gmm, lib=LIBRARY)
+IMPLEMENTATIONS[torch.ops.qruntime.npu_quant_gmm.default] = _npu_quant_gmm
 
 
 def quant_gmm(

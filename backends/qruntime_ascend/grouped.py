@@ -1,0 +1,132 @@
+"""`grouped_gemm` by `npu_grouped_matmul`. That leaves rows past the last group unwritten, so they may hold anything."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qruntime.backend import Op, Packed, Precision, Problem, Run, group_ends
+from qruntime_ascend import dense
+from qruntime_ascend.inputs import bfloat16_rows, integer_rows
+from qruntime_ascend.layout import Storage, Weight, first_columns, pad_columns
+
+ONE_OUTPUT, SPLIT_ROWS = 3, 0  # The vendor's `split_item` and `group_type`.
+
+
+@dataclass
+class Groups:
+    """A group list that is known to be valid for this many rows."""
+
+    group_list: Tensor
+    group_list_type: int
+    rows: int
+
+    @staticmethod
+    def clamped(group_list: Tensor, group_list_type: int, rows: int) -> "Groups":
+        return Groups(group_ends(group_list, group_list_type, rows), 0, rows)
+
+    @property
+    def is_single(self) -> bool:
+        """The grouped product refuses one expert, so that goes to a dense product."""
+        return self.group_list.shape[0] == 1
+
+    @functools.cached_property
+    def _ends(self) -> Tensor:
+        return self.group_list.cumsum(0) if self.group_list_type else self.group_list
+
+    @functools.cached_property
+    def _row_numbers(self) -> Tensor:
+        return torch.arange(self.rows, device=self.group_list.device)
+
+    @functools.cached_property
+    def _experts(self) -> Tensor:
+        return torch.searchsorted(self._ends, self._row_numbers, right=True).clamp(max=self._ends.shape[0] - 1)
+
+    def for_each_row(self, by_expert: Tensor) -> Tensor:
+        """`[E, N]` to `[M, N]`."""
+        return by_expert.index_select(0, self._experts)
+
+    def clear_unwritten(self, y: Tensor) -> Tensor:
+        return torch.where((self._row_numbers < self._ends[-1]).unsqueeze(1), y, y.new_zeros(()))
+
+    def matmul(
+        self, x: Tensor, weight: Tensor, dtype: torch.dtype, act_type: int = 0, **operands: Tensor | None
+    ) -> Tensor:
+        """x `[M, K]` by weight `[E, K, N]`. `operands` are the vendor's optional ones, by the vendor's names."""
+        y: Tensor = torch.ops.npu.npu_grouped_matmul.default(
+            [x],
+            [weight],
+            **{name: [tensor] for name, tensor in operands.items() if tensor is not None},
+            group_list=self.group_list,
+            group_list_type=self.group_list_type,
+            split_item=ONE_OUTPUT,
+            group_type=SPLIT_ROWS,
+            act_type=act_type,
+            output_dtype=dtype,
+        )[0]
+        return y
+
+
+def integer_product(
+    x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | None, groups: Groups, dtype: torch.dtype
+) -> Tensor:
+    if groups.is_single:
+        return dense.integer_product(x, token_scale, w, None if bias is None else bias[0], dtype)
+    assert w.wide_scale is not None
+    if dtype == torch.float32:
+        y = groups.matmul(x, w.codes, torch.int32) * groups.for_each_row(w.wide_scale) * token_scale.unsqueeze(1)
+    else:  # bf16 output takes only bf16 scales, and fp16 output only fp32 ones.
+        scale = w.scale if dtype == torch.bfloat16 else w.wide_scale
+        y = groups.matmul(x, w.codes, dtype, scale=scale, per_token_scale=token_scale)
+    # The vendor's bias is an integer, added before the scales.
+    return y if bias is None else (y + groups.for_each_row(bias)).to(dtype)
+
+
+def weight_only_product(x: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
+    """x and the result are bf16."""
+    if groups.is_single:
+        return dense.weight_only_product(x, w, None if bias is None else bias[0])
+    x = pad_columns(x, w.codes.shape[1])
+    bias = None if bias is None else pad_columns(bias.float(), w.scale.shape[-1])
+    y = groups.matmul(x, w.codes, x.dtype, bias=bias, antiquant_scale=w.scale, antiquant_offset=w.offset)
+    if w.group_offset is not None:  # An offset meets every input of its group, and so their sum.
+        y = y + groups.matmul(x.unflatten(1, (-1, w.group)).sum(2), w.group_offset, x.dtype)
+    return first_columns(y, w.columns)
+
+
+class IntegerGroupedGemm(dense.IntegerLinear):
+    name = "grouped_matmul_int8"
+    op: Op = "grouped_gemm"
+
+    def precision(self, problem: Problem) -> Precision:
+        # bf16 output has bf16 scales, and a bias is added to a result that is rounded already.
+        return Precision(operands=torch.finfo(problem.out_dtype).eps / 2)
+
+    def bind(self, problem: Problem) -> Run:
+        storage, format, dtype = Storage(problem.encoding, problem.shape), problem.input_format, problem.out_dtype
+        assert format is not None
+
+        def run(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor) -> Tensor:
+            groups = Groups.clamped(group_list, problem.group_list_type, x.shape[0])
+            y = integer_product(*integer_rows(x, format, input_scale), storage.weight(w), bias, groups, dtype)
+            return groups.clear_unwritten(y)
+
+        return run
+
+
+class WeightOnlyGroupedGemm(dense.WeightOnlyLinear):
+    name = "grouped_matmul_weight_only"
+    op: Op = "grouped_gemm"
+
+    def bind(self, problem: Problem) -> Run:
+        storage = Storage(problem.encoding, problem.shape)
+
+        def run(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor) -> Tensor:
+            groups = Groups.clamped(group_list, problem.group_list_type, x.shape[0])
+            y = weight_only_product(
+                bfloat16_rows(x, problem.input_format, input_scale), storage.weight(w), bias, groups
+            )
+            return groups.clear_unwritten(y).to(problem.out_dtype)
+
+        return run

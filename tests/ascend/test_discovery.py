@@ -1,0 +1,38 @@
+import sys
+import types
+
+import pytest
+import torch
+
+import qruntime_ascend
+from qruntime.backend import Backend
+from qruntime_ascend.graph import tracing
+
+
+def answer(monkeypatch, chip):
+    npu = types.SimpleNamespace(is_available=lambda: chip is not None, get_device_name=lambda index: chip)
+    monkeypatch.setitem(sys.modules, "torch_npu", types.ModuleType("torch_npu"))
+    monkeypatch.setattr(torch, "get_device_module", lambda name: npu)
+    monkeypatch.setattr(tracing, "trace_kernels_on", lambda device_type: None)
+    found = qruntime_ascend.qruntime_backend()
+    assert found.device_type == "npu" and "never run on an NPU" in found.note
+    return found
+
+
+@pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend910B2C", "Ascend910B4-1", "Ascend910_9391", "Ascend950PR_9579"])
+def test_known_chips_get_the_kernels(monkeypatch, chip):
+    assert isinstance(answer(monkeypatch, chip), Backend)
+
+
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910B", "Ascend910ProA", "Ascend999", None])
+def test_other_chips_are_declined_by_name(monkeypatch, chip):
+    assert (chip or "no NPU") in answer(monkeypatch, chip).reason
+
+
+@pytest.mark.parametrize(("spec", "reason"), [(None, "not installed"), (object(), "not loaded")])
+def test_discovery_never_imports_torch_npu(monkeypatch, spec, reason):
+    monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
+    monkeypatch.setattr(qruntime_ascend, "find_spec", lambda name: spec)
+    found = qruntime_ascend.qruntime_backend()
+    assert reason in found.reason and "never run on an NPU" in found.note
+    assert "torch_npu" not in sys.modules

@@ -1,0 +1,197 @@
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import qruntime as qr
+from qruntime.backend import IMPLEMENTATIONS
+from tests.ascend.lowering import attributes, describe, lower, node_types
+
+E, M, K, N, TOP_K = 4, 24, 256, 128, 2
+F16, BF16, F32, I8, I32, I64 = torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.int64
+PRESETS = {"w8a8": ("int8", "int8"), "w8a16": ("int8", None), "w4a16": ("uint4-g64", None)}
+PRESETS["w4a8"] = ("uint4-g64", "int8-g64")
+FLOAT_PRODUCTS = {"MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"}
+both_shapes = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+
+pytestmark = pytest.mark.usefixtures("on_meta")
+npu_quant_gmm = torch.ops.qruntime.npu_quant_gmm
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def weight(format, *shape):
+    return qr.quantize(empty(BF16, *shape), format)
+
+
+def gmm_operands(scale_dtype=F32, experts=E):
+    by_column = (empty(scale_dtype, experts, N), empty(I32, experts, N))
+    return empty(I8, M, K), empty(I8, experts, K, N), *by_column, empty(F32, M), empty(I64, experts)
+
+
+@both_shapes
+@pytest.mark.parametrize(
+    ("dtype", "scale_dtype", "extras", "list_type", "act_type"),
+    [(None, F32, False, 0, 0), (BF16, BF16, True, 1, 5), (F16, F32, True, 0, 2), (BF16, F32, False, 1, 0)],
+)
+def test_our_grouped_matmul_node_equals_the_vendors(dtype, scale_dtype, extras, list_type, act_type, dynamic):
+    common = {"group_list_type": list_type, "act_type": act_type}
+
+    def ours(x, w, scale, bias, tokens, group_list):
+        optional = {"bias": bias, "per_token_scale": tokens} if extras else {}
+        return npu_quant_gmm(x, w, scale, group_list=group_list, output_dtype=dtype, **optional, **common)
+
+    def vendors(x, w, scale, bias, tokens, group_list):
+        optional = {"bias": [bias], "per_token_scale": [tokens]} if extras else {}
+        options = {"split_item": 3, "group_type": 0, "output_dtype": dtype or F16, **optional, **common}
+        scale = scale.bfloat16() if dtype == BF16 else scale
+        return torch.ops.npu.npu_grouped_matmul([x], [w], scale=[scale], group_list=group_list, **options)[0]
+
+    graphs = [lower(function, *gmm_operands(scale_dtype), dynamic=dynamic) for function in (ours, vendors)]
+    assert any("npu_quant_gmm" in str(node) for node in graphs[0].op), "it must be our converter that ran"
+    (ports, *rest), (vendor_ports, *vendor_rest) = (describe(graph, "GroupedMatmul") for graph in graphs)
+    # Dynamo numbers the inputs in the order of their first use.
+    assert [(port, producer and producer[:3], *types) for port, producer, *types in ports] == [
+        (port, producer and producer[:3], *types) for port, producer, *types in vendor_ports
+    ]
+    assert rest == vendor_rest
+
+
+@pytest.mark.parametrize("list_type", [0, 1])
+def test_the_nodes_that_clear_unwritten_rows_have_the_vendors_ports(list_type):
+    """CANN's registry is absent here, so a misspelt port shows only against a node that torchair makes."""
+
+    def ours(x, w, scale, bias, tokens, group_list):
+        return npu_quant_gmm(x, w, scale, group_list=group_list, group_list_type=list_type)
+
+    def the_same_nodes(x, group_list):
+        rows = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
+        return torch.where(rows < group_list.sum() + group_list.max(), x, x.new_zeros(())), x.index_select(
+            0, group_list
+        )
+
+    def ports(node):
+        return [port.name for port in node.input_desc], [port.name for port in node.output_desc]
+
+    vendors = {node.type: node for node in lower(the_same_nodes, empty(F16, M, N), empty(I64, E), dynamic=True).op}
+    graph = lower(ours, *gmm_operands())
+    assert {"SelectV2", "ReduceSum" if list_type else "ReduceMax"} <= set(node_types(graph))
+    for node in graph.op:
+        if node.type not in ("Data", "NetOutput", "GroupedMatmul"):
+            assert ports(node) == ports(vendors[node.type])
+            assert attributes(node).keys() <= attributes(vendors[node.type]).keys()
+
+
+def test_int8_output_is_refused_in_graph_mode():
+    def call(x, w, scale, bias, tokens, group_list):
+        return npu_quant_gmm(x, w, scale, group_list=group_list, output_dtype=I8)
+
+    with pytest.raises(Exception, match="no int8 output in graph mode"):
+        lower(call, *gmm_operands())
+
+
+def test_calls_that_one_grouped_matmul_cannot_take_still_lower():
+    def call(x, w, scale, bias, tokens, group_list, encoded):
+        one_expert = npu_quant_gmm(x, w[:1], scale[:1])
+        no_token_scale = npu_quant_gmm(x, w, scale, group_list=group_list, act_type=1)
+        return one_expert, no_token_scale, npu_quant_gmm(x, w, encoded, group_list=group_list)
+
+    types = node_types(lower(call, *gmm_operands(), empty(I64, E, N)))
+    assert (types.count("QuantBatchMatmulV3"), types.count("GroupedMatmul")) == (1, 2)
+
+
+@both_shapes
+def test_quant_gmm_lowers(dynamic):
+    def call(x, w, scale, bias, tokens, group_list):
+        return qr.quant_gmm(x, w, scale, per_token_scale=tokens, bias=bias, group_list=group_list, act_type=4)
+
+    _, found, _ = describe(lower(call, *gmm_operands(), dynamic=dynamic), "GroupedMatmul")
+    assert (found["dtype"], found["act_type"]) == (0, 4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True, "all"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_linear_lowers(preset, dynamic):
+    format, input_format = PRESETS[preset]
+
+    def call(x, w, bias):
+        return qr.linear(x, w, bias=bias, input_format=input_format)
+
+    types = node_types(lower(call, empty(BF16, M, 3, K), weight(format, N, K), empty(BF16, N), dynamic=dynamic))
+    assert types.count("QuantBatchMatmulV3" if preset == "w8a8" else "WeightQuantBatchMatmulV2") == 1
+    assert any(name.startswith("DynamicQuant") for name in types) == bool(input_format)
+    assert not FLOAT_PRODUCTS & set(types)
+
+
+def moe_operands(format):
+    return empty(BF16, M, K), weight(format, E, 2 * N, K), weight(format, E, K, N), empty(BF16, E, K)
+
+
+def moe_block(x, gate_up, down, router, **options):
+    weights, ids = F.linear(x, router).softmax(-1).topk(TOP_K)
+    return x + qr.moe(x, gate_up, down, ids, weights, **options)
+
+
+@both_shapes
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_whole_moe_block_lowers(preset, dynamic):
+    format, input_format = PRESETS[preset]
+    block = functools.partial(moe_block, input_format=input_format)
+    types = node_types(lower(block, *moe_operands(format), dynamic=dynamic))
+    assert types.count("GroupedMatmul") == (2 if format == "int8" else 4)  # int4's offsets take one more each.
+    assert {"MoeInitRoutingV3", "SwiGlu", "MoeFinalizeRoutingV2"} <= set(types)
+    assert sum(name in FLOAT_PRODUCTS for name in types) == 1  # The router.
+
+
+def test_a_moe_block_lowers_for_the_950():
+    assert node_types(lower(moe_block, *moe_operands("uint4-g64"), chip="Ascend950")).count("GroupedMatmul") == 4
+
+
+def test_a_moe_block_with_its_own_activation_lowers():
+    block = functools.partial(moe_block, activation=lambda y: y[:, :N] * y[:, N:].tanh(), input_format="int8")
+    assert node_types(lower(block, *moe_operands("int8"), dynamic=True)).count("GroupedMatmul") == 2
+
+
+def test_every_forward_op_lowers():
+    def call(x, ids, matrix, stack, down, group_list, codes, scale):
+        routes = ids.unsqueeze(1)
+        return (
+            qr.linear(qr.quantize(x, "int8-tensor"), matrix),
+            qr.linear(x, codes[0].T.contiguous(), scale[0], input_format="int8", input_scale=scale[0, :1]),
+            qr.quantize(x, "uint4-g64").dequantize(),
+            matrix.dequantize(),
+            F.embedding(ids, matrix),
+            qr.grouped_gemm(x, stack, bias=scale, group_list=group_list, input_format="int8"),
+            qr.moe(x, stack, down, routes, routes.float(), activation="gelu"),
+            qr.quant_gmm(x.to(I8), codes, scale, group_list=group_list, output_dtype=I8),
+            npu_quant_gmm(x.to(I8), codes, scale, group_list=group_list),
+        )
+
+    weights = weight("uint4-g64", N, K), weight("int8", E, N, K), weight("int4", E, K, N // 2)
+    seen = set()
+    with pytest.MonkeyPatch.context() as patch:
+        for op, function in IMPLEMENTATIONS.items():
+            patch.setitem(IMPLEMENTATIONS, op, lambda *a, op=op, run=function, **k: seen.add(op) or run(*a, **k))
+        lower(call, empty(BF16, M, K), empty(I64, M), *weights, empty(I64, E), empty(I8, E, K, N), empty(F32, E, N))
+    has_a_converter, is_for_training = npu_quant_gmm.default, torch.ops.qruntime.packed_grouped_gemm_backward.default
+    assert set(IMPLEMENTATIONS) - seen == {has_a_converter, is_for_training}
+
+
+@pytest.mark.parametrize(
+    ("format", "input_format"),
+    [
+        ("fp8", "fp8"),
+        *(
+            pytest.param(*pair, marks=pytest.mark.full)
+            for pair in [("nf4", None), ("int3-g16", "int8"), ("mxfp4", "mxfp4"), ("nvfp4", "uint8")]
+        ),
+    ],
+)
+def test_what_falls_back_to_the_reference_lowers_too(format, input_format):
+    with qr.use_backend("reference"):
+        block = functools.partial(moe_block, input_format=input_format)
+        types = node_types(lower(block, *moe_operands(format), dynamic=True))
+    assert sum(name in FLOAT_PRODUCTS for name in types) == 1 + 2 * E
