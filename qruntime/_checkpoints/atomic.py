@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from qruntime._errors import CheckpointError
+from qruntime._model.interrupts import uninterrupted
 
 WORK = ".qruntime-save"
 
@@ -111,7 +112,8 @@ def staged(folder: Path, is_obsolete: Callable[[str], bool]) -> Iterator[Path]:
                 yield folder / WORK / "new"
                 _swap(folder, is_obsolete)
             finally:
-                _roll_back(folder)
+                with uninterrupted():
+                    _roll_back(folder)
     except BaseException as error:
         if is_new:
             with contextlib.suppress(OSError):

@@ -80,8 +80,10 @@ def open_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device: 
 def load_quantizing(plan: Plan, recipe: Recipe, device: torch.device) -> Report:
     """Quantize a float checkpoint, holding only the few float weights that are being worked on."""
     targets = [t for t in find_targets(plan.model, recipe.skip, recipe.embeddings) if t.why_left is None]
-    plan.load(device, leave={target.name for target in targets})
-    return convert_model(plan.model, recipe, lambda target: plan.read(target.name, device).tensor)
+    # Tied weights that are stored twice may differ, which only loading them shows.
+    plan.load(device, leave={t.name for t in targets if sum(owner.name in plan.entries for owner in t.owners) == 1})
+    lazy = {target.name for target in targets if target.weight.is_meta}
+    return convert_model(plan.model, recipe, lambda t: plan.read(t.name, device).tensor if t.name in lazy else t.weight)
 
 
 def finish(model: nn.Module) -> None:

@@ -206,6 +206,13 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
     return entry, list(parts.values())
 
 
+def _weight_of_extras(name: str) -> str:
+    """The inverse of `extras_name`."""
+    return (
+        name.removesuffix("extras") + "weight" if name.rpartition(".")[2] == "extras" else name.removesuffix("_extras")
+    )
+
+
 def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list[StoredTensor]]:
     output_format = _read_record(head, {"output_format"})["output_format"]
     parts = {key: source[f"{head.name}.{key}"] for key in TENSORS if f"{head.name}.{key}" in source}
@@ -213,7 +220,7 @@ def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list
     def read() -> Extras:
         return Extras(output_format, **{key: tensor.read() for key, tensor in parts.items()})
 
-    return ExtrasEntry(head.name.removesuffix("extras") + "weight", head.file, read), list(parts.values())
+    return ExtrasEntry(_weight_of_extras(head.name), head.file, read), list(parts.values())
 
 
 def read_native(source: Source) -> Iterator[Entry]:
@@ -225,7 +232,7 @@ def read_native(source: Source) -> Iterator[Entry]:
         entry: Entry
         if any(f"{name}.{part}" in source for part in _PARTS):
             entry, parts = _quantized_entry(source, tensor)
-        elif name.rpartition(".")[2] == "extras" and tensor.dtype == torch.uint8:
+        elif _weight_of_extras(name) != name and tensor.dtype == torch.uint8:
             entry, parts = _extras_entry(source, tensor)
         else:
             entry, parts = PlainEntry.of(tensor), []

@@ -1,6 +1,7 @@
 """`Plan`: a checkpoint matched to a model. All is checked and read before the model is changed."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +17,12 @@ from qruntime._checkpoints.naming import match_names
 from qruntime._checkpoints.pieces import Slice, slice_packed
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.values import blaming, check_extras, check_shape, entry_error, read_quantized
+from qruntime._checkpoints.values import blaming, check_shape, entry_error, fitted_extras, read_quantized
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, set_extras
 from qruntime._model.install import set_weight
-from qruntime._model.targets import Owner, is_gpt2_conv
+from qruntime._model.interrupts import uninterrupted
+from qruntime._model.targets import Owner
 from qruntime._ops.convert import dequantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
@@ -190,9 +192,10 @@ class Plan:
         for name, each in found.items():
             if stored_part is not None:
                 each = _sliced_extras(each, stored_part, len(packed.shape))
-            if _takes_extras(slot.owners[name], each):
-                check_extras(each, packed.shape)
-                extras[name] = each.to(device)
+            is_conv = arrangement.kind.startswith("conv")
+            matrix_shape = (shape[0], math.prod(shape[1:])) if is_conv else packed.shape
+            if (fitted := fitted_extras(each, slot.owners[name], matrix_shape)) is not None:
+                extras[name] = fitted.to(device)
         packed = Packed(packed.encoding, packed.shape, tuple(part.contiguous().to(device) for part in packed.parts))
         return Loaded(wrap(packed, dtype, arrangement, shape, weight.input_format), extras)
 
@@ -210,8 +213,9 @@ class Plan:
             part = next((Slice(*slices[name]) for name in slot.owners if slices and name in slices), None)
             values = {name: self.read(name, device, part) for name in slot.owners if name in self.entries}
             staged += _by_value(slot, values)
-        for owners, loaded in staged:
-            self._install(owners, loaded)
+        with uninterrupted():
+            for owners, loaded in staged:
+                self._install(owners, loaded)
 
     def _install(self, owners: dict[str, Owner], loaded: Loaded) -> None:
         slot = self.slots[next(iter(owners))]
@@ -221,20 +225,9 @@ class Plan:
         install_extras(owners, loaded)
 
 
-def _takes_extras(owner: Owner, extras: Extras) -> bool:
-    """Other layers can do without static scales, and measure their inputs on each call. The rest they would need."""
-    if isinstance(owner.module, nn.Linear) or is_gpt2_conv(owner.module):
-        return True
-    for name, meaning in (("input_permutation", "activation order"), ("low_rank_up", "low-rank factors")):
-        if getattr(extras, name) is not None:
-            raise ValueError(f"{meaning} on {type(owner.module).__name__} is not supported")
-    return False
-
-
 def install_extras(owners: dict[str, Owner], loaded: Loaded) -> None:
     for name, owner in owners.items():
-        if owner.attribute == "weight":
-            set_extras(owner.module, loaded.extras.get(name))
+        set_extras(owner.module, loaded.extras.get(name), owner.attribute)
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

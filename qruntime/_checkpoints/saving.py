@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from tqdm.auto import tqdm
@@ -15,9 +16,6 @@ from qruntime._checkpoints.libraries import library_of, write_configs
 from qruntime._checkpoints.slots import unwrapped
 from qruntime._checkpoints.source import INDEX_SUFFIX, read_json
 from qruntime._checkpoints.tensor_files import write_file
-
-FORMATS = ("qruntime", "compressed-tensors")
-DEFAULT_SHARD_SIZE = "5GB"
 
 # A previous checkpoint's files, which would otherwise be taken for part of the new one.
 _OBSOLETE = re.compile(
@@ -50,10 +48,21 @@ def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle
     return shards
 
 
-def _write_weights(model: nn.Module, folder: Path, limit: int) -> None:
-    stem = "diffusion_pytorch_model" if library_of(model) == "diffusers" else "model"
-    bundles, metadata = native.bundles(model), native.header_metadata(model)
-    shards = _shards(bundles, limit)
+def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[str, str], dict[str, Any] | None]:
+    """The tensors, the headers' metadata, and the quantization config."""
+    if format == "compressed-tensors":
+        from qruntime._checkpoints.foreign.export import compressed_tensors_contents
+
+        bundles, config = compressed_tensors_contents(model)
+        return bundles, {"format": "pt"}, config
+    if format != "qruntime":
+        raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime or compressed-tensors")
+    config = native.quantization_config(model)
+    is_needed = config["formats"] or not library_of(model)  # Either library opens a float model by itself.
+    return native.bundles(model), native.header_metadata(model), config if is_needed else None
+
+
+def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], folder: Path, stem: str) -> None:
     weight_map = {}
     for number, shard in enumerate(shards, 1):
         name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
@@ -62,15 +71,15 @@ def _write_weights(model: nn.Module, folder: Path, limit: int) -> None:
             write_file(folder / name, specs, (item for bundle in progress for item in bundle.make().items()), metadata)
         weight_map |= dict.fromkeys(specs, name)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(bundle.nbytes for bundle in bundles)}, "weight_map": weight_map}
+        size = sum(bundle.nbytes for shard in shards for bundle in shard)
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / f"{stem}.safetensors{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int | str, original: Path | None) -> None:
     """The tokenizer and the licence in the folder `original` arrive together with the weights."""
     model, limit = unwrapped(model), parse_size(max_shard_size)
-    if format not in FORMATS:
-        raise ValueError(f"unknown checkpoint format {format!r}: expected {' or '.join(FORMATS)}")
+    bundles, metadata, quantization = _contents(model, format)
     companions = [f for f in original.iterdir() if f.is_file() and _COMPANIONS.fullmatch(f.name)] if original else []
 
     def is_obsolete(name: str) -> bool:
@@ -80,15 +89,9 @@ def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int |
     with staged(folder, is_obsolete) as new:
         # A plain module has no config, so one that the user keeps in the folder is theirs and stays.
         base = {} if library_of(model) else read_json(folder / "config.json") or {}
-        if format == "qruntime":
-            _write_weights(model, new, limit)
-            quantization = native.quantization_config(model)
-            write_configs(model, new, quantization if quantization["formats"] or not library_of(model) else None, base)
-        else:
-            from qruntime._checkpoints.foreign import export_compressed_tensors
-
-            export_compressed_tensors(model, new)
-            write_configs(model, new, (read_json(new / "config.json") or {}).get("quantization_config"), base)
+        write_configs(model, new, quantization, base)
+        stem = "diffusion_pytorch_model" if library_of(model) == "diffusers" else "model"
+        _write_weights(_shards(bundles, limit), metadata, new, stem)
         for file in companions:
             shutil.copyfile(file, new / file.name)
 
@@ -98,7 +101,7 @@ def save(
     folder: str | os.PathLike[str],
     *,
     format: str = "qruntime",
-    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    max_shard_size: int | str = "5GB",
 ) -> None:
     """Write a model as safetensors and JSON, the same on every backend.
 

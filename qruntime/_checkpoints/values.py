@@ -7,7 +7,8 @@ import torch
 
 from qruntime._checkpoints.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import Extras
+from qruntime._model.extras import Extras, supported_extras
+from qruntime._model.targets import Owner
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
 
@@ -53,13 +54,12 @@ def read_quantized(entry: QuantizedEntry, expected: Expected) -> QuantizedWeight
     return weight
 
 
-def check_extras(extras: Extras, stored_shape: Shape) -> None:
-    """Raises ValueError, so that a bad file fails when it is loaded and not when the layer runs."""
-    *stack, rows, columns = stored_shape
+def _check_extras(extras: Extras, shape: Shape) -> None:
+    *stack, rows, columns = shape
     order, down, up = extras.input_permutation, extras.low_rank_down, extras.low_rank_up
     if order is not None and not (
         order.shape == (*stack, columns)
-        and order.dtype in (torch.int32, torch.int64)
+        and order.dtype == torch.int64
         and (order.sort().values == torch.arange(columns, device=order.device)).all()
     ):
         raise ValueError(f"its input_permutation is not a permutation of {columns} inputs")
@@ -72,3 +72,18 @@ def check_extras(extras: Extras, stored_shape: Shape) -> None:
             raise ValueError(f"its {name} is not one float, but {scale.dtype} of the shape {tuple(scale.shape)}")
     if extras.output_format is not None:
         Format.parse(extras.output_format)
+
+
+def fitted_extras(extras: Extras, owner: Owner, shape: Shape) -> Extras | None:
+    """What the layer has to apply. Raises ValueError now, so that a bad file cannot fail when the layer runs."""
+    is_weight = owner.attribute == "weight" or len(shape) == 3
+    supported = supported_extras(owner.module) if is_weight else ()
+    if "input_scale" not in supported:  # Such a layer measures its inputs on each call.
+        extras.input_scale = extras.output_scale = extras.output_format = None
+    present = [name for name, _ in extras.named_buffers()]
+    if refused := [name for name in present if name not in supported]:
+        raise ValueError(f"{' and '.join(refused)} on a {type(owner.module).__name__} is not supported")
+    if not present and extras.output_format is None:
+        return None
+    _check_extras(extras, shape)
+    return extras

@@ -56,9 +56,16 @@ def adopt_experts(module: Any) -> None:
     module.config._experts_implementation_internal = _IMPLEMENTATION
 
 
+def _expert_of_each(rows: Tensor, ends: Tensor) -> Tensor:
+    owners = torch.searchsorted(ends, torch.arange(rows.shape[0], device=rows.device), right=True)
+    return owners.clamp(max=ends.shape[0] - 1)
+
+
 def _product(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     w = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if (extras := getattr(module, f"{name}_extras", None)) is not None:
+        rows = rows.gather(1, extras.input_permutation[_expert_of_each(rows, ends)])
     if isinstance(w, QTensor):
         return grouped_gemm(
             rows, w.mT if module.is_transposed else w, None, bias, group_list=ends, input_format=w.input_format
@@ -83,6 +90,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         and isinstance(first, QTensor)
         and isinstance(down, QTensor)
         and first.input_format == down.input_format
+        and not (hasattr(module, "gate_up_proj_extras") or hasattr(module, "down_proj_extras"))
     ):
         return moe(
             hidden_states,
@@ -101,8 +109,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
         results = _product(module, "down_proj", hidden, ends)
         if getattr(module, "has_post_expert_norm", False):
-            owners = torch.searchsorted(ends, torch.arange(rows.shape[0], device=rows.device), right=True)
-            results = module._apply_post_expert_norm(results, owners.clamp(max=ends.shape[0] - 1))
+            results = module._apply_post_expert_norm(results, _expert_of_each(rows, ends))
         return results
 
     return routed_sum(hidden_states, top_k_index, top_k_weights, down.shape[0], run_experts)

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from qruntime._api.convert import dequantize, quantize
 from qruntime._api.linear import linear
+from qruntime._model.experts import is_transformers_experts
 from qruntime._model.targets import is_gpt2_conv
 
 TENSORS = ("input_permutation", "input_scale", "low_rank_down", "low_rank_up", "output_scale")
+_TRANSPOSED_FORWARDS = (nn.ConvTranspose1d.forward, nn.ConvTranspose2d.forward, nn.ConvTranspose3d.forward)
 
 
 class Extras(nn.Module):
@@ -21,6 +23,9 @@ class Extras(nn.Module):
         y = linear(x[..., input_permutation], weight, bias, input_scale) + x @ low_rank_down.T @ low_rank_up.T
 
     and rounds y through `output_format` at `output_scale`. Each piece is optional.
+
+    A convolution takes only the low-rank factors, whose product is added to `weight.flatten(1)`. Each stack of
+    transformers' experts takes only permutations, `[E, K]`.
     """
 
     input_permutation: Tensor | None  # int64 [K]: the stored weight's column j belongs to input permutation[j]
@@ -65,16 +70,53 @@ def _forward(layer: Any, is_transposed: bool, x: Tensor) -> Tensor:
     return y
 
 
-def set_extras(layer: nn.Module, extras: Extras | None) -> None:
-    """Attach extras to an `nn.Linear` or GPT-2 `Conv1D` whose weight is a QTensor; None takes them off."""
+def _low_rank_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    return (layer.extras.low_rank_up.float() @ layer.extras.low_rank_down.float()).view(layer.weight.shape).to(dtype)
+
+
+def _conv_forward(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = type(layer)._conv_forward(layer, x, weight + _low_rank_weight(layer, weight.dtype), bias)
+    return y
+
+
+def _transposed_conv_forward(layer: Any, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+    weight, axes = layer.weight + _low_rank_weight(layer, layer.weight.dtype), len(layer.kernel_size)
+    margin = layer._output_padding(x, output_size, layer.stride, layer.padding, layer.kernel_size, axes, layer.dilation)
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[axes - 1]
+    return convolve(x, weight, layer.bias, layer.stride, layer.padding, margin, layer.groups, layer.dilation)
+
+
+def supported_extras(layer: nn.Module) -> tuple[str, ...]:
+    """Which of `TENSORS` this kind of layer can apply."""
+    if isinstance(layer, nn.Linear) or is_gpt2_conv(layer):
+        return TENSORS
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) or type(layer).forward in _TRANSPOSED_FORWARDS:
+        return ("low_rank_down", "low_rank_up")
+    return ("input_permutation",) if is_transformers_experts(layer) else ()
+
+
+def extras_name(weight_name: str) -> str:
+    """`fc.weight` has `fc.extras`, and `experts.down_proj` has `experts.down_proj_extras`."""
+    is_usual = weight_name.rpartition(".")[2] == "weight"
+    return weight_name.removesuffix("weight") + "extras" if is_usual else f"{weight_name}_extras"
+
+
+def set_extras(layer: nn.Module, extras: Extras | None, attribute: str = "weight") -> None:
+    """Attach extras to one of a layer's weights, which is a QTensor; None takes them off."""
+    name = extras_name(attribute)
     if extras is None:
-        if isinstance(getattr(layer, "extras", None), Extras):
-            del layer.extras, layer.forward
+        if isinstance(getattr(layer, name, None), Extras):
+            delattr(layer, name)
+            vars(layer).pop("_conv_forward" if "_conv_forward" in vars(layer) else "forward", None)
         return
-    if not (isinstance(layer, torch.nn.Linear) or is_gpt2_conv(layer)):
-        raise TypeError(
-            f"only linear layers take a permutation, low-rank factors or static scales, not {type(layer).__name__}"
-        )
-    layer.extras = extras
+    supported = supported_extras(layer)
+    if refused := [key for key in TENSORS if getattr(extras, key) is not None and key not in supported]:
+        raise TypeError(f"{type(layer).__name__} cannot apply {', '.join(refused)}; a linear layer can")
+    setattr(layer, name, extras)
     # On the instance, so that the layer keeps its class and still pickles.
-    layer.forward = functools.partial(_forward, layer, is_gpt2_conv(layer))  # type: ignore[method-assign]
+    if supported == TENSORS:
+        vars(layer)["forward"] = functools.partial(_forward, layer, is_gpt2_conv(layer))
+    elif extras.low_rank_up is not None and layer.transposed:
+        vars(layer)["forward"] = functools.partial(_transposed_conv_forward, layer)
+    elif extras.low_rank_up is not None:
+        vars(layer)["_conv_forward"] = functools.partial(_conv_forward, layer)

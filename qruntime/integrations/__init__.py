@@ -1,5 +1,6 @@
 """Hooks for other libraries. Importing `qruntime.integrations.transformers` or `.diffusers` registers them."""
 
+import contextlib
 import importlib
 
 from torch import nn
@@ -13,4 +14,5 @@ def _attach(model: nn.Module) -> None:
     for module in model.modules():
         library = library_of(module)
         if library and any(isinstance(weight, QTensor) for weight in module.parameters()):
-            importlib.import_module(f"{__name__}.{library}")._attach(module)
+            with contextlib.suppress(ImportError):  # A release too old for our hooks can still run the model.
+                importlib.import_module(f"{__name__}.{library}")._attach(module)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._checkpoints import native
-from qruntime._checkpoints.plan import Checkpoint, Loaded, Plan, install_extras
+from qruntime._checkpoints.plan import Checkpoint, Plan, install_extras
 from qruntime._checkpoints.source import Source
 from qruntime._model.convert import quantize_weight
 from qruntime._model.experts import adopt_experts, is_transformers_experts
@@ -97,21 +97,17 @@ class Reading:
         # Like the library itself, allow a head to be added or left off.
         self.plan = Plan(model, checkpoint, strict=False)
         self.formats = self.plan.formats()
-        self.loaded: dict[str, Loaded] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.formats
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
-        self.loaded[name] = self.plan.read(name, device)
-        return self.loaded[name].tensor
+        loaded = self.plan.read(name, device)
+        install_extras(self.plan.slots[name].owners, loaded)
+        return loaded.tensor
 
     def format(self, name: str) -> Format:
         return self.formats[name][0]
-
-    def install_extras(self) -> None:
-        for name, loaded in self.loaded.items():
-            install_extras(self.plan.slots[name].owners, loaded)
 
 
 def open_native(first_file: str) -> Checkpoint | None:
@@ -130,9 +126,7 @@ def refuse_disk(device_map: Any) -> None:
         raise ValueError("qruntime cannot offload quantized weights to the disk; change device_map or max_memory")
 
 
-def finish_loading(model: Any, supply: Quantizing | Reading | None) -> None:
-    if isinstance(supply, Reading):
-        supply.install_extras()
+def finish_loading(model: Any) -> None:
     for module in model.modules():
         if is_transformers_experts(module) and any(isinstance(w, QTensor) for w in module.parameters(recurse=False)):
             adopt_experts(module)

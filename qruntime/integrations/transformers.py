@@ -98,7 +98,7 @@ class _Quantizer(HfQuantizer):
         return _Supply(self._supply)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
-        finish_loading(model, self._supply)
+        finish_loading(model)
         self._supply, self.pre_quantized = None, True
         # A new one, since the caller may use theirs for another model.
         self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))

@@ -7,7 +7,7 @@ import torch
 
 import qruntime as qr
 from qruntime._cli.main import main
-from tests.checkpoints.helpers import files, float_model, formats, output, quantized_model
+from tests.checkpoints.helpers import files, float_model, formats, output, quantized_model, rewrite
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -27,6 +27,17 @@ def test_it_gives_what_quantize_model_gives(name, tmp_path, capsys):
     assert (sum(result["weights"].values()), result["bytes_after"]) == (len(report.converted), report.bytes_after)
     assert (tmp_path / "out/tokenizer.json").read_text() == "{}"
     assert torch.equal(output(qr.load(tmp_path / "out"), inputs), output(model, inputs))
+
+
+def test_a_head_that_differs_from_its_tied_embedding(tmp_path):
+    model, _ = float_model("llama")
+    model.save_pretrained(tmp_path / "float")
+    head = -model.lm_head.weight.detach()
+    rewrite(tmp_path / "float/model.safetensors", lambda tensors: tensors.update({"lm_head.weight": head}))
+    assert quantize(tmp_path / "float", "--scheme", "int8", "--method", "round", "-o", tmp_path / "out") == 0
+    loaded = qr.load(tmp_path / "out")
+    assert torch.equal(loaded.lm_head.weight.codes, qr.quantize(head, "int8").codes)
+    assert torch.equal(loaded.model.embed_tokens.weight, -head)
 
 
 def test_it_converts_to_compressed_tensors_and_back(tmp_path):

@@ -29,7 +29,7 @@ def assert_same(loaded, model, inputs):
 def test_quantizing_while_loading_and_saving_again(name, tmp_path):
     model, inputs = float_model(name)
     model.save_pretrained(tmp_path / "float", max_shard_size="50KB")
-    options = dict(skip=["*.1.*"], method="search")
+    options = dict(skip=["*.1.*", "attn1"][name == "dit"], method="search")
     config = config_for(name, "w4a8", **options)
     loaded = type(model).from_pretrained(tmp_path / "float", quantization_config=config)
     qr.quantize_model(model, "w4a8", **options)
