@@ -74,8 +74,9 @@ def _quantize(x: Tensor, format: Format | str, scale: Tensor | float | None = No
 def _dequantize(q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if not isinstance(q, QTensor):
         raise TypeError(f"dequantize takes a QTensor, got {type(q).__name__}")
-    check_dtype("dtype", dtype or q.dtype, SHOWN_DTYPES)
-    values: Tensor = (_Dequantize.apply if needs_grad(q) else float_values)(q, dtype or q.dtype)
+    dtype = q.dtype if dtype is None else dtype
+    check_dtype("dtype", dtype, SHOWN_DTYPES)
+    values: Tensor = (_Dequantize.apply if needs_grad(q) else float_values)(q, dtype)
     return values
 
 

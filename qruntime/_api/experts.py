@@ -46,7 +46,13 @@ def _grouped_gemm(
     operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
 
     def run(operand: Input, bias: Tensor | None) -> Tensor:
-        rest = (operand.format_name, operand.scale, out_dtype or x.dtype, group_list, group_list_type)
+        rest = (
+            operand.format_name,
+            operand.scale,
+            x.dtype if out_dtype is None else out_dtype,
+            group_list,
+            group_list_type,
+        )
         return packed_grouped_gemm(operand.rows, *as_arguments(packed), bias, *rest)
 
     y: Tensor = (
@@ -100,7 +106,8 @@ def _unfused_moe(
 ) -> Tensor:
     """Two grouped products, for what the fused kernels lack: gradients, and any function between the two."""
     check_routing(x, ids, weights)
-    check_rank("gate_up", gate_up.shape, "E, 2I, H")
+    for name, stack in (("gate_up", gate_up), ("down", down)):
+        _stack(name, stack, "E, N, K")
     if down.shape[:-1] != (gate_up.shape[0], x.shape[1]):
         shapes = f"{tuple(gate_up.shape)} and {tuple(down.shape)}"
         raise ValueError(f"gate_up must be [E, 2I, H] and down [E, H, I], got {shapes}")
@@ -170,10 +177,11 @@ def moe(
             or any function from `[rows, 2I]` to `[rows, I]`.
         input_format: For the inputs of both products.
     """
-    tensors = {"x": x, "gate_up": gate_up, "down": down, "topk_ids": topk_ids, "topk_weights": topk_weights}
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    for name, tensor in (("x", x), ("topk_ids", topk_ids), ("topk_weights", topk_weights)):
+        check_is_tensor(name, tensor)
+    for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
+        if bias is not None:
+            check_is_tensor(name, bias)
     operands = (x, gate_up, down, topk_ids, topk_weights, gate_up_bias, down_bias)
     if callable(activation):
         return _unfused_moe(*operands, activation, input_format)

@@ -25,5 +25,5 @@ def explain(
     x, grouped = autocast_input(x), w.dim() == 3
     packed = weight_operand(w, scale, "E, N, K" if grouped else "N, K")
     operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
-    rest = (operand.format_name, operand.scale, out_dtype or x.dtype, 0 if grouped else None)
+    rest = (operand.format_name, operand.scale, x.dtype if out_dtype is None else out_dtype, 0 if grouped else None)
     return describe(product_problem(operand.rows, packed, None, *rest))

@@ -42,7 +42,7 @@ def _checked_linear(
     operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
 
     def run(operand: Input, bias: Tensor | None) -> Tensor:
-        input_arguments = (operand.format_name, operand.scale, out_dtype or x.dtype)
+        input_arguments = (operand.format_name, operand.scale, x.dtype if out_dtype is None else out_dtype)
         return packed_linear(operand.rows, *as_arguments(packed), bias, *input_arguments)
 
     y: Tensor = Product.apply(x, w, bias, operand, packed, None, run) if needs_grad(x, w, bias) else run(operand, bias)

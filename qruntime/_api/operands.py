@@ -14,7 +14,7 @@ from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.values import spread_rows
 from qruntime._tensor.arrangement import PLAIN
-from qruntime._tensor.from_codes import static_scale
+from qruntime._tensor.from_codes import as_tensor, static_scale
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
 _PLAIN_ELEMENTS = {
@@ -57,7 +57,7 @@ def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str
     if scale is None:
         raise ValueError(f"a plain {w.dtype} weight needs a scale")
     if isinstance(scale, int | float):
-        scale = torch.full((), scale, dtype=torch.float32, device=w.device)
+        scale = as_tensor("scale", scale, torch.float32, w.device)
     check_is_tensor("scale", scale)
     scale = scale.detach().float() if scale.dtype == torch.float64 else scale.detach()
     check_dtype("scale", scale.dtype)

@@ -116,7 +116,9 @@ def _make_plan(
         raise ValueError("these arguments cannot go to a kernel as they are")
     operand = input_operand(x, packed, format, None)
     check_parts(packed)
-    problem = product_problem(operand.rows, packed, bias, operand.format_name, None, out_dtype or x.dtype)
+    problem = product_problem(
+        operand.rows, packed, bias, operand.format_name, None, x.dtype if out_dtype is None else out_dtype
+    )
     choice = choose(problem)
     ignores_shapes = choice.problem == problem and choice.kernel is not None and choice.kernel.ignores_shapes
     if len(_plans) >= _MAX_PLANS:

@@ -13,6 +13,7 @@ PRESETS = {
     "w4a8": ("uint4-g64", "int8-g64"),
 }
 
+_MAX_LENGTH = 200
 # LightX2V ends its names with the library that supplies the kernel, which here the device decides.
 _LIBRARY = r"(?:act)?(?:vllm|sgl|q8f|deepgemm|torchao|triton|marlin|npu|tmo|cutlass)"
 _OPERAND = r"[a-z0-9_]+(?:-(?:channel|token|tensor|group\d+|block\d+|sym|asym))*"
@@ -53,6 +54,8 @@ def _lightx2v_format(text: str) -> Format:
 
 
 def _parse(text: str) -> Scheme:
+    if len(text) > _MAX_LENGTH:
+        raise ValueError(f"unknown scheme: the text has {len(text)} characters, and none has more than {_MAX_LENGTH}")
     name = text.strip().lower()
     if pair := PRESETS.get(name) or _OTHER_SHORT_NAMES.get(name):
         return Scheme(Format.parse(pair[0]), Format.parse(pair[1]) if pair[1] else None)

@@ -9,10 +9,12 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 
 from qruntime._dispatch.layouts import check_parts
-from qruntime._dispatch.registry import installed_backends
+from qruntime._dispatch.registry import installed_backends, thread_choice
 from qruntime._quant.packed import Encoding, Packed
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_MAX_SIGNATURES = 4096
 
 LIBRARY = torch.library.Library("qruntime", "FRAGMENT")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -81,9 +83,38 @@ def composite_op(schema: str) -> Callable[[F], F]:
     return register
 
 
+def _signature(argument: Any) -> Any:
+    if type(argument) in PLAIN_TYPES:
+        return argument.dtype, argument.shape, argument.is_cpu or argument.device, argument.layout
+    if type(argument) in (list, tuple):
+        return tuple(map(_signature, argument))
+    if isinstance(argument, Tensor):
+        raise TypeError("a tensor subclass may be a tracer's, with symbolic sizes")
+    return argument
+
+
+def once_per_signature(prepare: F) -> F:
+    """Cache an op's checks and its choice of kernel, which read only the tensors' dtypes, shapes and devices."""
+    prepared: dict[Any, Any] = {}
+
+    def call(*arguments: Any) -> Any:
+        try:
+            key = (thread_choice.backend, *map(_signature, arguments))
+            found = prepared.get(key)
+        except TypeError:
+            return prepare(*arguments)
+        if found is None:
+            if len(prepared) >= _MAX_SIGNATURES:
+                prepared.clear()
+            found = prepared[key] = prepare(*arguments)
+        return found
+
+    return call  # type: ignore[return-value]
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The tensor as kernels read it: contiguous, with no lazy negation."""
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
 
 
 def dense_or_none(tensor: Tensor | None) -> Tensor | None:

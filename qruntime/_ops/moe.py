@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qruntime._dispatch.interface import Problem
 from qruntime._dispatch.layouts import relayout
-from qruntime._dispatch.selection import choose
+from qruntime._dispatch.selection import Choice, choose
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.checks import INDEX_DTYPES, check_device, check_dtype, check_inner_size, check_operand, check_rank
 from qruntime._ops.groups import sort_by_expert
-from qruntime._ops.library import as_arguments, dense, dense_or_none, from_arguments, kernel_op
+from qruntime._ops.library import as_arguments, dense, dense_or_none, from_arguments, kernel_op, once_per_signature
 from qruntime._ops.products import packed_grouped_gemm, parse_input_format
 from qruntime._quant.packed import Packed
 
@@ -75,24 +76,19 @@ def moe_problem(
     )
 
 
-def _fake_moe(
-    x: Tensor,
-    gate_up_parts: Sequence[Tensor],
-    gate_up_tag: str,
-    gate_up_shape: Sequence[int],
-    down_parts: Sequence[Tensor],
-    down_tag: str,
-    down_shape: Sequence[int],
-    ids: Tensor,
-    weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    input_format: str | None,
-) -> Tensor:
-    gate_up = from_arguments(gate_up_parts, gate_up_tag, gate_up_shape)
-    down = from_arguments(down_parts, down_tag, down_shape)
-    moe_problem(x, gate_up, down, ids, weights, gate_up_bias, down_bias, activation, input_format)
+def _problem_of(x: Tensor, *arguments: Any) -> Problem:
+    """From the op's arguments, in which each stack takes three."""
+    return moe_problem(x, from_arguments(*arguments[:3]), from_arguments(*arguments[3:6]), *arguments[6:])
+
+
+@once_per_signature
+def _prepare(x: Tensor, *arguments: Any) -> tuple[Problem, Choice]:
+    problem = _problem_of(x, *arguments)
+    return problem, choose(problem)
+
+
+def _fake_moe(x: Tensor, *arguments: Any) -> Tensor:
+    _problem_of(x, *arguments)
     return x.new_empty(x.shape)
 
 
@@ -117,13 +113,14 @@ def packed_moe(
     activation: str,
     input_format: str | None,
 ) -> Tensor:
-    gate_up = from_arguments(gate_up_parts, gate_up_tag, gate_up_shape)
-    down = from_arguments(down_parts, down_tag, down_shape)
-    problem = moe_problem(x, gate_up, down, ids, weights, gate_up_bias, down_bias, activation, input_format)
+    stacks = (gate_up_parts, gate_up_tag, gate_up_shape, down_parts, down_tag, down_shape)
+    problem, choice = _prepare(x, *stacks, ids, weights, gate_up_bias, down_bias, activation, input_format)
+    assert problem.down_encoding is not None and problem.down_shape is not None
+    gate_up = Packed(problem.encoding, problem.shape, tuple(map(dense, gate_up_parts)))
+    down = Packed(problem.down_encoding, problem.down_shape, tuple(map(dense, down_parts)))
     if ids.numel() == 0:
         return x.new_zeros(x.shape)
     biases = [None if bias is None else bias.to(problem.bias_dtype) for bias in (gate_up_bias, down_bias)]
-    choice = choose(problem)
     if choice.kernel is None or 0 in gate_up.shape:
         dtype = x.dtype if choice.backend.half_inputs else torch.float32
 

@@ -13,9 +13,9 @@ from qruntime._dispatch.selection import choose
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_operand, check_rank
 from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._ops.groups import check_group_list, group_ends, validated_group_list
-from qruntime._ops.library import LIBRARY, dense, dense_or_none, from_arguments, kernel_op
+from qruntime._ops.library import LIBRARY, dense, dense_or_none, from_arguments, kernel_op, once_per_signature
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Encoding, Packed
+from qruntime._quant.packed import Encoding, Packed, Shape
 
 
 def kernels_take(input_format: Format) -> bool:
@@ -86,6 +86,27 @@ def product_kernel(problem: Problem) -> Run:
     return adapted
 
 
+@once_per_signature
+def _prepare(
+    x: Tensor,
+    parts: Sequence[Tensor],
+    tag: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+    input_format: str | None,
+    input_scale: Tensor | None,
+    out_dtype: torch.dtype,
+    group_list: Tensor | None = None,
+    group_list_type: int | None = None,
+) -> tuple[Run | None, Encoding, Shape]:
+    """The kernel, which an empty product does not have, and the weight's encoding and shape."""
+    w = from_arguments(parts, tag, shape)
+    problem = product_problem(x, w, bias, input_format, input_scale, out_dtype, group_list_type)
+    if group_list is not None and group_list_type is not None:
+        check_group_list(group_list, group_list_type, w.shape[0], x.device)
+    return None if x.shape[0] == 0 or 0 in w.shape else product_kernel(problem), w.encoding, w.shape
+
+
 def _fake_linear(
     x: Tensor,
     parts: Sequence[Tensor],
@@ -117,12 +138,13 @@ def packed_linear(
     input_scale: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    w = from_arguments(parts, tag, shape)
-    problem = product_problem(x, w, bias, input_format, input_scale, out_dtype)
-    if x.shape[0] == 0 or 0 in w.shape:
-        y = x.new_zeros((x.shape[0], w.shape[0]), dtype=out_dtype)
+    run, encoding, shape = _prepare(x, parts, tag, shape, bias, input_format, input_scale, out_dtype)
+    if run is None:
+        y = x.new_zeros((x.shape[0], shape[0]), dtype=out_dtype)
         return y if bias is None else y.add_(bias)
-    y = product_kernel(problem)(dense(x), w, dense_or_none(bias), dense_or_none(input_scale))
+    y = run(
+        dense(x), Packed(encoding, shape, tuple(map(dense, parts))), dense_or_none(bias), dense_or_none(input_scale)
+    )
     return y
 
 
@@ -171,16 +193,16 @@ def packed_grouped_gemm(
     group_list: Tensor,
     group_list_type: int,
 ) -> Tensor:
-    w = from_arguments(parts, tag, shape)
-    problem = product_problem(x, w, bias, input_format, input_scale, out_dtype, group_list_type)
-    check_group_list(group_list, group_list_type, w.shape[0], x.device)
+    options = (input_format, input_scale, out_dtype, group_list, group_list_type)
+    run, encoding, shape = _prepare(x, parts, tag, shape, bias, *options)
     rows = x.shape[0]
     group_list = validated_group_list(group_list, group_list_type, rows)
-    if rows == 0 or 0 in w.shape:
+    if run is None:
         if bias is None or rows == 0:
-            return x.new_zeros((rows, w.shape[1]), dtype=out_dtype)
+            return x.new_zeros((rows, shape[1]), dtype=out_dtype)
         ends = group_ends(group_list, group_list_type, rows)
         expert = torch.searchsorted(ends, torch.arange(rows, device=x.device), right=True)
-        return torch.cat([bias, bias.new_zeros(1, w.shape[1])])[expert].to(out_dtype)
-    y: Tensor = product_kernel(problem)(dense(x), w, dense_or_none(bias), dense_or_none(input_scale), group_list)
+        return torch.cat([bias, bias.new_zeros(1, shape[1])])[expert].to(out_dtype)
+    w = Packed(encoding, shape, tuple(map(dense, parts)))
+    y: Tensor = run(dense(x), w, dense_or_none(bias), dense_or_none(input_scale), group_list)
     return y

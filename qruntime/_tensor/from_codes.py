@@ -13,6 +13,13 @@ from qruntime._quant.values import FLOAT_DTYPES, Quantized
 _INTEGER_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
+def as_tensor(name: str, number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    least, greatest = (torch.finfo(dtype).tiny, torch.finfo(dtype).max) if dtype.is_floating_point else (1, 2**62)
+    if number != 0 and not least <= abs(number) <= greatest:
+        raise ValueError(f"{name} must be a finite number that {dtype} can hold")
+    return torch.full((), float(number) if dtype.is_floating_point else number, dtype=dtype, device=device)
+
+
 def as_grid(
     name: str,
     value: Tensor | float,
@@ -27,7 +34,7 @@ def as_grid(
     """
     grid = format.scale_shape(shape)
     if isinstance(value, int | float) and not isinstance(value, bool):
-        return torch.full(grid, value, dtype=torch.float32 if torch.float32 in dtypes else torch.int64, device=device)
+        value = as_tensor(name, value, torch.float32 if torch.float32 in dtypes else torch.int64, device)
     check_is_tensor(name, value)
     assert isinstance(value, Tensor)
     value = value.detach().float() if value.dtype == torch.float64 else value.detach()
@@ -109,7 +116,12 @@ def checked_values(
         return Quantized(format, codes, scale, offset)
     if format.element != "nvfp4":
         return Quantized(format, codes, scale)
-    overall = torch.as_tensor(1.0 if global_scale is None else global_scale).detach().to(codes.device, torch.float32)
+    if global_scale is None or isinstance(global_scale, int | float):
+        global_scale = as_tensor(
+            "global_scale", 1 if global_scale is None else global_scale, torch.float32, codes.device
+        )
+    check_is_tensor("global_scale", global_scale)
+    overall = global_scale.detach().to(codes.device, torch.float32)
     if overall.numel() == 1:
         return Quantized(format, codes, scale, global_scale=overall.reshape(()).clone())
     rows = as_grid("global_scale", overall, Format("nvfp4"), codes.shape, codes.device)
