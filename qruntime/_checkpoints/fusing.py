@@ -55,7 +55,9 @@ def _stack_plain(name: str, experts: list[list[PlainEntry]], piece_shape: Shape,
         return result.flatten(1, 2)
 
     def read_slice(part: Slice) -> Tensor:
-        return read_experts(*part[1:]) if part.axis == 0 else read_experts(0, len(experts))[part.index].clone()
+        if part.axis == 0:
+            return read_experts(part.start, part.stop)
+        return read_experts(0, len(experts))[part.index].clone()
 
     return PlainEntry(name, first.file, shape, first.dtype, lambda: read_experts(0, len(experts)), read_slice)
 

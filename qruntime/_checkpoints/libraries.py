@@ -80,7 +80,8 @@ def parameters_on_meta() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with torch.device("cpu"), nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, torch.device("cpu"):
         yield
 
 

@@ -111,7 +111,7 @@ def load(
     return plan.model
 
 
-def _restore_buffers(model: Any) -> None:
+def restore_buffers(model: Any) -> None:
     """A model that was built on the meta device lacks the tables that no checkpoint holds."""
     empty = {name: o for name, o in derived_buffers(model).items() if getattr(o.module, o.attribute).is_meta}
     if empty and library_of(model):
@@ -140,6 +140,6 @@ def load_into(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """
     inner = unwrapped(model)
     Plan(inner, Checkpoint.of(Source(path))).load()
-    _restore_buffers(inner)
+    restore_buffers(inner)
     finish(inner)
     return model

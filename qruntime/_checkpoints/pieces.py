@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +13,8 @@ from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._quant.values import spread_rows, widen
 
 
-class Slice(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Slice:
     """`start:stop` along one axis, counted from the first."""
 
     axis: int
@@ -35,7 +35,7 @@ def read_packed_slice(
     encoding: Encoding, shape: Shape, part: Slice, read: Callable[[str, tuple[slice, ...]], Tensor]
 ) -> Packed:
     """A slice of a stored matrix, where `read(name, index)` fetches only so much of one canonical part."""
-    format, (axis, start, stop) = encoding.format, part
+    format, axis, start, stop = encoding.format, part.axis, part.start, part.stop
     new_shape, from_end = part.of_shape(shape), axis - len(shape)
     side = format.block[from_end] if format.block and from_end >= -2 else 1
     if start % side:

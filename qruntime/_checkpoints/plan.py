@@ -65,7 +65,7 @@ def _listed(names: list[str]) -> str:
 
 def _stored_slice(part: Slice, arrangement: Arrangement, rank: int) -> Slice:
     if arrangement == TRANSPOSED and part.axis >= rank - 2:
-        return part._replace(axis=2 * rank - 3 - part.axis)
+        return dataclasses.replace(part, axis=2 * rank - 3 - part.axis)
     if arrangement not in (PLAIN, TRANSPOSED) and (part.axis > 0 or "transposed" in arrangement.kind):
         raise ValueError("a quantized convolution can be sliced only by its outputs")
     return part

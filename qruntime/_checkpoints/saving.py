@@ -63,7 +63,7 @@ def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[
 
 
 def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], folder: Path, stem: str) -> None:
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         specs = {key: spec for bundle in shard for key, spec in bundle.specs.items()}

@@ -81,7 +81,7 @@ class StoredTensor:
 
     def read(self, index: Sequence[slice] = ()) -> Tensor:
         """The tensor in new CPU memory, or only `tensor[index]` for slices of step 1 over its first axes."""
-        spans = [range(size)[part] for size, part in itertools.zip_longest(self.shape, index, fillvalue=slice(None))]
+        spans = [range(size)[index[axis] if axis < len(index) else slice(None)] for axis, size in enumerate(self.shape)]
         if any(span.step != 1 for span in spans):
             raise ValueError(f"slices must have a step of 1, got {index}")
         result = torch.empty([len(span) for span in spans], dtype=self.dtype, device="cpu")

@@ -108,6 +108,6 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], mesh: DeviceMesh, 
     """
     group, inner = group_of(mesh), unwrapped(model)
     _load_share(Plan(inner, Checkpoint.of(Source(path))), group, plan, None)
-    loading._restore_buffers(inner)
+    loading.restore_buffers(inner)
     loading.finish(inner)
     return model

@@ -1,7 +1,7 @@
 """What the transformers and diffusers hooks have in common."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ class Options:
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
         if "format_version" in config_dict:
             native.check_version(config_dict["format_version"], "config.json")
-            config: Self = cls()
+            config = cls()
             config.saved = dict(config_dict)
         else:
             config = cls(**{key: value for key, value in config_dict.items() if key != "quant_method"})
