@@ -81,8 +81,8 @@ def _ask_plugin(name: str, plugin: Any) -> Backend | Unavailable | None:
     manager.add_hookspecs(hooks)
     manager.register(plugin, name)
     manager.check_pending()
-    if not manager.hook.qruntime_backend.get_hookimpls():
-        raise TypeError("the plugin has no function qruntime_backend marked with @hookimpl")
+    if not manager.get_hookcallers(plugin):
+        raise TypeError("the plugin has no function qruntime_backend or qruntime_reader marked with @hookimpl")
     answer = next(iter(manager.hook.qruntime_backend()), None)
     if not isinstance(answer, Backend | Unavailable | None):
         raise TypeError(f"qruntime_backend() returned {type(answer).__name__}, not a Backend or Unavailable")

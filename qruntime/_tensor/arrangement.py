@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from torch import Tensor
+
+Kind = Literal["plain", "transposed", "conv", "conv_transposed", "conv_channels_last", "conv_transposed_channels_last"]
 
 
 @dataclass(frozen=True)
@@ -17,13 +19,16 @@ class Arrangement:
     | transposed      | [..., K, N]                 | [..., N, K]                  |
     | conv            | [out, in / groups, *kernel] | [out, in / groups * kernel]  |
     | conv_transposed | [in, out / groups, *kernel] | [out, in / groups * kernel]  |
+
+    With `_channels_last`, a convolution is stored as `[out, kernel * in / groups]`, so that a scale can cover a group
+    of channels at one position of the kernel.
     """
 
-    kind: Literal["plain", "transposed", "conv", "conv_transposed"] = "plain"
+    kind: Kind = "plain"
     groups: int = 1
 
     def __post_init__(self) -> None:
-        if self.kind not in ("plain", "transposed", "conv", "conv_transposed") or self.groups < 1:
+        if self.kind not in get_args(Kind) or self.groups < 1:
             raise ValueError(f"unknown arrangement {self.kind!r} with {self.groups} groups")
 
     def stored_shape(self, shown: Sequence[int]) -> tuple[int, ...]:
@@ -31,7 +36,7 @@ class Arrangement:
             return tuple(shown)
         if self.kind == "transposed":
             return (*shown[:-2], shown[-1], shown[-2])
-        if self.kind == "conv":
+        if "transposed" not in self.kind:
             return shown[0], math.prod(shown[1:])
         return shown[1] * self.groups, shown[0] // self.groups * math.prod(shown[2:])
 
@@ -40,7 +45,11 @@ class Arrangement:
             return shown
         if self.kind == "transposed":
             return shown.mT
-        by_output = shown if self.kind == "conv" else shown.unflatten(0, (self.groups, -1)).transpose(1, 2)
+        by_output = shown
+        if "transposed" in self.kind:
+            by_output = shown.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
+        if self.kind.endswith("channels_last"):
+            by_output = by_output.movedim(1, -1)
         return by_output.reshape(self.stored_shape(shown.shape))
 
     def show(self, stored: Tensor, shape: Sequence[int]) -> Tensor:
@@ -49,7 +58,9 @@ class Arrangement:
             return stored
         if self.kind == "transposed":
             return stored.mT
-        if self.kind == "conv":
+        if self.kind.endswith("channels_last"):
+            stored = stored.unflatten(1, (math.prod(shape[2:]), -1)).mT
+        if "transposed" not in self.kind:
             return stored.reshape(shape)
         return stored.reshape(self.groups, shape[1], shape[0] // self.groups, *shape[2:]).transpose(1, 2).reshape(shape)
 

@@ -27,7 +27,8 @@ from qruntime._checkpoints.source import Source
 from qruntime._quant.format import Format
 
 _HARMLESS = """
-    act_per_tensor dequantize expert_dtype ignored_layers modules_to_convert modules_to_not_convert weight_per_tensor
+    act_per_tensor dequantize expert_dtype ignore ignored_layers modules_to_convert modules_to_not_convert
+    weight_per_tensor
 """
 _WEIGHTS = ("weight", "gate_up_proj", "up_proj", "down_proj")  # The last three are fused experts.
 _DEFAULT_BLOCK = (128, 128)

@@ -45,12 +45,9 @@ class Catalog:
         return (Layer(self, prefix) for prefix in dict.fromkeys(prefixes))
 
     def entries(self) -> list[Entry]:
-        """The offered weights, and the rest as they are. A leftover that would change a weight's meaning is refused."""
+        """The offered weights, and the rest as they are. The loader refuses any of those that the model lacks."""
         for name, tensor in self.left.items():
-            layer, dot, leaf = name.rpartition(".")
-            if leaf != "bias" and (f"{layer}{dot}weight" in self.offered or layer in self.offered):
-                raise tensor.error(f"{leaf} is not supported beside a quantized weight")
-            if leaf == "weight" and len(tensor.shape) > 1 and tensor.dtype not in FLOATS:
+            if name.rpartition(".")[2] == "weight" and len(tensor.shape) > 1 and tensor.dtype not in FLOATS:
                 raise tensor.error(f"holds {_dtype_names(tensor.dtype)} codes, but no scale was found for them")
         return [*self.offered.values(), *map(PlainEntry.of, self.left.values())]
 

@@ -92,7 +92,8 @@ def _offer_current(layer: Layer, values: Any, origin: str) -> None:
 
 
 def _offer_legacy(layer: Layer, scale_name: str, input_name: str, keeps_float_inputs: bool) -> None:
-    weight, scale = layer.take("weight", (*BYTE_CODES, *FLOATS)), layer.take(scale_name)
+    weight = layer.take("weight", (*BYTE_CODES, *FLOATS) if scale_name == "scale_weight" else BYTE_CODES)
+    scale = layer.take(scale_name)
     input_scale = layer.optional(input_name)
     if weight.dtype in BYTE_CODES and len(weight.shape) > 1:
         _offer_scaled(layer, weight, scale, None if keeps_float_inputs else input_scale)

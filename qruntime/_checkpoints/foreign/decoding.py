@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qruntime._checkpoints.entries import Expected, QuantizedWeight
-from qruntime._checkpoints.foreign.catalog import EXPONENTS, check_shape
+from qruntime._checkpoints.foreign.catalog import check_shape
 from qruntime._checkpoints.tensor_files import StoredTensor
 from qruntime._model.extras import Extras
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
@@ -32,8 +32,8 @@ def blocked(element: str, block: tuple[int, int]) -> Format:
 def read_scale(tensor: StoredTensor) -> Tensor:
     """In a float dtype that any element's scales may have. An exponent byte `s` stands for `2 ** (s - 127)`."""
     values = tensor.read()
-    if values.dtype in EXPONENTS:
-        return values.view(torch.float8_e8m0fnu).to(torch.bfloat16)
+    if values.element_size() == 1:
+        return (values.view(torch.float8_e8m0fnu) if values.dtype == torch.uint8 else values).to(torch.bfloat16)
     return values.float() if values.dtype == torch.float64 else values
 
 

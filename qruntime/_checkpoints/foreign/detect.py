@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import torch
+
 from qruntime._checkpoints.entries import Entry, Reader
 from qruntime._checkpoints.foreign import (
     awq,
@@ -18,7 +20,7 @@ from qruntime._checkpoints.foreign import (
     quanto,
     sdnq,
 )
-from qruntime._checkpoints.foreign.catalog import FLOAT8
+from qruntime._checkpoints.foreign.catalog import FLOAT8, FLOATS
 from qruntime._checkpoints.foreign.plugins import plugin_reader
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.source import Source
@@ -53,11 +55,12 @@ def _settings(source: Source) -> Settings | None:
     """The quantization config from config.json, completed by one that is kept in a file of its own."""
     config = Settings(source.config, str(source.folder / "config.json"))
     holders = filter(None, (config, config.section("text_config")))
-    found = [holder.section(key) for holder in holders for key in ("quantization_config", "compression_config")]
+    inside = [holder.section(key) for holder in holders for key in ("quantization_config", "compression_config")]
     beside = [Settings(values, str(source.folder / name)) for name in _SIDE_FILES if (values := source.json(name))]
-    main = next(filter(None, found + beside), None)
-    if main and beside:
-        main.values = beside[0].values | main.values
+    main = next((settings for settings in (*inside, *beside) if settings and settings.values), None)
+    for other in beside:
+        if main and other.text("quant_method") in ("", main.text("quant_method")):
+            main.values = other.values | main.values
     return main
 
 
@@ -75,7 +78,7 @@ def _by_method(settings: Settings) -> Read:
 
 def _by_tensors(source: Source, leaves: set[str]) -> Read | None:
     """Formats that have no config, or need none."""
-    if "_scale" in leaves:
+    if any(name.endswith("weight._scale") for name in source.tensors):
         return quanto.read
     if "SCB" in leaves or any(name.endswith(bitsandbytes.STATES) for name in source.tensors):
         return bitsandbytes.read
@@ -95,15 +98,17 @@ def find_reader(source: Source) -> Reader | None:
     """The reader of another library's checkpoint; None if it is in float. Plugins are asked first."""
     if reader := plugin_reader(source):
         return reader
-    leaves = {name.rpartition(".")[2] for name in source.tensors}
+    # A float model is free to give its own parameters any name.
+    has_codes = any(tensor.dtype not in (*FLOATS, torch.int64, torch.bool) for tensor in source.tensors.values())
+    leaves = {name.rpartition(".")[2] for name in source.tensors} if has_codes else set()
     settings: Settings | None = None
-    read: Read | None
+    read: Read | None = None
     if comfyui.HEADER in source.metadata or leaves & {"comfy_quant", "scaled_fp8", "scale_weight"}:
         read = comfyui.read
-    elif modelslim.descriptions(source):
+    elif has_codes and modelslim.descriptions(source):
         read = modelslim.read
     elif settings := _settings(source):
         read = _by_method(settings)
-    else:
+    elif has_codes:
         read = _by_tensors(source, leaves)
-    return read and functools.partial(read, settings=settings or Settings({}, str(source.path)))
+    return None if read is None else functools.partial(read, settings=settings or Settings({}, str(source.path)))

@@ -32,7 +32,9 @@ def _from_slabs(
     data: StoredTensor, scale: StoredTensor, shift: StoredTensor, bits: int | None, expected: Expected
 ) -> Packed:
     (outputs, inputs), rows, group = expected.stored_shape, math.prod(scale.shape), math.prod(data.shape[1:])
-    if rows * group != outputs * inputs or inputs % group or expected.shape[0] != outputs:
+    if outputs == 1 and rows == group == inputs:  # A single short row gets a scale for each value.
+        rows, group = 1, 1
+    elif rows * group != outputs * inputs or inputs % group or expected.shape[0] != outputs:
         raise data.error(f"{rows} groups of {group} do not make a weight {list(expected.shape)}")
     bits = bits or (4 if data.shape[0] == math.ceil(rows / 2) else 2)
     check_shape(data, (math.ceil(rows * bits / 8), *data.shape[1:]), f"qint{bits} in {rows} groups")

@@ -23,7 +23,7 @@ from qruntime._checkpoints.source import Source
 from qruntime._checkpoints.tensor_files import StoredTensor
 from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
-from qruntime._tensor.arrangement import Arrangement
+from qruntime._tensor.arrangement import Arrangement, Kind
 
 _HARMLESS = """
     add_skip_keys codebook_steps dequantize_fp32 dynamic_loss_average_error_weight dynamic_loss_max_error_weight
@@ -34,7 +34,7 @@ _HARMLESS = """
     weights_dtype weights_dtype_order modules_dtype_dict modules_quant_config modules_to_not_use_matmul
 """
 _MINIMUM = re.compile(r"(?:minimum[-_]?)?(u?)(?:int)?(\d+)[-_]?(?:bits?)?")
-_CHANNELS_LAST = {"conv": "conv_channels_last", "conv_transposed": "conv_transposed_channels_last"}
+_CHANNELS_LAST: dict[Kind, Kind] = {"conv": "conv_channels_last", "conv_transposed": "conv_transposed_channels_last"}
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -67,17 +67,19 @@ def _number_type(name: str, settings: Settings) -> NumberType:
         raise settings.error(f"{name}: {error}") from None
 
 
-def _product_format(name: str, settings: Settings, numbers: NumberType, expected: Expected) -> Format | None:
-    """The format of the inputs, if SDNQ prepares this layer for a quantized product."""
-    is_linear = len(expected.shape) == 2
-    if (
-        not settings.flag("use_quantized_matmul" if is_linear else "use_quantized_matmul_conv")
-        or any(_matches(name, pattern) for pattern in settings.names("modules_to_not_use_matmul"))
-        or any(size < 32 or size % 16 for size in expected.shape[:2])
-        or expected.arrangement.kind == "conv_transposed"
-    ):
-        return None
-    return Format.parse("int8" if "int" in settings.text("quantized_matmul_dtype", numbers.name) else "fp8")
+def _is_for_product(name: str, settings: Settings, expected: Expected) -> bool:
+    """Whether SDNQ prepares this layer for a product with quantized inputs."""
+    return (
+        settings.flag("use_quantized_matmul" if len(expected.shape) == 2 else "use_quantized_matmul_conv")
+        and not any(_matches(name, pattern) for pattern in settings.names("modules_to_not_use_matmul"))
+        and all(size >= 32 and size % 16 == 0 for size in expected.shape[:2])
+        and expected.arrangement.kind != "conv_transposed"
+    )
+
+
+def _input_format(settings: Settings, numbers: NumberType) -> Format | None:
+    product = settings.text("quantized_matmul_dtype", numbers.name)
+    return None if product in ("fp16", "float16") else Format.parse("int8" if "int" in product else "fp8")
 
 
 def _is_transposed(weight: StoredTensor, scale: StoredTensor, expected: Expected, is_for_product: bool) -> bool:
@@ -105,7 +107,7 @@ def _layout(scale: StoredTensor, element: str, expected: Expected) -> tuple[Form
         groups = math.gcd(max(count // (first * math.prod(kernel)), 1), channels)
         check_shape(scale, (first, groups, *kernel), f"a convolution {list(expected.shape)} in equal groups")
     if inputs > channels:
-        arrangement = Arrangement(_CHANNELS_LAST[arrangement.kind], arrangement.groups)  # type: ignore[arg-type]
+        arrangement = Arrangement(_CHANNELS_LAST[arrangement.kind], arrangement.groups)
     return grouped(element, channels // groups if inputs > channels // groups else None, inputs), arrangement
 
 
@@ -145,9 +147,9 @@ def _offer(layer: Layer, settings: Settings) -> None:
         if math.prod(weight.shape) * 8 != math.prod(expected.shape) * numbers.bits:
             raise weight.error(f"{list(weight.shape)} does not hold a weight {list(expected.shape)} in {numbers.name}")
         format, arrangement = _layout(scale, numbers.element, expected)
-        input_format = _product_format(name, settings, numbers, expected)
+        is_for_product = _is_for_product(name, settings, expected)
         codes = numbers.codes(weight.read())
-        if not numbers.is_packed and _is_transposed(weight, scale, expected, input_format is not None):
+        if not numbers.is_packed and _is_transposed(weight, scale, expected, is_for_product):
             codes = codes.view(weight.shape).T
         else:
             codes = arrangement.store(codes.view(expected.shape))
@@ -155,8 +157,8 @@ def _offer(layer: Layer, settings: Settings) -> None:
         offsets = _grid(read_scale(offset), format, expected) if offset else None
         return QuantizedWeight(
             from_codes(format, codes, _grid(scales, format, expected), offsets),
-            input_format if len(expected.shape) == 2 else None,
-            _low_rank(*factors, expected, input_format is not None) if factors else None,
+            _input_format(settings, numbers) if is_for_product and len(expected.shape) == 2 else None,
+            _low_rank(*factors, expected, is_for_product) if factors else None,
             arrangement,
         )
 

@@ -67,7 +67,7 @@ class NumberType:
             self.bits, self.is_packed, self.is_unsigned = int(found[1]), True, bool(found[4])
             self._widen(int(found[2]), int(found[3]))
         else:
-            raise ValueError(f"the type {name} is not supported, only integers and floats of up to 8 bits")
+            raise ValueError(f"the type {name} is not supported, only those that an 8-bit element can hold")
 
     def _widen(self, exponent_bits: int, mantissa_bits: int) -> None:
         exponent, mantissa = torch.cartesian_prod(torch.arange(1 << exponent_bits), torch.arange(1 << mantissa_bits)).T

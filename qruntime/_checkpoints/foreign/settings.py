@@ -92,8 +92,8 @@ class Settings:
         return value
 
     def section(self, key: str) -> "Settings | None":
-        values = self.table(key)
-        return Settings(values, f"{self.origin}: {key}") if values else None
+        values = self.get(key)
+        return None if values is None else Settings(values, f"{self.origin}: {key}")
 
     def refuse_others(self, harmless: str = "") -> None:
         """Refuse a key that is set, unless it was asked for or is among the words of `harmless`.

@@ -1,0 +1,220 @@
+"""Write a model as a compressed-tensors checkpoint. Codes and scales are carried over, never rounded again."""
+
+import collections
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qruntime._checkpoints.libraries import library_of
+from qruntime._checkpoints.native import Bundle
+from qruntime._checkpoints.pieces import Slice, by_row, slice_packed
+from qruntime._checkpoints.slots import Slot, find_slots
+from qruntime._errors import CheckpointError
+from qruntime._model.extras import Extras
+from qruntime._quant.bits import pack_bits
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed
+from qruntime._tensor.qtensor import QTensor, canonical, float_values
+
+_FP8 = "float8_e4m3fn"
+
+
+def _arguments(format: Format, columns: int, *, is_input: bool = False, is_static: bool = True) -> dict[str, Any]:
+    """A format in the terms of compressed-tensors. Raises ValueError if it has none."""
+    if format.kind not in ("int", "uint") and format.element not in (_FP8, "nvfp4", "mxfp4"):
+        raise ValueError(f"it has no {format.element}")
+    if is_input and (format.element not in ("int8", _FP8) or format.granularity in ("block", "expert")):
+        raise ValueError(f"inputs in {format} are not supported")
+    arguments: dict[str, Any] = {
+        "num_bits": format.bits,
+        "type": "int" if format.kind in ("int", "uint") else "float",
+        "symmetric": format.kind != "uint",
+        "dynamic": not is_static,
+        "strategy": {"expert": "tensor", "channel": "token" if is_input else "channel"}.get(
+            format.granularity, format.granularity
+        ),
+    }
+    if format.granularity == "block":
+        arguments["block_structure"] = format.block
+    elif format.group_size and format.group_size > columns and not format.table:
+        arguments["strategy"] = "token" if is_input else "channel"
+    elif format.group_size:
+        if columns % format.group_size:
+            raise ValueError(f"groups of {format.group_size} do not divide {columns} inputs; choose a size that does")
+        arguments["group_size"] = format.group_size
+    if format.table:
+        if format != Format.parse(format.element):
+            raise ValueError(f"it has {Format.parse(format.element)}, but no {format}")
+        is_nvfp4 = format.element == "nvfp4"
+        arguments["strategy"] = "tensor_group" if is_nvfp4 else "group"
+        arguments["scale_dtype"] = str(torch.float8_e4m3fn if is_nvfp4 else torch.uint8)
+    return arguments
+
+
+def _storage(format: Format, inputs: Format | None) -> str:
+    """The storage format that compressed-tensors itself would choose."""
+    if format.table:
+        return f"{format.element}-pack-quantized"
+    if inputs and format.bits == 8 and (format.kind == "float8") == (inputs.kind == "float8"):
+        return "float-quantized" if format.kind == "float8" else "int-quantized"
+    return "naive-quantized" if format.kind == "float8" or (inputs and inputs.kind == "float8") else "pack-quantized"
+
+
+def _words(stream: Tensor) -> Tensor:
+    """Rows of bytes as int32, padded with zeros."""
+    padded = F.pad(stream, (0, -stream.shape[-1] % 4))
+    return padded.flatten().view(torch.int32).view(len(stream), -1)
+
+
+def _signed(values: Tensor, bits: int) -> Tensor:
+    return (values - (1 << (bits - 1))).view(torch.int8)
+
+
+def _four_bit_floats(packed: Packed) -> dict[str, Tensor]:
+    format, parts = packed.format, packed.named_parts()
+    if parts["scale"].dtype != format.scale_dtype:
+        raise ValueError(f"its {format.element} needs scales in {format.scale_dtype}")
+    if format.element == "mxfp4":
+        return {"weight_packed": parts["data"], "weight_scale": parts["scale"].view(torch.uint8)}
+    overall = parts["global_scale"].unique()
+    if len(overall) > 1:
+        raise ValueError("it has one global scale for a matrix, and these rows have several")
+    divisor = torch.where(overall == 0, 1, 1 / overall)  # The scale of a matrix of zeros.
+    return {"weight_packed": parts["data"], "weight_scale": parts["scale"], "weight_global_scale": divisor}
+
+
+def _encode(packed: Packed, storage: str, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The tensors of one matrix."""
+    format, parts = packed.format, packed.named_parts()
+    if format.table:
+        return _four_bit_floats(packed)
+    if "offset" in parts:
+        symmetric = Format(f"int{max(format.bits, 2)}", format.granularity, format.block)
+        raise ValueError(f"{format} has float offsets, and it has only integer zero points; quantize to {symmetric}")
+    # The package computes in the dtype of the scales, so they must be no coarser than the model.
+    grid = (1,) if format.granularity in ("tensor", "expert") else parts["scale"].shape
+    tensors = {"weight_scale": parts["scale"].to(torch.promote_types(parts["scale"].dtype, dtype)).view(grid)}
+    if storage == "pack-quantized":
+        stream = parts["data"].view(torch.uint8) ^ 0x80 if format.element == "int8" else parts["data"]
+        tensors |= {"weight_packed": _words(stream), "weight_shape": torch.tensor(packed.shape)}
+    else:
+        codes = packed.to_quantized().codes
+        tensors["weight"] = _signed(codes, format.bits) if format.kind == "uint" else codes
+    if (zeros := parts.get("zero_point")) is not None:
+        if int(zeros.max()) >> format.bits:
+            raise ValueError(f"its zero points must fit in {format.bits} bits")
+        if storage == "pack-quantized" and format.granularity in ("channel", "group"):
+            tensors["weight_zero_point"] = _words(pack_bits(zeros.T, format.bits)).T
+        else:
+            tensors["weight_zero_point"] = _signed(zeros, format.bits).view(grid)
+    return tensors
+
+
+def _original_names(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As the model's own publisher stores them: for one, with each expert apart."""
+    if library_of(model) != "transformers":
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, tensors))
+
+
+def _matrices(model: nn.Module, slot: Slot) -> Iterator[tuple[str, Packed]]:
+    """The linear layers that stand for one weight in a checkpoint, by name."""
+    assert isinstance(slot.tensor, QTensor)
+    if (kind := slot.tensor._arrangement.kind) != "plain":
+        raise ValueError(f"it has linear layers, but no {kind} weights")
+    whole = canonical(slot.tensor)
+    whole = Packed(whole.encoding, whole.shape, tuple(part.cpu() for part in whole.parts))
+    # Row numbers go through the renaming in the weight's place, and so tell which rows each name gets.
+    height, row_numbers = whole.shape[-2], torch.arange(math.prod(whole.shape[:-1]), device="cpu")
+    for name, numbers in _original_names(model, {slot.name: row_numbers.view(*whole.shape[:-1], 1)}).items():
+        first, count = int(numbers.min()), len(numbers)
+        if name.rpartition(".")[2] != "weight" or not torch.equal(numbers, row_numbers[first : first + count, None]):
+            raise ValueError(f"it has linear layers, and this model stores {name} in another form")
+        matrix, start = whole.matrix(first // height) if len(whole.shape) == 3 else whole, first % height
+        if matrix.format.block and start % matrix.format.block[0]:
+            matrix = by_row(matrix)
+        yield (
+            name.removesuffix("weight"),
+            matrix if count == height else slice_packed(matrix, Slice(0, start, start + count)),
+        )
+
+
+def _input_scale(slot: Slot) -> Tensor | None:
+    extras = getattr(slot.owners[slot.name].module, "extras", None)
+    if not isinstance(extras, Extras):
+        return None
+    if others := [name for name, _ in extras.named_buffers() if not name.endswith("input_scale")]:
+        raise ValueError(f"a layer with {others[0]} is not supported")
+    return None if extras.input_scale is None else extras.input_scale.float().reshape(1)
+
+
+def _stays_quantized(slot: Slot) -> bool:
+    """vLLM quantizes no convolutions or routers, and wants embeddings in float, with any head that is tied to one."""
+    is_layer = slot.target is not None and slot.target.role in ("linear", "head", "experts") and len(slot.owners) == 1
+    # A weight with extras does not stand alone, so it is exported with them or refused.
+    has_extras = isinstance(getattr(slot.owners[slot.name].module, "extras", None), Extras)
+    return isinstance(slot.tensor, QTensor) and (is_layer or has_extras)
+
+
+def _quantization_config(groups: dict[str, list[str]], heads: set[str], ignored: list[str]) -> dict[str, Any]:
+    """The largest group takes the class, and the others name their layers. vLLM's output head is no `Linear`."""
+    config_groups = {}
+    for number, (scheme, names) in enumerate(sorted(groups.items(), key=lambda item: -len(item[1]))):
+        targets = names if number else ["Linear", *(name for name in names if name in heads)]
+        config_groups[f"group_{number}"] = {"targets": list(dict.fromkeys(targets)), **json.loads(scheme)}
+    formats = {group["format"] for group in config_groups.values()}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": config_groups,
+        "ignore": list(dict.fromkeys(ignored)),
+    }
+
+
+def _layers(model: nn.Module, slot: Slot) -> Iterator[tuple[str, dict[str, Any], dict[str, Tensor]]]:
+    """The key prefix, the scheme and the tensors of each layer that one weight becomes."""
+    assert isinstance(slot.tensor, QTensor)
+    inputs, input_scale = slot.tensor.input_format, _input_scale(slot)
+    for prefix, matrix in _matrices(model, slot):
+        columns, storage = matrix.shape[1], _storage(matrix.format, inputs)
+        scheme = {"format": storage, "weights": _arguments(matrix.format, columns)}
+        if inputs:
+            scheme["input_activations"] = _arguments(inputs, columns, is_input=True, is_static=input_scale is not None)
+        tensors = _encode(matrix, storage, slot.tensor.dtype)
+        yield prefix, scheme, tensors if input_scale is None else {**tensors, "input_scale": input_scale}
+
+
+def _floats(model: nn.Module, slots: list[Slot]) -> tuple[list[Bundle], list[str]]:
+    """The tensors that go out in float, and the layers among them that the config must ignore."""
+    values = {s.name: float_values(s.tensor) if isinstance(s.tensor, QTensor) else s.tensor.detach() for s in slots}
+    stored = _original_names(model, values)
+    modules = {name: owner.module for slot in slots if slot.tensor.dim() == 2 for name, owner in slot.owners.items()}
+    matrices = [*modules, *(name for name, tensor in stored.items() if tensor.dim() == 2)]
+    layers = [name for name in matrices if name.endswith(".weight") and not isinstance(modules.get(name), nn.Embedding)]
+    return [Bundle.of({name: tensor}) for name, tensor in stored.items()], [n.removesuffix(".weight") for n in layers]
+
+
+def compressed_tensors_contents(model: nn.Module) -> tuple[list[Bundle], dict[str, Any]]:
+    """The tensors and the `quantization_config`. Raises CheckpointError for what compressed-tensors cannot express."""
+    slots = [slot for name, slot in find_slots(model).items() if name == slot.name]
+    bundles, ignored = _floats(model, [slot for slot in slots if not _stays_quantized(slot)])
+    groups: dict[str, list[str]] = collections.defaultdict(list)
+    for slot in filter(_stays_quantized, slots):
+        try:
+            for prefix, scheme, tensors in _layers(model, slot):
+                bundles.append(Bundle.of({prefix + name: tensor for name, tensor in tensors.items()}))
+                groups[json.dumps(scheme)] += [prefix.removesuffix("."), slot.name.removesuffix(".weight")]
+        except ValueError as error:
+            raise CheckpointError(f"{slot.name} cannot be exported to compressed-tensors: {error}") from None
+    if not groups:
+        raise CheckpointError("the model has no quantized linear layer to export to compressed-tensors")
+    heads = {slot.name.removesuffix(".weight") for slot in slots if slot.target and slot.target.role == "head"}
+    return bundles, _quantization_config(groups, heads, ignored)

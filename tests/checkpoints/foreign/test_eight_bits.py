@@ -1,0 +1,120 @@
+"""Block fp8, LightX2V and msModelSlim; and gpt-oss, which shares its 4-bit codes with the first."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import qruntime as qr
+from tests.checkpoints.foreign.files import E2M1, check_linear, codes, fp8, load_layer, nibbles, scales, spread, write
+from tests.model.zoo import language_model
+
+N, K = 192, 160
+
+
+def int8(*shape):
+    return (codes(8, *shape) - 128).to(torch.int8)
+
+
+@pytest.mark.parametrize("block", [None, [128, 128], [64, 32], [1, 32]])
+@pytest.mark.parametrize("as_exponents", [False, True])
+def test_partial_blocks(tmp_path, block, as_exponents):
+    rows, columns = block or (128, 128)
+    q, exponents = fp8(N, K), (codes(3, -(-N // rows), -(-K // columns)) + 120).to(torch.uint8)
+    scale = 2.0 ** (exponents - 127.0)
+    tensors = dict(weight=q, weight_scale_inv=exponents if as_exponents else scale)
+    write(tmp_path, tensors, dict(quant_method="fp8", weight_block_size=block))
+    check_linear(tmp_path, q.float() * spread(scale, (N, K), (rows, columns)))
+
+
+@pytest.mark.parametrize("names", [("weight_scale", "input_scale"), ("weight_scale_inv", "activation_scale")])
+def test_fp8_with_static_scales(tmp_path, names):
+    tensors = {"weight": fp8(N, K), names[0]: torch.tensor(0.25), names[1]: torch.tensor(0.5)}
+    write(tmp_path, tensors, dict(quant_method="fp8", activation_scheme="static"))
+    assert check_linear(tmp_path, tensors["weight"].float() / 4, "fp8-tensor", "fp8-tensor").extras.input_scale == 0.5
+
+
+def test_four_bits_among_block_fp8(tmp_path):
+    q, exponents = codes(4, N, K), (codes(3, N, 5) + 120).to(torch.uint8)
+    tensors = dict(weight=nibbles(q).view(torch.int8), weight_scale_inv=exponents.view(torch.float8_e8m0fnu))
+    write(tmp_path, tensors, dict(quant_method="fp8", weight_block_size=[128, 128], scale_fmt="ue8m0"))
+    check_linear(tmp_path, E2M1[q] * spread(2.0 ** (exponents - 127.0), (N, K), (1, 32)), "mxfp4")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (dict(weight_block_size=[64, 64]), "weight_scale_inv.*b64x64"),
+        (dict(weight_block_size=[0, 128]), "weight_block_size"),
+        (dict(activation_scheme="static"), "input_scale"),
+    ],
+)
+def test_block_fp8_refusals(tmp_path, change, cause):
+    write(tmp_path, dict(weight=fp8(N, K), weight_scale_inv=scales(2, 2)), dict(quant_method="fp8") | change)
+    with pytest.raises(qr.CheckpointError, match=cause):
+        load_layer(tmp_path, (N, K))
+
+
+def test_gpt_oss(tmp_path):
+    twin = language_model("gpt_oss")
+    twin.config.intermediate_size = 32
+    twin = type(twin)(twin.config).eval()
+    twin.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, weight in twin.named_parameters():
+        if weight.dim() == 3:
+            experts, inputs, outputs = weight.shape
+            q, exponents = codes(4, experts, outputs, inputs // 32, 32), codes(2, experts, outputs, inputs // 32) + 120
+            weight.data = (E2M1[q] * 2.0 ** (exponents[..., None] - 127)).flatten(-2).mT.contiguous()
+            del tensors[name]
+            tensors |= {f"{name}_blocks": nibbles(q), f"{name}_scales": exponents.to(torch.uint8)}
+    model = qr.load(write(tmp_path, tensors, prefix="", files={"quantization_config.json": dict(quant_method="mxfp4")}))
+    assert model.model.layers[0].mlp.experts.down_proj.format == qr.Format.parse("mxfp4")
+    tokens = torch.randint(3, 96, (2, 9))
+    torch.testing.assert_close(model(tokens).logits, twin(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("make", "format"), [(int8, "int8"), (fp8, "fp8")])
+def test_lightx2v(tmp_path, make, format):
+    q, scale = make(N, K), scales(N, 1, dtype=torch.bfloat16)
+    check_linear(write(tmp_path, dict(weight=q, weight_scale=scale)), q.float() * scale, format, format)
+
+
+def test_lightx2v_blocks_need_their_scheme(tmp_path):
+    q, scale = fp8(N, K), scales(2, 2)
+    with pytest.raises(qr.CheckpointError, match="weight_scale"):
+        load_layer(write(tmp_path, dict(weight=q, weight_scale=scale)), (N, K))
+    (tmp_path / "config.json").write_text('{"dit_quant_scheme": "fp8-b128-deepgemm"}')
+    check_linear(tmp_path, q.float() * spread(scale, (N, K), (128, 128)), "fp8-b128x128", "fp8-g128")
+
+
+def modelslim(folder, kind, tensors, **header):
+    description = {f"proj.{name}": kind for name in tensors} | dict(version="1.0.0", model_quant_type=kind) | header
+    write(folder, tensors, files={"quant_model_description.json": description})
+    (folder / "model.safetensors").rename(folder / "quant_model_weights.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "make", "groups", "offsets", "format", "input_format"),
+    [
+        ("W8A8_DYNAMIC", int8, 1, torch.zeros, "int8", "int8"),
+        ("W8A8_DYNAMIC", int8, 5, torch.zeros, "int8-g32", "int8"),
+        ("WFP8AFP8_DYNAMIC", fp8, 1, torch.zeros, "fp8", "fp8"),
+        ("W8A16", int8, 1, int8, "uint8", None),
+        ("w8a16", int8, 5, torch.randn, "uint8-g32", None),
+    ],
+)
+def test_modelslim(tmp_path, kind, make, groups, offsets, format, input_format):
+    q, scale, offset = make(N, K), scales(N, groups), offsets(N, groups).float()
+    modelslim(tmp_path, kind, dict(weight=q, weight_scale=scale, weight_offset=offset), group_size=0, metadata={})
+    scale, offset = (spread(grid, (N, K), (1, K // groups)) for grid in (scale, offset))
+    check_linear(tmp_path, (q.float() - offset) * scale, format, input_format)
+
+
+@pytest.mark.parametrize(
+    ("kind", "header", "cause"),
+    [("W4A8_DYNAMIC", {}, "W4A8_DYNAMIC"), ("W8A8", {}, "is W8A8,"), ("W8A16", {"kv_cache_type": "C8"}, "kv_cache")],
+)
+def test_modelslim_refusals(tmp_path, kind, header, cause):
+    with pytest.raises(qr.CheckpointError, match=cause):
+        load_layer(modelslim(tmp_path, kind, dict(weight=int8(N, K), weight_scale=scales(N, 1)), **header), (N, K))

@@ -1,0 +1,70 @@
+"""Checkpoints that the other libraries wrote themselves."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import qruntime as qr
+from tests.checkpoints.foreign.files import relative_error
+
+FLOAT_INPUTS = """
+    awq_int4 bnb_int8 bnb_nf4_double comfy_fp8_header comfy_fp8_legacy comfy_nvfp4 ct_moe_w4a16 ct_nvfp4 ct_w4a16_asym
+    ct_w4a16_sym ct_w8a16 gptoss_mxfp4 gptq_int4_actorder gptq_int4_sym hf_fp8_block hf_fp8_block_moe quanto_int4
+    quanto_int8 sdnq_int4 sdnq_int6 sdnq_int8 sdnq_uint3 sdnq_uint4_svd
+"""
+ROUNDED_INPUTS = "ct_fp8_block ct_fp8_block_ragged ct_fp8_dynamic ct_w8a8 sdnq_int8_matmul"
+
+
+def run(folder):
+    expected, model = load_file(folder / "expected.safetensors"), qr.load(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(expected["input_ids"]).logits
+    weights = [weight for name, weight in model.named_parameters() if "down_proj" in name and "bias" not in name]
+    assert weights and all(isinstance(weight, qr.QTensor) for weight in weights)
+    return model, logits, expected
+
+
+@pytest.mark.parametrize("name", FLOAT_INPUTS.split())
+def test_logits(shared_data, name):
+    _, logits, expected = run(shared_data / "checkpoints" / name)
+    # These libraries decode their reference weights in 16 bits.
+    is_coarse = name.startswith(("awq", "gptq", "ct_nvfp4"))
+    assert relative_error(logits, expected["logits"]) < (2**-8 if is_coarse else 1e-5)
+
+
+@pytest.mark.parametrize("name", ROUNDED_INPUTS.split())
+def test_quantized_inputs(shared_data, name):
+    model, logits, expected = run(shared_data / "checkpoints" / name)
+    weight = model.model.layers[0].mlp.down_proj.weight
+    torch.testing.assert_close(weight.dequantize()[:8], expected["down_proj_rows"], rtol=1e-6, atol=0)
+    # A layer's inputs are rounded to half a step of 3 mantissa bits, or of 7 bits at a third of their range.
+    assert relative_error(logits, expected["logits"]) < (2**-4 if weight.input_format.kind == "float8" else 2**-6)
+
+
+def test_diffusion_model(shared_data):
+    folder = shared_data / "checkpoints/sdnq_flux_uint4"
+    inputs, model = load_file(folder / "expected.safetensors"), qr.load(folder)
+    expected = inputs.pop("sample")
+    with torch.no_grad():
+        assert relative_error(model(**inputs).sample, expected) < 1e-5
+    assert isinstance(model.transformer_blocks[0].attn.to_q.weight, qr.QTensor)
+
+
+@pytest.mark.parametrize("name", ["gptq_int4_sym", "awq_int4", "ct_w4a16_asym", "hf_fp8_block", "sdnq_int4"])
+def test_a_config_in_capitals_from_windows(shared_data, tmp_path, name):
+    original = shared_data / "checkpoints" / name
+    for file in original.iterdir():
+        shutil.copyfile(file, tmp_path / file.name)
+    config = json.loads((original / "config.json").read_text())
+    config["quantization_config"] = json.loads(
+        json.dumps(config["quantization_config"])
+        .upper()
+        .replace("TRUE", "true")
+        .replace("FALSE", "false")
+        .replace("NULL", "null")
+    )
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert torch.equal(run(tmp_path)[1], run(original)[1])
