@@ -44,7 +44,7 @@ class Recipe:
                 raise ValueError(f"static input scales are for int8 and fp8 inputs, not {parsed.inputs}")
             if calibration is None:
                 raise ValueError("static input scales need calibration: pass some inputs of the model")
-            return replace(parsed, inputs=Format(parsed.inputs.element, "tensor"), static_inputs=True)
+            return replace(parsed, static_inputs=True)
 
         if method not in METHODS:
             raise ValueError(f"unknown method {method!r}: expected {', '.join(METHODS)}")

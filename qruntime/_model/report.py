@@ -1,11 +1,14 @@
 """What `quantize_model` did."""
 
 import collections
+import math
 from dataclasses import dataclass
 
 from torch import nn
 
 from qruntime._quant.format import Format
+
+HEAD_REASON = "the output head"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class WeightReport:
     reason: str
     bytes_before: int
     bytes_after: int
+    method: str | None = None
+    """How its codes were chosen: "round", "search", "weighted search" or "gptq"."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,14 @@ class Report:
     weights: tuple[WeightReport, ...]
     bytes_before: int
     bytes_after: int
+    notes: tuple[str, ...] = ()
+    """Where the conversion had to settle for a less accurate way, and why."""
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """Of the converted weights, scales included. Like the budget of that name, it leaves out the output head."""
+        counted = [weight for weight in self.converted if not weight.reason.startswith(HEAD_REASON)]
+        return 8 * sum(w.bytes_after for w in counted) / sum(math.prod(w.shape) for w in counted) if counted else None
 
     @property
     def converted(self) -> tuple[WeightReport, ...]:
@@ -41,13 +54,14 @@ class Report:
         formats = collections.Counter(str(weight.format) for weight in self.converted)
         kinds = "".join(f", {count} to {format}" for format, count in formats.items())
         sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
-        return f"{sizes}: converted {len(self.converted)} of {len(self.weights)} weights{kinds}"
+        counts = f"{sizes}: converted {len(self.converted)} of {len(self.weights)} weights{kinds}"
+        return "; ".join([counts, *self.notes])
 
     def __str__(self) -> str:
         width = max((len(weight.name) for weight in self.weights), default=0)
         lines = [
             f"{w.name:{width}}  {w.format or 'left'!s:14}  {format_bytes(w.bytes_before):>9} -> "
-            f"{format_bytes(w.bytes_after):>9}  {w.reason}"
+            f"{format_bytes(w.bytes_after):>9}  {w.method or '':15}  {w.reason}"
             for w in self.weights
         ]
         return "\n".join([*lines, self.summary()])

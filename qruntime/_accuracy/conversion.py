@@ -1,0 +1,178 @@
+"""`Conversion`: make every new weight of a model, without putting any in place."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from qruntime._accuracy.budget import allocate, packed_bits
+from qruntime._accuracy.fit import MIN_ROWS, fit, is_searchable
+from qruntime._accuracy.inputs import Moments, can_watch
+from qruntime._accuracy.observe import SampleError, observe
+from qruntime._accuracy.samples import Call, calibration_samples, can_probe, probe_samples
+from qruntime._accuracy.sensitivity import sensitivities
+from qruntime._accuracy.stages import Read
+from qruntime._model.recipe import Method, Recipe
+from qruntime._model.schemes import Scheme
+from qruntime._model.targets import Target, is_gpt2_conv
+from qruntime._quant.format import Format
+from qruntime._tensor.qtensor import QTensor
+
+_SENSITIVITY_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Converted:
+    weight: QTensor
+    methods: list[str]
+    """How each of its matrices was quantized."""
+    input_scale: Tensor | None = None
+
+
+def checked(target: Target, weight: Tensor) -> Tensor:
+    weight = weight.detach()
+    if not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"{target.name} holds NaN or Inf; the model was left as it was")
+    return weight
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Static scales replace a layer's `forward`, so it must be one that does nothing more."""
+    return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or is_gpt2_conv(module))
+
+
+def convert_weight(
+    target: Target, weight: Tensor, scheme: Scheme, method: Method, moments: list[Moments] | None = None
+) -> Converted:
+    input_scale = None
+    if scheme.static_inputs and scheme.inputs and moments:
+        absmax = moments[0].absmax
+        if absmax is not None and absmax > 0:
+            input_scale = absmax / scheme.inputs.code_range[1]
+            scheme = replace(scheme, inputs=Format(scheme.inputs.element, "tensor"))
+    if method == "round" or weight.is_meta or not is_searchable(scheme.weights):
+        return Converted(target.rounded(weight, scheme), ["round"], input_scale)
+    packed, methods = fit(target.stored(weight), scheme.weights, moments)
+    return Converted(target.wrap(packed, weight.dtype, scheme.inputs), methods, input_scale)
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0]
+
+
+class Conversion:
+    def __init__(self, model: nn.Module, targets: list[Target], recipe: Recipe, read: Read | None) -> None:
+        self.model, self.targets, self.recipe = model, targets, recipe
+        self.chosen = [target for target in targets if target.why_left is None]
+        self.schemes = {target.name: self._scheme(target) for target in self.chosen}
+        self.notes: list[str] = []
+        self._read = read or (lambda target: target.weight)
+        self._has_values = read is not None or not any(target.weight.is_meta for target in self.chosen)
+        self._calibration = None if recipe.calibration is None else calibration_samples(recipe.calibration)
+        if self._calibration and not self._has_values:
+            raise ValueError("calibration needs the model's weights, but they are on the meta device")
+
+    def run(self) -> dict[str, Converted]:
+        if self.recipe.bits_per_weight is not None:
+            self._spend(self.recipe.bits_per_weight)
+        converted = self._convert(self.recipe.method, self._calibration)
+        static = [target for target in self.chosen if self.recipe.scheme_for(target).static_inputs]
+        self._note(
+            [target for target in static if converted[target.name].input_scale is None],
+            "input scales stay dynamic, as static ones are for plain linear layers that the calibration reached",
+        )
+        if self._calibration and self.recipe.method == "auto":
+            self._note(
+                [t for t in self.chosen if can_watch(t) and not {"gptq", "round"} & {*converted[t.name].methods}],
+                f"the calibration gave fewer than {MIN_ROWS} rows of input, too few to compensate errors",
+            )
+        return converted
+
+    def read(self, target: Target) -> Tensor:
+        return checked(target, self._read(target))
+
+    def _note(self, targets: list[Target], what: str) -> None:
+        if targets:
+            more = f" and {len(targets) - 1} more" if len(targets) > 1 else ""
+            self.notes.append(f"for {targets[0].name}{more}, {what}")
+
+    def _scheme(self, target: Target) -> Scheme:
+        scheme = self.recipe.scheme_for(target)
+        is_plain = all(_is_plain_linear(owner.module) for owner in target.owners)
+        return scheme if is_plain else replace(scheme, static_inputs=False)
+
+    def _can_probe(self) -> bool:
+        return self._has_values and can_probe(self.model)
+
+    def _convert(self, method: Method, calibration: list[Call] | None) -> dict[str, Converted]:
+        by_name = {target.name: target for target in self.chosen}
+        searched = {
+            name for name, scheme in self.schemes.items() if method != "round" and is_searchable(scheme.weights)
+        }
+        watched = [t for t in self.chosen if can_watch(t) and (t.role != "head" or self.recipe.override_for(t))]
+        converted: dict[str, Converted] = {}
+        progress = tqdm(None, "quantizing", len(self.chosen), unit="weight", delay=2, leave=False, disable=None)
+
+        def convert(known: dict[str, list[Moments]]) -> None:
+            for name, moments in known.items():
+                target = by_name[name]
+                converted[name] = convert_weight(target, self.read(target), self.schemes[name], method, moments)
+                progress.update()
+
+        with progress:
+            if calibration:
+                with_products = searched if method == "auto" else set()
+                try:
+                    observe(self.model, calibration, self.targets, watched, with_products, self.read, convert)
+                except SampleError as error:
+                    raise ValueError(f"calibration {error}; the model was left as it was") from error.__cause__
+            elif any(target.name in searched for target in watched) and self._can_probe():
+                convert(self._probe(watched))
+            convert({name: [] for name in by_name if name not in converted})
+        return converted
+
+    def _probe(self, watched: list[Target]) -> dict[str, list[Moments]]:
+        """The inputs' mean squares over random tokens; nothing if the model cannot be run on those."""
+        found: dict[str, list[Moments]] = {}
+        try:
+            observe(self.model, probe_samples(self.model), self.targets, watched, set(), self.read, found.update)
+        except Exception as error:  # A weight that cannot be read fails again when it is converted.
+            cause = _first_line(error.__cause__ or error)
+            self.notes.append(f"probing with random tokens failed, so the search is unweighted ({cause})")
+        return found
+
+    def _spend(self, bits_per_weight: float) -> None:
+        counted = [target for target in self.chosen if target.role != "head"]
+        shapes = {target.name: target.arrangement.stored_shape(target.weight.shape) for target in counted}
+        elements = sum(math.prod(shape) for shape in shapes.values())
+        needed = sum(packed_bits(self.schemes[name].weights, shape) for name, shape in shapes.items())
+        if needed > bits_per_weight * elements:
+            raise ValueError(
+                f"bits_per_weight={bits_per_weight} is less than the {needed / elements:.3f} that the scheme takes on "
+                "this model; start from a narrower one, such as 'uint3-g64'"
+            )
+        free = [target.name for target in counted if self.recipe.override_for(target) is None]
+        if formats := {name: self.schemes[name].weights for name in free if self.schemes[name].weights.bits < 8}:
+            spare = bits_per_weight * elements - needed
+            for name, format in allocate(formats, shapes, self._losses(list(formats)), spare).items():
+                self.schemes[name] = replace(self.schemes[name], weights=format)
+
+    def _losses(self, names: list[str]) -> dict[str, float]:
+        """What each weight costs in a trial conversion. Where that cannot be measured, they count as equal."""
+        samples = self._calibration and self._calibration[:_SENSITIVITY_SAMPLES]
+        cause = "there is no calibration"
+        if samples or self._can_probe():
+            trial = self._convert("round" if self.recipe.method == "round" else "search", samples)
+            quantized = {name: trial[name].weight for name in names}
+            try:
+                samples = samples or probe_samples(self.model)
+                losses = sensitivities(self.model, samples, self.chosen, quantized, self.read)
+                if all(map(math.isfinite, losses.values())):
+                    return losses
+                cause = "its gradients are not finite"
+            except Exception as error:  # Not every model that runs has a backward pass.
+                cause = _first_line(error)
+        self.notes.append(f"the layers' sensitivity is unknown, so the budget went to the smallest ({cause})")
+        return dict.fromkeys(names, 1.0)

@@ -1,0 +1,81 @@
+"""`Grid`: the values that a matrix may take once its scales are chosen."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed
+from qruntime._quant.values import Quantized, code_values, nearest_codes, spread, spread_rows, widen
+
+# Tables are rounded by look-up. e2m1's midpoints fall on the edges of these bins, and nf4's within 0.1% of one.
+_TABLE_BINS = 1536
+
+
+@functools.lru_cache(maxsize=16)
+def _level_of_bin(format: Format, device: torch.device) -> Tensor:
+    low, high = format.code_range
+    centres = low + (torch.arange(_TABLE_BINS, dtype=torch.float32, device=device) + 0.5) * ((high - low) / _TABLE_BINS)
+    return code_values(nearest_codes(centres, format), format)
+
+
+def snap_(scaled: Tensor, format: Format) -> Tensor:
+    """Replace finite values, already divided by their scale, with the nearest level: the number a code stands for."""
+    low, high = format.code_range
+    if format.kind != "table":
+        return scaled.clamp_(low, high).round_()
+    bins = scaled.sub_(low).mul_(_TABLE_BINS / (high - low)).clamp_(0, _TABLE_BINS - 1).int()
+    return scaled.copy_(_level_of_bin(format, scaled.device).index_select(0, bins.flatten()).view(scaled.shape))
+
+
+def storable(step: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """The nearest step that the format's scales can hold, in fp32."""
+    if format.element == "mxfp4":
+        return torch.where(step > 0, step.log2().round().clamp(-126, 127).exp2(), 0)
+    if global_scale is not None:
+        return widen(nearest_codes(step / global_scale, Format("float8_e4m3fn"))) * global_scale
+    return step.to(format.scale_dtype).float()
+
+
+def reciprocal(step: Tensor) -> Tensor:
+    """A step too small to invert counts as zero, and sends every value to level zero."""
+    return step.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A weight is `level * step + offset`. Both are fp32, hold storable values, and have the shape of the scales."""
+
+    format: Format
+    step: Tensor  # The scale, times nvfp4's global scale.
+    offset: Tensor  # Zeros for a symmetric element.
+    global_scale: Tensor | None = None
+
+    def per_weight(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        """The step and the offset, ready to broadcast against the matrix."""
+        return spread(self.step, self.format, shape), spread(self.offset, self.format, shape)
+
+    def per_group(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        """The step and the offset as `[groups, N]`."""
+        step, offset = (spread_rows(part, self.format, shape).T.contiguous() for part in (self.step, self.offset))
+        return step, offset
+
+    def nearest_levels(self, weight: Tensor) -> Tensor:
+        step, offset = self.per_weight(weight.shape)
+        return snap_((weight - offset).mul_(reciprocal(step)), self.format)
+
+    def values(self, levels: Tensor) -> Tensor:
+        step, offset = self.per_weight(levels.shape)
+        return torch.addcmul(offset, levels, step)
+
+    def pack(self, levels: Tensor) -> Packed:
+        format = self.format
+        if format.element == "mxfp4":  # The exponent of an fp32 power of two is its e8m0 code; zero gets the least.
+            scale = (self.step.view(torch.int32) >> 23).to(torch.uint8).view(format.scale_dtype)
+        else:
+            scale = (self.step if self.global_scale is None else self.step / self.global_scale).to(format.scale_dtype)
+        codes = nearest_codes(levels, format) if format.table else levels.to(format.code_dtype)
+        offset = self.offset.to(format.scale_dtype) if format.kind == "uint" else None
+        return Packed.from_quantized(Quantized(format, codes, scale, offset, global_scale=self.global_scale))

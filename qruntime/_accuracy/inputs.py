@@ -1,0 +1,158 @@
+"""Watch what a model's layers are given, and sum it up."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qruntime._model.targets import Target
+from qruntime._ops.activations import gated
+from qruntime.nn import Experts
+
+# Neighbouring patches of an image say nearly the same, so a convolution's are thinned to about this many a call.
+_MAX_PATCHES = 4096
+_STRIP = 192
+
+
+class NonFiniteInputs(ValueError):
+    pass
+
+
+class Moments:
+    """Sums over the rows `[K]` that one matrix was multiplied with."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.absmax: Tensor | None = None
+        self.squares: Tensor | None = None  # [K]
+        self.products: Tensor | None = None  # [K, K], of which only the lower triangle counts.
+
+    def add(self, x: Tensor, products: Tensor | None) -> None:
+        absmax, squares = x.abs().amax(), x.square().sum(0)
+        self.rows += len(x)
+        self.absmax = absmax if self.absmax is None else torch.maximum(self.absmax, absmax)
+        self.squares = squares if self.squares is None else self.squares + squares
+        if products is not None:
+            self.products = products.clone() if self.products is None else self.products.add_(products)
+
+
+def _lower_products(x: Tensor) -> Tensor:
+    """`x.T @ x` in strips that stop at the diagonal, which saves nearly half of the work."""
+    products = x.new_zeros(x.shape[1], x.shape[1])
+    for start in range(0, x.shape[1], _STRIP):
+        end = start + _STRIP
+        products[start:end, :end] = x[:, start:end].T @ x[:, :end]
+    return products
+
+
+def can_watch(target: Target) -> bool:
+    """Each row of a grouped or transposed convolution sees other inputs, and an embedding has none."""
+    modules = [owner.module for owner in target.owners]
+    if target.role == "conv":
+        return target.arrangement.kind == "conv" and all(module.groups == 1 for module in modules)
+    return not any(isinstance(module, nn.Embedding) for module in modules)
+
+
+def _patches(conv: Any, x: Tensor) -> Tensor:
+    """Rows `[in * kernel]`, in the order of the stored weight's columns."""
+    axes = len(conv.kernel_size)
+    mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+    x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv._reversed_padding_repeated_twice, mode)
+    for axis, (size, stride, dilation) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
+        if x.shape[axis + 2] <= dilation * (size - 1):  # A subclass that pads for itself.
+            return x.new_empty(0, 0)
+        x = x.unfold(axis + 2, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    x = x.movedim(1, axes + 1)  # [batch, *positions, in, *kernel]
+    positions = x.shape[: axes + 1]
+    chosen = torch.linspace(0, positions.numel() - 1, min(positions.numel(), _MAX_PATCHES), dtype=torch.float64).long()
+    index = [(chosen // positions[axis + 1 :].numel() % size).to(x.device) for axis, size in enumerate(positions)]
+    return x[tuple(index)].flatten(1)
+
+
+def _expert_hidden(module: Any, expert: int, x: Tensor) -> Tensor:
+    """What one expert's down projection is given."""
+    if isinstance(module, Experts):
+        y = F.linear(x, module.gate_up[expert], None if module.gate_up_bias is None else module.gate_up_bias[expert])
+        return gated(module.activation, y) if isinstance(module.activation, str) else module.activation(y)
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    weight = getattr(module, name)[expert]
+    bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
+    y = F.linear(x, weight.T if module.is_transposed else weight, bias)
+    hidden: Tensor = module._apply_gate(y) if module.has_gate else module.act_fn(y)
+    return hidden
+
+
+def _expert_rows(module: Any, is_down: bool, experts: int, *inputs: Tensor) -> Iterator[Tensor]:
+    """Each expert's rows, weighted as the router weights their results."""
+    x, ids, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs[:3])
+    for expert in range(experts):
+        tokens, slots = torch.where(ids == expert)
+        rows = _expert_hidden(module, expert, x[tokens]) if is_down and len(tokens) else x[tokens]
+        yield rows.float() * weights[tokens, slots, None].float()
+
+
+class Recorder:
+    """Wraps the layers' `forward`, so it belongs on a borrowed model only."""
+
+    def __init__(self, targets: list[Target]) -> None:
+        self.moments: dict[str, list[Moments]] = {}
+        """For each weight that is being recorded, those of each of its matrices."""
+        self.with_products: set[str] = set()
+        self.mask: Tensor | None = None
+        """`[batch, length]`: zero where the sample that is running has padding."""
+        self._latest: tuple[Tensor, Tensor] | None = None
+        for target in targets:
+            for module, attribute in {(owner.module, owner.attribute) for owner in target.owners}:
+                self._watch(target, module, attribute)
+
+    def start(self, targets: list[Target], with_products: set[str]) -> None:
+        counts = {target.name: len(target.weight) if target.role == "experts" else 1 for target in targets}
+        self.moments = {name: [Moments() for _ in range(count)] for name, count in counts.items()}
+        self.with_products, self._latest = with_products, None
+
+    def _watch(self, target: Target, module: nn.Module, attribute: str) -> None:
+        original = module.forward
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            y = original(*args, **kwargs)  # First, so that the layer is the one to refuse bad inputs.
+            if target.name in self.moments:
+                inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
+                for moments, x in zip(self.moments[target.name], self._rows(target, module, attribute, inputs)):  # noqa: B905
+                    self._add(target.name, moments, x.float())
+            return y
+
+        module.forward = forward
+
+    def _rows(self, target: Target, module: nn.Module, attribute: str, inputs: tuple[Any, ...]) -> Iterator[Tensor]:
+        """The rows for each matrix; none if this is a subclass whose input is not what its weight multiplies."""
+        x, shape = inputs[0] if inputs else None, target.arrangement.stored_shape(target.weight.shape)
+        if not isinstance(x, Tensor) or x.is_nested:
+            return
+        if target.role == "experts":
+            yield from _expert_rows(module, attribute.startswith("down"), shape[0], *inputs)
+            return
+        if target.role == "conv":
+            x = _patches(module, x) if x.dim() > len(module.kernel_size) else x.new_empty(0, 0)  # type: ignore[arg-type]
+        elif self.mask is not None and self.mask.shape == x.shape[:-1]:
+            x = x[self.mask.to(x.device) != 0]
+        if x.shape[-1] == shape[-1]:
+            yield x.reshape(-1, shape[-1])
+
+    def _add(self, name: str, moments: Moments, x: Tensor) -> None:
+        if len(x) == 0:
+            return
+        products = None
+        if name in self.with_products:
+            # Layers that read one input, as attention's three projections do, come one after another.
+            if self._latest is None or self._latest[0].device != x.device or not torch.equal(self._latest[0], x):
+                self._latest = x.clone(), _lower_products(x)
+            products = self._latest[1]
+        moments.add(x, products)
+        assert moments.squares is not None
+        if not moments.squares.isfinite().all():
+            raise NonFiniteInputs(f"the inputs of {name} hold NaN or Inf")

@@ -1,0 +1,76 @@
+"""How much of a model's loss of accuracy each weight's error causes, from one backward pass.
+
+Each row's error is added with a factor of zero. The squared gradients of those factors estimate `error.T @ F @ error`
+for the Fisher information F, and half of that is the KL divergence that the error adds.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm.auto import tqdm
+
+from qruntime._accuracy.samples import Call, tensors_in
+from qruntime._accuracy.stages import Read, Stage, borrowed, device_of, widened
+from qruntime._model.targets import Target
+from qruntime._tensor.qtensor import QTensor
+
+
+def _random_loss(output: Any) -> Tensor:
+    """A sum whose gradient has the output's Fisher information as its variance."""
+    logits = getattr(output, "logits", None)
+    if isinstance(logits, Tensor) and logits.shape[-1] > 1:
+        scores = logits.flatten(0, -2).float().log_softmax(-1)
+        return scores.gather(1, scores.detach().exp().multinomial(1)).sum() / len(scores) ** 0.5
+    y = next(tensor for tensor in tensors_in(output) if tensor.requires_grad).float()
+    return (y * torch.randn_like(y)).sum() / y.detach().norm().clamp(min=1e-30)
+
+
+def sensitivities(
+    model: nn.Module, samples: list[Call], targets: list[Target], quantized: Mapping[str, QTensor], read: Read
+) -> dict[str, float]:
+    """For each name in `quantized`, the KL divergence per token that it adds; or, without logits, a relative error.
+
+    `targets` are the weights that `read` has to fetch. Only one stage's weights and activations exist at a time.
+    """
+    factors = {
+        name: torch.zeros(q._contents.packed.shape[:-1], device=q.device).unsqueeze(-1).requires_grad_()
+        for name, q in quantized.items()
+    }
+
+    def perturbed(stage: Stage, call: Call) -> Any:
+        weights = stage.fetch(read)
+        for target in (target for target in stage.targets if target.name in factors):
+            weight = weights[target.name]
+            error = target.arrangement.store(quantized[target.name].detach().dequantize(weight.dtype) - weight)
+            change = target.arrangement.show(error * factors[target.name].to(weight.dtype), weight.shape)
+            weights[target.name] = weight + change
+        return stage.run(call, weights)
+
+    totals = dict.fromkeys(factors, 0.0)
+    with borrowed(model, targets, read) as stages, torch.enable_grad():
+        for stage in stages:
+            stage.intercept(functools.partial(checkpoint, perturbed, use_reentrant=False))
+        for target in targets:
+            if target.role == "head" and not any(target in stage.targets for stage in stages):
+                _widen_head(target)
+        for sample in tqdm(samples, "measuring sensitivity", unit="input", delay=2, leave=False, disable=None):
+            call = sample.map(lambda tensor: tensor.to(device_of(model), copy=True))
+            loss = _random_loss(model(*call.args, **call.kwargs))
+            gradients = torch.autograd.grad(loss, list(factors.values()), materialize_grads=True)
+            for name, gradient in zip(factors, gradients, strict=True):
+                totals[name] += gradient.square().sum().item() / (2 * len(samples))
+    return totals
+
+
+def _widen_head(target: Target) -> None:
+    """A head that is tied to an embedding is in no stage, and would run in 16 bits."""
+    for layer in (owner.module for owner in target.owners if isinstance(owner.module, nn.Linear)):
+        layer.forward = functools.partial(_wide_linear, layer)  # type: ignore[method-assign]
+
+
+def _wide_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return nn.functional.linear(widened(x), widened(layer.weight), None if layer.bias is None else widened(layer.bias))

@@ -1,0 +1,151 @@
+"""Cut a model into stages, usually its blocks, that hold their float weights only while they run."""
+
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from qruntime._accuracy.samples import Call
+from qruntime._model.snapshot import Snapshot, configs_of
+from qruntime._model.targets import Target
+from qruntime._tensor.qtensor import QTensor
+
+Read = Callable[[Target], Tensor]
+"""Fetches a weight's float values."""
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+# A block is cut further if it holds more weights than this and more than a third of the model's.
+_LARGE_STAGE = 1 << 24
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Most CPUs multiply 16-bit floats many times slower than fp32."""
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.float() if is_half and tensor.is_cpu and not isinstance(tensor, QTensor) else tensor
+
+
+class Stage:
+    """A module with weights to convert. The model's own calls of it go to `intercept`."""
+
+    def __init__(self, name: str, module: nn.Module, targets: list[Target]) -> None:
+        self.name, self.module, self.targets = name or type(module).__name__, module, targets
+        self.dtype = targets[0].weight.dtype
+        self.forward = module.forward
+
+    def intercept(self, handler: Callable[["Stage", Call], Any]) -> None:
+        self.forward = self.module.forward  # It may have been wrapped since.
+
+        @functools.wraps(self.forward)  # Models read their own signatures.
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return handler(self, Call(args, kwargs))
+
+        self.module.forward = forward
+
+    def fetch(self, read: Read) -> dict[str, Tensor]:
+        return {target.name: widened(read(target).detach()) for target in self.targets}
+
+    def run(self, call: Call, weights: Mapping[str, Tensor]) -> Any:
+        """Run with these weights in place of the targets', in fp32 on a CPU. The arguments are never written to."""
+        given = {(id(o.module), o.attribute): weights[t.name] for t in self.targets for o in t.owners}
+        slots: list[tuple[Any, ...]] = [
+            (register, name, tensor, given.get((id(module), name)))
+            for module in self.module.modules()
+            for register in (module._parameters, module._buffers)
+            for name, tensor in register.items()
+            if tensor is not None
+        ]
+        try:
+            for register, name, tensor, weight in slots:
+                register[name] = widened(tensor) if weight is None else weight
+            call = call.map(lambda tensor: widened(tensor).clone())
+            output = self.forward(*call.args, **call.kwargs)
+        finally:
+            for register, name, tensor, _ in slots:
+                register[name] = tensor
+        if self.dtype.itemsize > 2:
+            return output
+        return tree_map_only(Tensor, lambda y: y.to(self.dtype) if y.is_cpu and y.dtype == torch.float32 else y, output)
+
+
+def find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
+    """The outermost items of the model's lists, and each layer that is in none. Stages do not nest."""
+    owned: dict[int, list[Target]] = {}
+    for target in targets:
+        for owner in target.owners:
+            owned.setdefault(id(owner.module), []).append(target)
+    limit = max(_LARGE_STAGE, sum(target.weight.numel() for target in targets) // 3)
+    stages: dict[int, Stage] = {}
+
+    def visit(name: str, module: nn.Module, is_item: bool) -> None:
+        inside = list({t.name: t for part in module.modules() for t in owned.get(id(part), ())}.values())
+        if not inside:
+            return
+        is_callable = type(module).forward is not nn.Module.forward
+        is_block = is_item and is_callable and sum(target.weight.numel() for target in inside) <= limit
+        if is_block or id(module) in owned:
+            stages.setdefault(id(module), Stage(name, module, inside))
+            return
+        for child_name, child in module.named_children():
+            visit(f"{name}.{child_name}".removeprefix("."), child, isinstance(module, _CONTAINERS))
+
+    visit("", model, False)
+    return list(stages.values())
+
+
+@contextlib.contextmanager
+def _own_randomness(device: torch.device) -> Iterator[None]:
+    """Seed every generator that a model might draw from, and put each back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    kind = None if device.type in ("cpu", "meta") else device.type
+    try:
+        with torch.random.fork_rng([device] if kind else [], device_type=kind or "cpu"):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            if kind:
+                torch.get_device_module(kind).set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model takes its inputs."""
+    tensors = (*model.parameters(), *model.buffers())
+    return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module, targets: list[Target], read: Read) -> Iterator[list[Stage]]:
+    """The stages of a model that is ready to be run and rewired. Whatever is done to it is undone afterwards."""
+    snapshot = Snapshot(model)
+    try:
+        for module in model.modules():
+            module.training = False
+            for name, buffer in module._buffers.items():  # Some modules update a buffer even in eval mode.
+                module._buffers[name] = None if buffer is None else buffer.clone()
+        for config in configs_of(model):
+            if "use_cache" in config:
+                config["use_cache"] = False
+        staged = []
+        for target in targets:
+            if not any(isinstance(owner.module, nn.Embedding) for owner in target.owners):
+                staged.append(target)
+            elif target.weight.is_meta:  # Every run starts with the embeddings, so they stay.
+                weight = nn.Parameter(read(target), requires_grad=False)
+                for owner in target.owners:
+                    setattr(owner.module, owner.attribute, weight)
+        # Setting the stance imports the compiler, which is slow, and a compiled model has imported it already.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+        with eager, _own_randomness(device_of(model)):
+            yield find_stages(model, staged)
+    finally:
+        snapshot.restore()
