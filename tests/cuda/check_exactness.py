@@ -1,0 +1,110 @@
+"""Sharper checks than the contract's bounds, which are wide for 16-bit inputs. In the interpreter, or on the GPU."""
+
+import pytest
+import torch
+
+import qruntime as qr
+from qruntime.backend import Format
+from tests.cuda.machine import DEVICE, INTERPRETED, backend
+
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+NARROW = (*(f"int{bits}" for bits in range(2, 8)), *(f"uint{bits}" for bits in range(1, 8)), "nf4", "mxfp4", "nvfp4")
+ARCHS = (80, 89, 90) if INTERPRETED else (90,)
+
+
+def on_the_backend(q):
+    extras = {name: getattr(q, name) for name in ("offset", "global_scale") if getattr(q, name) is not None}
+    extras = {name: tensor.to(DEVICE) for name, tensor in extras.items()}
+    return qr.QTensor.from_codes(q.codes.to(DEVICE), q.scale.to(DEVICE), q.format, **extras)
+
+
+def reference_weight(values, format):
+    with qr.use_backend("reference"):
+        q = qr.quantize(values, format)
+        return q, q.dequantize(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("element", [*NARROW, "int8", "uint8", *FLOAT8])
+def test_the_identity_reads_out_every_weight(element, dtype):
+    q, expected = reference_weight(torch.randn(24, 208), f"{element}-g32")
+    columns = torch.randperm(208)[:64]
+    with qr.use_backend(backend()):
+        w = on_the_backend(q)
+        assert torch.equal(w.dequantize().cpu(), expected)
+        found = qr.linear(torch.eye(208, dtype=dtype)[columns].to(DEVICE), w, out_dtype=torch.float32)
+    # Roundings of the table or scale, of the product, and of the sum with the offset, each at the group's range.
+    bound = 3 * torch.finfo(dtype).eps / 2 * (expected.amax(1) - expected.amin(1))
+    assert ((found.cpu() - expected.T[columns]).abs() <= bound).all()
+
+
+@pytest.mark.parametrize("format", ["uint4-g64", "int8-g32", "mxfp4", "uint3"])
+def test_fp16_inputs_take_weights_far_outside_fp16(format):
+    sizes = torch.tensor([1e-30, 1e-7, 1.0, 1e6, 1e30]).unsqueeze(1)
+    q, values = reference_weight(torch.randn(5, 256) * sizes, format)
+    x = torch.randn(3, 256).half()
+    with qr.use_backend(backend()):
+        found = qr.linear(x.to(DEVICE), on_the_backend(q), out_dtype=torch.float32).cpu()
+    assert ((found - x.float() @ values.T).abs() <= 2.0**-9 * (x.float().abs() @ values.abs().T)).all()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("element", FLOAT8)
+def test_every_fp8_code_decodes(element, arch):
+    codes = torch.arange(256, dtype=torch.uint8).view(2, 128).view(getattr(torch, element))
+    with qr.use_backend(backend(arch)):
+        found = qr.QTensor.from_codes(codes.to(DEVICE), torch.ones(2, 1, device=DEVICE), element).dequantize()
+    torch.testing.assert_close(found.cpu(), codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("format", "arch"), [("mxfp4", 90), ("nvfp4", 90), ("nvfp4", 80)])
+def test_every_8_bit_scale_decodes(format, arch):
+    format = Format.parse(format)
+    scale = torch.arange(256, dtype=torch.uint8).view(256, 1).view(format.scale_dtype)
+    ones = torch.full((256, 16), 2, dtype=torch.uint8, device=DEVICE)
+    extras = {"global_scale": torch.ones((), device=DEVICE)} if format.element == "nvfp4" else {}
+    with qr.use_backend(backend(arch)):
+        found = qr.QTensor.from_codes(ones, scale.to(DEVICE), format, **extras).dequantize()
+    torch.testing.assert_close(found.cpu()[:, :1], scale.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("element", ["int8", *FLOAT8])
+def test_ties_and_their_neighbours_round_as_in_the_reference(element, arch):
+    levels = torch.arange(256, dtype=torch.uint8).view(Format(element).code_dtype).float()
+    levels = levels[levels.isfinite()].sort().values
+    ties = (levels[1:] + levels[:-1]) / 2
+    special = torch.tensor([torch.inf, -torch.inf, torch.nan, -0.0, 1e-40, -1e-40, 1e30])
+    x = torch.cat([levels, ties, ties.nextafter(levels[1:]), ties.nextafter(levels[:-1]), special])
+    x, scale = torch.stack([x, x * 0.3]), torch.tensor([[1.0], [0.3]])
+    with qr.use_backend("reference"):
+        expected = qr.quantize(x, element, scale=scale).codes
+    with qr.use_backend(backend(arch)):
+        found = qr.quantize(x.to(DEVICE), element, scale=scale.to(DEVICE)).codes
+    torch.testing.assert_close(found.cpu().float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "input_format"), [("uint4-g64", None), ("int8", "int8"), ("fp8-b128x128", "fp8-g128"), ("nvfp4", "int8")]
+)
+def test_moe_is_close_to_the_reference(format, input_format):
+    (gate_up, _), (down, _) = (reference_weight(torch.randn(4, *s) / 12, format) for s in ((288, 160), (160, 144)))
+    operands = [torch.randn(9, 160).half(), torch.randint(-1, 5, (9, 3)), torch.rand(9, 3)]
+    with qr.use_backend("reference"):
+        expected = qr.moe(operands[0], gate_up, down, *operands[1:], input_format=input_format).float()
+    x, ids, weights = (tensor.to(DEVICE) for tensor in operands)
+    with qr.use_backend(backend()):
+        found = qr.moe(x, on_the_backend(gate_up), on_the_backend(down), ids, weights, input_format=input_format)
+    # Two roundings in each of three weights, and one each in the hidden values, the shares and both results.
+    # A rounding r also moves a share r / s of the hidden codes by their step s, at most an eighth.
+    rounding = torch.finfo(x.dtype).eps / 2
+    bound = 10 * rounding + (2 * (rounding / 8) ** 0.5 if input_format else 0)
+    assert ((found.cpu() - expected).norm(dim=1) <= bound * expected.norm(dim=1)).all()
+
+
+def test_int8_sums_do_not_wrap_past_int32():
+    x = torch.full((1, 2**17 + 128), -128, dtype=torch.int8, device=DEVICE)
+    one = torch.ones(1, 1, device=DEVICE)
+    with qr.use_backend(backend()):
+        y = qr.linear(qr.QTensor.from_codes(x, one, "int8"), x, one)
+    assert y.item() == x.numel() * 2**14

@@ -1,0 +1,126 @@
+"""Repair Triton's interpreter, and make it strict. Written against the internals of triton 3.6.
+
+As shipped it computes on the bit patterns of bf16, rounds wrongly to bf16 and fp8, and checks no address.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+# The interpreter holds these as unsigned integers.
+_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+
+
+def _widen(handle):
+    dtype = _AS_BITS.get(handle.dtype.scalar.name)
+    if dtype is None:
+        return handle
+    return TensorHandle(torch.from_numpy(np.array(handle.data)).view(dtype).float().numpy(), tl.float32)
+
+
+def _narrow(data, scalar):
+    dtype = _AS_BITS.get(scalar.name)
+    if dtype is None:
+        return TensorHandle(data.astype(interpreter._get_np_dtype(scalar)), scalar)
+    values = torch.from_numpy(np.array(data, dtype=np.float32))
+    if dtype.itemsize == 1:  # The GPU's conversion to fp8 saturates.
+        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return TensorHandle(values.to(dtype).view(torch.uint8 if dtype.itemsize == 1 else torch.uint16).numpy(), scalar)
+
+
+def _repair_arithmetic():
+    binary, dot = InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+
+    def binary_op(self, a, b, op):
+        if a.dtype.scalar.name not in _AS_BITS:
+            return binary(self, a, b, op)
+        result = op(_widen(a).data, _widen(b).data)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result, a.dtype.scalar)
+
+    def convert(self, handle, to, rounding=None):
+        return _narrow(_widen(handle).data, to.scalar)
+
+    def create_dot(self, a, b, sums, *options):
+        if a.dtype.scalar == tl.int8:  # numpy's integer matmul is slow, and a step's sums are exact in float64.
+            exact = a.data.astype(np.float64) @ b.data.astype(np.float64)
+            return TensorHandle(exact.astype(np.int32) + sums.data, tl.int32)
+        return dot(self, _widen(a), _widen(b), sums, *options)
+
+    InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary_op, create_dot
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
+    InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
+    # The GPU's minimum and maximum drop NaN.
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    np.seterr(all="ignore")
+
+
+def _byte_perm(*operands):
+    """A model of CUDA's `__byte_perm`. The interpreter has no libdevice."""
+    operands = (interpreter.interpreter_semantic.to_tensor(operand).handle.data for operand in operands)
+    low, high, selector = np.broadcast_arrays(*(operand.astype(np.int64) for operand in operands))
+    result = 0
+    for position in range(4):
+        nibble = selector >> 4 * position
+        result |= ((np.where(nibble & 4, high, low) >> 8 * (nibble & 3)) & 0xFF) << 8 * position
+    return tl.tensor(TensorHandle(result.astype(np.int32), tl.int32), tl.block_type(tl.int32, list(result.shape)))
+
+
+def _tensors(arguments):
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            yield from _tensors(argument)
+        elif isinstance(argument, torch.Tensor):
+            yield argument
+
+
+def _check_addresses():
+    """Every load and store must stay within one argument: the tensor itself, not merely its storage."""
+    spans, to_host = [], GridExecutor._init_args_hst
+
+    def remember(self, arguments, options):
+        arguments, options = to_host(self, arguments, options)
+        tensors = list(_tensors(arguments))
+        assert all(tensor.is_contiguous() for tensor in tensors), "the kernels read contiguous tensors"
+        spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        return arguments, options
+
+    def checked(method, mask_position):
+        def access(self, pointers, *rest):
+            used = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape).astype(bool)]
+            if used.size:
+                first, last = int(used.min()), int(used.max())
+                if not any(start <= first and last < end for start, end in spans):
+                    raise IndexError("the kernel touched memory outside its arguments")
+            return method(self, pointers, *rest)
+
+        return access
+
+    GridExecutor._init_args_hst = remember
+    InterpreterBuilder.create_masked_load = checked(InterpreterBuilder.create_masked_load, 0)
+    InterpreterBuilder.create_masked_store = checked(InterpreterBuilder.create_masked_store, 1)
+
+
+def _patch_language_once():
+    """Stock, every call of a helper patches all of `triton.language` again, which takes most of the time."""
+    scope = interpreter._LangPatchScope()
+    for function in (_widen, tl.standard.cdiv.fn):  # Their modules see `tl` and `tl.core`.
+        interpreter._patch_lang(function)
+    interpreter._patch_lang = lambda function: scope
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # numpy 2.4 refuses int() of shape (1,).
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+
+
+@functools.cache
+def repair():
+    _repair_arithmetic()
+    _check_addresses()
+    _patch_language_once()
+    libdevice.byte_perm = _byte_perm
+    # Fills torch.empty with NaN, so that a result that no program wrote cannot pass.
+    torch.use_deterministic_algorithms(True)
