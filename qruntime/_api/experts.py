@@ -45,21 +45,15 @@ def _grouped_gemm(
     check_group_list(group_list, group_list_type, packed.shape[0], x.device)
     operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
 
-    def run(operand: Input, bias: Tensor | None) -> Tensor:
-        rest = (
-            operand.format_name,
-            operand.scale,
-            x.dtype if out_dtype is None else out_dtype,
-            group_list,
-            group_list_type,
-        )
-        return packed_grouped_gemm(operand.rows, *as_arguments(packed), bias, *rest)
+    dtype, groups = x.dtype if out_dtype is None else out_dtype, (group_list, group_list_type)
 
-    y: Tensor = (
-        Product.apply(x, w, bias, operand, packed, (group_list, group_list_type), run)
-        if tracked
-        else run(operand, bias)
-    )
+    def run(operand: Input, bias: Tensor | None) -> Tensor:
+        parts, tag, shape = as_arguments(packed)
+        return packed_grouped_gemm(
+            operand.rows, parts, tag, shape, bias, operand.format_name, operand.scale, dtype, *groups
+        )
+
+    y: Tensor = Product.apply(x, w, bias, operand, packed, groups, run) if tracked else run(operand, bias)
     return y
 
 
@@ -150,7 +144,8 @@ def _moe(
     if tracked or (format and not kernels_take(format)):
         moe_problem(x, first, second, *rest, activation, None)
         return _unfused_moe(x, gate_up, down, *rest, functools.partial(gated, activation_name(activation)), format)
-    return packed_moe(x, *as_arguments(first), *as_arguments(second), *rest, activation, format_name(format))
+    arguments = (*as_arguments(first), *as_arguments(second), *rest, activation, format_name(format))
+    return packed_moe(x, *arguments)
 
 
 def moe(

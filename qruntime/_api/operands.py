@@ -12,8 +12,8 @@ from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._ops.products import kernels_take
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
-from qruntime._quant.values import spread_rows
-from qruntime._tensor.arrangement import PLAIN
+from qruntime._quant.values import Quantized, spread_rows
+from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
 from qruntime._tensor.from_codes import as_tensor, static_scale
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
@@ -42,13 +42,27 @@ def _plain_format(w: Tensor, scale: Tensor) -> Format:
     )
 
 
+def _stored_as_shown(w: QTensor) -> Packed:
+    """Repack a transposed view, exactly: scales that ran along rows become blocks that run down columns."""
+    stored = canonical(w).to_quantized()
+    format = stored.format
+    if format.granularity not in ("tensor", "expert"):
+        rows, columns = format.block or (1, max(w.shape[-2], 1))
+        format = Format(format.element, "block", (columns, rows))
+    offset, zero_point = (None if part is None else part.mT for part in (stored.offset, stored.zero_point))
+    values = Quantized(format, stored.codes.mT, stored.scale.mT, offset, zero_point, stored.global_scale)
+    return Packed.from_quantized(values)
+
+
 def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str = "the weight") -> Packed:
-    """The stored data of a QTensor, or of a plain 8-bit tensor with its scale. Nothing is copied."""
+    """The stored data of a QTensor, or of a plain 8-bit tensor with its scale."""
     check_is_tensor(name, w)
     check_rank(name, w.shape, axes)
     if isinstance(w, QTensor):
         if scale is not None:
             raise ValueError("a QTensor holds its own scales, so scale must be None; pass a bias as bias=")
+        if w._arrangement == TRANSPOSED and not w._contents.packed.encoding.row_global_scale:
+            return _stored_as_shown(w)
         if w._arrangement != PLAIN:
             raise ValueError(f"{name} must be quantized along its last axis, but it is a {w._arrangement.kind} view")
         return w._contents.packed

@@ -79,9 +79,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     from transformers import TextStreamer
 
     streamer = None if arguments.json else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    with compiled_decoding(model) if arguments.compile else contextlib.nullcontext({}) as settings:
-        settings["pad_token_id"] = tokenizer.pad_token_id or tokenizer.eos_token_id
+    settings = {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id}
+    with contextlib.ExitStack() as stack:
         if arguments.compile:
+            settings |= stack.enter_context(compiled_decoding(model))
             print("compiling...", file=sys.stderr)
             # Ends early, yet makes a cache of the length that the real run will have.
             generate(model, prompt, limit, stopping_criteria=_after(prompt.shape[1] + 3), **settings)

@@ -85,7 +85,10 @@ class Target:
 def matches(name: str, pattern: str) -> bool:
     """Whether a glob names this parameter or a module above it, in full or by its last parts."""
     parts = name.split(".")
-    spans = (".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
+    is_position = pattern.partition(".")[0].isdigit()  # "2" means the model's own third child, not every third child.
+    spans = (
+        ".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(1 if is_position else end)
+    )
     return any(fnmatch.fnmatchcase(span, pattern) for span in spans)
 
 

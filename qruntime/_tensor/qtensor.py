@@ -156,7 +156,7 @@ class QTensor(Tensor):
 
         return dequantize(self, dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         extras = "" if self.device.type == "cpu" else f", device='{self.device}'"
         extras += f", input_format={self.input_format}" if self.input_format else ""
         extras += ", requires_grad=True" if self.requires_grad else ""

@@ -131,7 +131,7 @@ def _aligned_slice(q: QTensor, axis: int, start: int, end: int) -> Any:
     side = values.format.block[axis] if values.format.block else None
     if side is not None and start % side:
         return NotImplemented
-    changes = {"codes": values.codes.narrow(axis, start, end - start)}
+    changes: dict[str, Any] = {"codes": values.codes.narrow(axis, start, end - start)}
     for name in ("scale", "offset", "zero_point") if side else ():
         if (grid := getattr(values, name)) is not None and side:
             changes[name] = grid.narrow(axis, start // side, (end + side - 1) // side - start // side)
@@ -234,6 +234,10 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return _derived(first, Packed.from_quantized(Quantized(format, **joined)), first._arrangement, is_view=False)
 
 
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
 def _same_numbers(a: Tensor, b: Tensor) -> bool:
     """False where finding out would wait for a device, or there are no numbers to read."""
     return a is b or (type(a) is Tensor and a.is_cpu and a.shape == b.shape and torch.equal(a.float(), b.float()))
@@ -266,5 +270,6 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.index_select.default: _index_select,
     aten.embedding.default: _embedding,
     aten.cat.default: _cat,
+    aten.stack.default: _stack,
     aten.relu.default: _relu,
 }

@@ -37,6 +37,12 @@ def test_any_rank_and_any_strides(q, input_format):
     assert torch.equal(qr.linear(x.mT.contiguous().mT, q, input_format=input_format), y)
 
 
+@pytest.mark.parametrize("format", ["int8", "uint4-g32", "fp8-b4x16", "int3-tensor", "nvfp4"])
+def test_a_transposed_view_serves_as_a_weight(format):
+    x, w = torch.randn(3, 37), qr.quantize(torch.randn(37, 100), format).T
+    torch.testing.assert_close(qr.linear(x, w), x @ w.dequantize().T, atol=1e-4, rtol=1e-5)
+
+
 def test_no_inputs_or_no_outputs():
     assert qr.linear(torch.randn(3, 64), CODES[:0], torch.ones(0)).shape == (3, 0)
     assert torch.equal(qr.linear(torch.randn(3, 0), CODES[:, :0], torch.ones(6), torch.ones(6)), torch.ones(3, 6))

@@ -79,6 +79,12 @@ def test_skip_takes_globs_and_whole_subtrees():
     assert quantized_names(model) == {f"model.layers.1.self_attn.{p}_proj.weight" for p in "kvo"}
 
 
+def test_a_number_skips_one_child_only():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8)))
+    qr.quantize_model(model, "int8", skip=["0"])
+    assert quantized_names(model) == {"1.0.weight"}
+
+
 def test_untied_embeddings_are_opt_in():
     model, ids = nn.Sequential(nn.Embedding(50, 96, padding_idx=0), nn.Linear(96, 8)), torch.tensor([[0, 49, 7]])
     qr.quantize_model(model, "w4a16")

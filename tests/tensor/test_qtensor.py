@@ -147,6 +147,7 @@ QUANTIZED_VIEWS = {
         lambda t: t.index_select(1, torch.tensor([2, 0])),
         lambda t: torch.cat([t, t[:1]]),
         lambda t: torch.cat([t, t], -1),
+        lambda t: torch.stack([t, t], 1),
         torch.relu,
         F.relu,
     ],
