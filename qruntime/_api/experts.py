@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
+from qruntime._api.expert_shortcuts import try_grouped_gemm, try_moe
 from qruntime._api.gradients import Product
 from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
 from qruntime._ops.activations import activation_name, gated
@@ -84,6 +85,10 @@ def grouped_gemm(
         rest = (group_list_type, format_name(input_format), scale_tensor(input_scale), out_dtype)
         y: Tensor = torch.ops.qruntime.grouped_gemm(x, w, scale_tensor(scale), bias, group_list, *rest)
         return y
+    if scale is None and input_scale is None:
+        quick = try_grouped_gemm(x, w, bias, group_list, group_list_type, input_format, out_dtype)
+        if quick is not None:
+            return quick
     return _grouped_gemm(x, w, scale, bias, group_list, group_list_type, input_format, input_scale, out_dtype)
 
 
@@ -172,6 +177,10 @@ def moe(
             or any function from `[rows, 2I]` to `[rows, I]`.
         input_format: For the inputs of both products.
     """
+    if isinstance(activation, str) and not torch.compiler.is_compiling():
+        quick = try_moe(x, gate_up, down, topk_ids, topk_weights, (gate_up_bias, down_bias), activation, input_format)
+        if quick is not None:
+            return quick
     for name, tensor in (("x", x), ("topk_ids", topk_ids), ("topk_weights", topk_weights)):
         check_is_tensor(name, tensor)
     for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
