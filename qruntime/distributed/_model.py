@@ -14,6 +14,7 @@ from qruntime._checkpoints import loading
 from qruntime._checkpoints.plan import Checkpoint, Plan
 from qruntime._checkpoints.slots import unwrapped
 from qruntime._checkpoints.source import Source
+from qruntime._model.extras import Extras
 from qruntime._model.install import release_memory
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
@@ -23,6 +24,9 @@ from qruntime.distributed._experts import experts_forward
 from qruntime.distributed._linear import colwise_forward, rowwise_forward
 from qruntime.distributed._plan import Cut, Style, plan_cuts
 from qruntime.distributed._shards import piece
+
+# Of what a checkpoint adds to a layer, the tensor that runs along the cut axis, and its dim.
+_CUT_EXTRAS = {"colwise": ("low_rank_up", 0), "rowwise": ("low_rank_down", 1), "experts": ("input_permutation", 0)}
 
 
 def _make_parallel(cut: Cut, group: ProcessGroup) -> None:
@@ -47,12 +51,12 @@ def _pieces(cut: Cut, rank: int) -> list[tuple[nn.Module, str, Tensor]]:
     for name, dim in cut.dims.items():
         whole = getattr(cut.layer, name)
         found.append((cut.layer, name, nn.Parameter(piece(whole, dim, *cut.span(rank)), whole.requires_grad)))
-    if extras := getattr(cut.layer, "extras", None):
-        if extras.input_permutation is not None and not cut.is_colwise:
+    name, dim = _CUT_EXTRAS[cut.style.partition("_")[0]]
+    for extras in (child for child in cut.layer.children() if isinstance(child, Extras)):
+        if extras.input_permutation is not None and cut.style.startswith("rowwise"):
             raise ValueError(f"{cut.name} cannot be {cut.style}, since its checkpoint reorders its inputs")
-        name, dim = ("low_rank_up", 0) if cut.is_colwise else ("low_rank_down", 1)
-        if (factor := getattr(extras, name)) is not None:
-            found.append((extras, name, piece(factor, dim, *cut.span(rank))))
+        if (whole := getattr(extras, name)) is not None:
+            found.append((extras, name, piece(whole, dim, *cut.span(rank))))
     return found
 
 
