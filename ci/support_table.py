@@ -4,6 +4,7 @@ With --check, only say whether the page is current.
 """
 
 import argparse
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -34,8 +35,10 @@ PAIRS = (
 )
 
 
-def cuda(arch: int) -> Backend:
-    return qruntime_cuda.kernels.make_backend(lambda device: Gpu("a GPU", arch, 108, (13, 0)), "meta")
+def cuda() -> Backend:
+    """On the oldest GPU that it supports, and without `scaled_mm`, which decides by a trial on the device."""
+    backend = qruntime_cuda.kernels.make_backend(lambda device: Gpu("A100", 80, 108, (13, 0)), "meta")
+    return dataclasses.replace(backend, kernels=[kernel for kernel in backend.kernels if kernel.name != "scaled_mm"])
 
 
 def cell(backend: Backend, op: Op, weights: str, inputs: str | None) -> str:
@@ -72,8 +75,7 @@ def main() -> None:
     check = parser.parse_args().check
     backends = {
         "cpu": qruntime_cpu.backend.make_backend("scalar"),  # The one instruction set that every machine has.
-        "cuda, sm_80": cuda(80),
-        "cuda, sm_90": cuda(90),
+        "cuda": cuda(),
         "ascend": qruntime_ascend.make_backend("meta"),
     }
     old = PAGE.read_text()
