@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,6 +31,11 @@ def _nan_to_num(x: Tensor, nan: float) -> Tensor:
     return x.nan_to_num(nan, torch.finfo(x.dtype).max, torch.finfo(x.dtype).min)
 
 
+def _pad(x: Tensor, widths: Sequence[int], *options: Any) -> Tensor:
+    """The converter takes no symbolic widths. These follow from a weight's shape, so fixing them costs nothing."""
+    return F.pad(x, [int(width) for width in widths], *options)
+
+
 def _and(x: Tensor, mask: int) -> Tensor:
     return x & x.new_full((), mask)
 
@@ -41,6 +47,7 @@ def _xor(x: Tensor, mask: int) -> Tensor:
 _REWRITES: dict[Any, Callable[..., Any]] = {
     aten.amax.default: _amax,
     aten.amin.default: lambda x, *rest: -_amax(-x, *rest),
+    aten.pad.default: _pad,
     aten.cummax.default: _cummax,
     aten.nan_to_num.default: _nan_to_num,
     aten.__and__.Scalar: _and,

@@ -6,7 +6,6 @@ which every compiled graph goes through after Dynamo and before torchair looks f
 
 import functools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ def _goes_to_converter(x: Tensor, weight: Tensor, scale: Tensor, **options: Any)
     return fits and scale.is_floating_point() and not lacks_token_scale
 
 
-def _trace(mode: FunctionalTensorMode, op: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _trace(mode: FunctionalTensorMode, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if isinstance(args[0], Tensor) else args[0][0]
     stays_whole = first.device.type not in _device_types
     # torch_npu leaves a stand-in under the name "torchair". The real one takes seconds to load, so only users do.

@@ -126,6 +126,12 @@ def test_linear_lowers(preset, dynamic):
     assert not FLOAT_PRODUCTS & set(types)
 
 
+def test_a_grouped_product_that_needs_padding_lowers_with_every_size_symbolic():
+    operands = empty(F16, M, 200), weight("uint4-g64", E, 37, 200), empty(I64, E)
+    graph = lower(lambda x, w, group_list: qr.grouped_gemm(x, w, group_list=group_list), *operands, dynamic="all")
+    assert node_types(graph).count("GroupedMatmul") == 2
+
+
 def moe_operands(format):
     return empty(BF16, M, K), weight(format, E, 2 * N, K), weight(format, E, K, N), empty(BF16, E, K)
 
