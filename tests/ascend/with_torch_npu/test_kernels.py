@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
 
 import qruntime as qr
 from qruntime_ascend.graph import tracing
@@ -134,7 +135,7 @@ def test_a_traced_graph_computes_what_the_eager_kernels_do(calls, monkeypatch, f
         targets.extend(str(node.target) for node in graph.graph.nodes)
         return graph
 
-    compiler = torch._dynamo.backends.common.aot_autograd(fw_compiler=run_as_it_is)
+    compiler = aot_autograd(fw_compiler=run_as_it_is)
     found = torch.compile(call, backend=compiler, fullgraph=True, dynamic=False)(
         *operands, torch.tensor([2, 1, 0, -1, 6])
     )
