@@ -9,7 +9,7 @@ weight_global_scale  nvfp4's, which divides
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -225,6 +225,12 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
     layer.offer(weight, read)
 
 
+def _has_partial_input_groups(layer: Layer, scheme: _Scheme) -> bool:
+    """The format does not define those, and its own package cannot run such a scheme. Its inputs stay in float."""
+    weight, block = layer.catalog.left.get(f"{layer.prefix}weight"), scheme.inputs and scheme.inputs.block
+    return bool(weight and block and math.prod(weight.shape[1:]) % block[1])
+
+
 def read(source: Source, settings: Settings) -> list[Entry]:
     for key in ("sparsity_config", "transform_config", "kv_cache_scheme"):
         if settings.get(key):
@@ -234,9 +240,12 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     settings.refuse_others(
         "dequantize global_compression_ratio ignore quantization_status run_compressed use_optimized_inference version"
     )
-    catalog = Catalog(source)
+    catalog, layers = Catalog(source), []
     for layer in catalog.layers("weight_scale", "weight_packed"):
         if (scheme := targets.find(layer.name)) is None:
             raise settings.error(f"{layer.name} is quantized, but no group of config_groups has it among its targets")
-        _offer(layer, scheme)
+        layers.append((layer, scheme))
+    undefined = {scheme for layer, scheme in layers if _has_partial_input_groups(layer, scheme)}
+    for layer, scheme in layers:
+        _offer(layer, replace(scheme, inputs=None) if scheme in undefined else scheme)
     return catalog.entries()

@@ -1,6 +1,5 @@
 """Tell which library wrote a checkpoint."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -111,4 +110,4 @@ def find_reader(source: Source) -> Reader | None:
         read = _by_method(settings)
     elif has_codes:
         read = _by_tensors(source, leaves)
-    return None if read is None else functools.partial(read, settings=settings or Settings({}, str(source.path)))
+    return None if read is None else lambda source: read(source, settings or Settings({}, str(source.path)))

@@ -66,9 +66,10 @@ def _with_activations(
 
 
 def _offer(layer: Layer, types: Settings | None) -> None:
-    weights = types and types.text("weights", "", (*_BYTE_TYPES, *_SLAB_BITS))
-    activations = types and types.text("activations", "none", ("none", *_BYTE_TYPES))
+    weights = activations = None
     if types:
+        weights = types.text("weights", "", (*_BYTE_TYPES, *_SLAB_BITS))
+        activations = types.text("activations", "none", ("none", *_BYTE_TYPES))
         types.refuse_others()
     scale, shift = layer.take("weight._scale"), None
     if weights in _SLAB_BITS or (not weights and "weight._data._data" in layer):

@@ -56,7 +56,8 @@ class NumberType:
     def __init__(self, name: str) -> None:
         """Raises ValueError for a type that no element holds."""
         self.name = name = _ALIASES.get(name, name)
-        self.unit, self._table = 1.0, None
+        self.unit = 1.0
+        self._table: Tensor | None = None
         if _NATIVE.fullmatch(name) or name == "float4_e2m1fn":
             self.element = "mxfp4" if name == "float4_e2m1fn" else name
             self.bits = Format(self.element).bits

@@ -59,6 +59,7 @@ def test_packed_widths(tmp_path, bits, symmetric):
         (dict(num_bits=4, symmetric=False), None, None),
         (dict(type="float"), None, None),
         (dict(type="float"), dict(type="float", dynamic=True, group_size=32), "fp8-g32"),
+        (dict(type="float"), dict(type="float", dynamic=True, group_size=64), None),
         (dict(num_bits=4), dict(type="float", dynamic=True, strategy="tensor"), "fp8-tensor"),
         ({}, dict(dynamic=True, strategy="token"), "int8"),
         (dict(symmetric=False), dict(dynamic=True, strategy="token", symmetric=False), None),

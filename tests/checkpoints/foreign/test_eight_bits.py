@@ -118,3 +118,27 @@ def test_modelslim(tmp_path, kind, make, groups, offsets, format, input_format):
 def test_modelslim_refusals(tmp_path, kind, header, cause):
     with pytest.raises(qr.CheckpointError, match=cause):
         load_layer(modelslim(tmp_path, kind, dict(weight=int8(N, K), weight_scale=scales(N, 1)), **header), (N, K))
+
+
+def test_modelslim_mxfp8(tmp_path):
+    q, exponents = fp8(N, K), (codes(3, N, 5) + 120).to(torch.uint8)
+    modelslim(tmp_path, "W8A8_MXFP8", dict(weight=q, weight_scale=exponents), group_size=32)
+    check_linear(tmp_path, q.float() * spread(2.0 ** (exponents - 127.0), (N, K), (1, 32)), "fp8-g32")
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_fp8_experts_in_partial_blocks(tmp_path, is_fused):
+    twin, tokens = language_model("qwen3_moe"), torch.randint(3, 96, (2, 9))
+    twin.save_pretrained(tmp_path, save_original_format=not is_fused)
+    floats = load_file(tmp_path / "model.safetensors")
+    tensors = dict(floats)
+    for name in [name for name in floats if ".experts." in name]:
+        shape = floats[name].shape
+        q, scale = fp8(*shape), scales(*shape[:-2], -(-shape[-2] // 32), 2) / 10
+        tensors |= {name: q, f"{name}_scale_inv": scale}
+        floats[name] = q.float() * spread(scale, shape, (32, 32))
+    twin = type(twin).from_pretrained(write(tmp_path, floats, prefix="", metadata={"format": "pt"}))
+    config = dict(quant_method="fp8", weight_block_size=[32, 32])
+    model = qr.load(write(tmp_path, tensors, prefix="", files={"quantization_config.json": config}))
+    assert isinstance(model.model.layers[0].mlp.experts.gate_up_proj, qr.QTensor)
+    torch.testing.assert_close(model(tokens).logits, twin(tokens).logits, rtol=1e-4, atol=1e-4)

@@ -13,9 +13,9 @@ from tests.checkpoints.foreign.files import relative_error
 FLOAT_INPUTS = """
     awq_int4 bnb_int8 bnb_nf4_double comfy_fp8_header comfy_fp8_legacy comfy_nvfp4 ct_moe_w4a16 ct_nvfp4 ct_w4a16_asym
     ct_w4a16_sym ct_w8a16 gptoss_mxfp4 gptq_int4_actorder gptq_int4_sym hf_fp8_block hf_fp8_block_moe quanto_int4
-    quanto_int8 sdnq_int4 sdnq_int6 sdnq_int8 sdnq_uint3 sdnq_uint4_svd
+    quanto_int8 sdnq_int4 sdnq_int6 sdnq_int8 sdnq_uint3 sdnq_uint4_svd ct_fp8_block_ragged
 """
-ROUNDED_INPUTS = "ct_fp8_block ct_fp8_block_ragged ct_fp8_dynamic ct_w8a8 sdnq_int8_matmul"
+ROUNDED_INPUTS = "ct_fp8_block ct_fp8_dynamic ct_w8a8 sdnq_int8_matmul"
 
 
 def run(folder):
@@ -30,8 +30,7 @@ def run(folder):
 @pytest.mark.parametrize("name", FLOAT_INPUTS.split())
 def test_logits(shared_data, name):
     _, logits, expected = run(shared_data / "checkpoints" / name)
-    # These libraries decode their reference weights in 16 bits.
-    is_coarse = name.startswith(("awq", "gptq", "ct_nvfp4"))
+    is_coarse = name == "ct_nvfp4"  # Its package decodes the reference weights in bf16.
     assert relative_error(logits, expected["logits"]) < (2**-8 if is_coarse else 1e-5)
 
 
