@@ -62,6 +62,9 @@ def load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer
 
     _check_exists(model)
+    names = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+    if Path(model).is_dir() and not any(any(Path(model).glob(name)) for name in names):
+        raise FileNotFoundError(f"{model} has no tokenizer files; copy them from the original model")
     return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
 
 

@@ -152,6 +152,8 @@ def repack(packed: Packed, layout: str = CANONICAL) -> Packed:
 
 def pack_for_device(packed: Packed) -> Packed:
     """Make a weight ready for the tuned kernels of the device that it is on."""
+    if any(isinstance(size, torch.SymInt) for size in packed.shape):
+        return packed  # An activation in a compiled graph: a layout's padding would tie the graph to its size.
     return repack(packed, preferred_layout(packed.encoding, packed.shape, packed.device))
 
 

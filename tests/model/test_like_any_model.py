@@ -90,10 +90,11 @@ def test_through_the_meta_device(quantized):
 
 def test_a_model_built_on_the_meta_device_converts():
     with torch.device("meta"):
-        model = language_model("mixtral")
-    assert (
-        qr.quantize_model(model, "w4a8").bytes_after == qr.quantize_model(language_model("mixtral"), "w4a8").bytes_after
-    )
+        shell = language_model("mixtral")
+    model = language_model("mixtral")
+    for each in (shell, model):
+        qr.quantize_model(each, "w4a8")
+    assert formats(shell) == formats(model) != {}
 
 
 def batch_of(inputs, size):

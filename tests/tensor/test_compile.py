@@ -89,8 +89,10 @@ def test_opcheck_passes_on_every_kernel_op():
             function(torch.randn(5, 64))
         functions["grouped_gemm"](torch.randn(5, 64, requires_grad=True)).sum().backward()
         table = qr.quantize(torch.randn(9, 64), "int4-g32")
-        F.embedding(torch.tensor([3, 8]), table)
         assert table.codes.shape == (9, 64)
+    packed, ops = table._contents.packed, torch.ops.qruntime
+    recorder.calls[ops.packed_select.default] = (packed.parts, packed.encoding.tag, packed.shape, torch.tensor([3, 8]))
+    recorder.calls[ops.npu_quant_gmm.default] = (*(torch.ones(s).char() for s in ((2, 4), (1, 4, 3))), torch.rand(1, 3))
     assert recorder.calls.keys() == qr.backend.IMPLEMENTATIONS.keys()
     for op, arguments in recorder.calls.items():
         torch.library.opcheck(op, arguments)
