@@ -39,6 +39,9 @@ def _environment(scratch: Path, rehearse: bool) -> dict[str, str]:
     (info / "entry_points.txt").write_text(
         "[qruntime]\n" + "".join(f"{n} = {points[n]}\n" for n in ("reference", "cuda"))
     )
+    # Some wheels install a top-level `tests`, which would win over the checkout's plain folder.
+    (scratch / "tests").mkdir()
+    (scratch / "tests" / "__init__.py").write_text(f"__path__ = [{str(ROOT / 'tests')!r}]\n")
     paths = (scratch, ROOT, ROOT / "backends", os.environ.get("PYTHONPATH"))
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),

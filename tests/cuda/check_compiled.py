@@ -60,8 +60,14 @@ SAMPLE = [
 ]
 ELEMENTS = ["int2", "uint1", "int3", "int4", "uint5", "int6", "uint7", "int8", "uint8", "nf4", "mxfp4", "nvfp4", "e5m2"]
 FULL = [
-    *(Call("linear", f"{element}-g32") for element in [*ELEMENTS, "float8_e4m3fnuz", "float8_e5m2fnuz"]),
-    *(Call("linear", format) for format in ("int8", "int4", "uint4", "int4-g128", "nvfp4", "fp8-b128x128")),
+    *(
+        Call("linear", f"{element}-g32", rows=(1, 4096))
+        for element in [*ELEMENTS, "float8_e4m3fnuz", "float8_e5m2fnuz"]
+    ),
+    *(
+        Call("linear", format, rows=(1, 4096))
+        for format in ("int8", "int4", "uint4", "int4-g128", "nvfp4", "fp8-b128x128")
+    ),
     *(Call("linear", format, dtype=FP16) for format in ("uint4-g64", "int8", "mxfp4")),
     *(Call("linear", format, dtype=FP32) for format in ("uint4-g64", "int8", "nf4")),
     Call("linear", "uint4-g128", dtype=FP16, scale_dtype=FP16, zero_point=True),

@@ -43,6 +43,8 @@ def assert_close(found, expected, relative):
 def _on_the_backend():
     with qr.use_backend(backend()), torch.no_grad():
         yield
+    if not INTERPRETED:  # Other processes share the GPU.
+        torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
@@ -97,8 +99,8 @@ def test_a_bad_group_list_is_clamped(kind):
 
 @pytest.mark.parametrize(("format", "input_format"), [("int8", "int8"), ("uint4-g64", None)])
 def test_the_last_expert_of_a_huge_stack(format, input_format):
-    """On the GPU the codes take more than 2**31 bytes."""
-    count, side = size((288, 4096), (3, 64))
+    """On the GPU it has more than 2**31 elements."""
+    count, side = size((136, 4096), (3, 64))
     last, x = qr.quantize(randn(side, side), format), randn(5, side)
     parts = {name: getattr(last, name) for name in ("codes", "scale", "offset") if getattr(last, name) is not None}
     stacked = {name: part.new_zeros(count, *part.shape) for name, part in parts.items()}

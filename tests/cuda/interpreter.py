@@ -4,6 +4,7 @@ As shipped it computes on the bit patterns of bf16, rounds wrongly to bf16 and f
 """
 
 import functools
+import operator
 
 import numpy as np
 import torch
@@ -116,8 +117,36 @@ def _patch_language_once():
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
 
+def _remember_types():
+    """Most of the remaining time goes into building the same few type and shape objects again."""
+    known, new_block, new_tensor = {}, tl.block_type.__init__, tl.tensor.__init__
+
+    def block_init(self, element, shape):
+        key = (element.name, *map(operator.index, shape))
+        if key not in known:
+            new_block(self, element, shape)
+            known[key] = vars(self)
+        vars(self).update(known[key])
+
+    def tensor_init(self, handle, type):
+        if type.name not in known:
+            new_tensor(self, None, type)
+            known[type.name] = dict(vars(self))
+        vars(self).update(known[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_init, tensor_init
+    interpreter._get_np_dtype = functools.partial(_np_dtype, interpreter._get_np_dtype, {})
+
+
+def _np_dtype(look_up, known, type):
+    if type.name not in known:
+        known[type.name] = look_up(type)
+    return known[type.name]
+
+
 @functools.cache
 def repair():
+    _remember_types()
     _repair_arithmetic()
     _check_addresses()
     _patch_language_once()

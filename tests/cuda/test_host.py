@@ -1,6 +1,7 @@
 """The CUDA backend's host side: discovery, layout, choices and launches. Needs neither Triton nor a GPU."""
 
 import dataclasses
+import math
 import subprocess
 import sys
 from unittest import mock
@@ -66,11 +67,10 @@ def test_planes_give_back_every_bit(monkeypatch, bits, shape):
 
 @pytest.mark.parametrize("format", ["uint1-g128", "int3-g64", "uint4-g64", "int7", "nvfp4"])
 def test_planes_take_only_their_bits(format):
-    w = torch.randn(24, 256)
-    with qr.use_backend("reference"):
-        canonical = qr.quantize(w, format)
-    with qr.use_backend(backend_for(90)):
-        assert qr.quantize(w, format).nbytes == canonical.nbytes
+    encoding, shape = Encoding.default(Format.parse(format)), (23, 256)
+    layouts = (PLANES.part_specs(encoding, shape), encoding.canonical_parts(shape).values())
+    planes, canonical = (sum(math.prod(size) * dtype.itemsize for size, dtype in specs) for specs in layouts)
+    assert planes == canonical
 
 
 @pytest.mark.parametrize(
