@@ -1,7 +1,8 @@
-"""Error compensation: round one column at a time, and let the columns still to come make up for its error.
+"""Error compensation: round one column at a time, and let the other columns make up for its error.
 
-This is GPTQ (Frantar et al., 2022) in the form that needs a single Cholesky factor (LDLQ; Chee et al., 2023).
-Columns go in order of importance, but every group's scale is fixed first, so the result needs no permutation.
+The first sweep is GPTQ (Frantar et al., 2022), in the form that needs a single Cholesky factor (LDLQ; Chee et al.,
+2023). Later sweeps round each column again, now knowing the errors of all the others. Columns go in order of
+importance, but every group's scale is fixed first, so the result needs no permutation.
 """
 
 from dataclasses import dataclass
@@ -11,62 +12,70 @@ from torch import Tensor
 
 from qruntime._accuracy.grid import Grid, reciprocal, snap_
 
-# Errors reach the columns of their own batch one by one, and all later columns in one product.
+# Errors reach the columns of their own batch one by one, and all other columns in one product.
 _BATCH = 64
+_LATER_SWEEPS = 2
+# Added to each input's mean square, as a share of their median, so that a dead channel still counts for something.
 _DAMPING = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class Feedback:
-    """How the errors of earlier columns are passed on, for inputs with a given second moment."""
+    """How errors are passed on, for inputs with a given second moment. Column k takes on `shares[k, j]` of j's."""
 
     order: Tensor  # [K]: the columns, most important first.
-    shares: Tensor  # [K, K], in that order: column k takes on shares[k, j] of the error of each column j < k.
+    first_shares: Tensor  # [K, K] in that order, for the first sweep: zero from the diagonal on.
+    later_shares: Tensor  # Likewise, with zeros on the diagonal only.
     importance: Tensor  # [K], in the weight's order: the cost of an error that is left after compensating.
 
     @staticmethod
-    def from_moment(moment: Tensor, shrinkage: float) -> "Feedback | None":
+    def from_moment(moment: Tensor, shrinkage: float, certain: Tensor | None = None) -> "Feedback | None":
         """Reads the lower triangle. None if no input was ever active, or if rounding has spoilt the matrix.
 
         `shrinkage` is the share of the correlations that is put down to chance. What is left is a positive
         semidefinite matrix plus a share of its diagonal, so even singular statistics have a Cholesky factor.
+        `certain` is one more row of input, whose correlations are kept whole.
         """
         diagonal = moment.diagonal()
-        active = diagonal[diagonal > 0]
-        if len(active) == 0:
+        if not diagonal.any():
             return None
-        diagonal = diagonal + _DAMPING * active.median()
-        rising = diagonal.argsort(stable=True)
-        deviation = diagonal[rising].sqrt()
-        correlation = moment.tril(-1)
-        correlation = (correlation + correlation.T).index_select(0, rising).index_select(1, rising)
-        correlation.mul_((1 - shrinkage) / deviation[:, None]).div_(deviation).fill_diagonal_(1)
+        diagonal = diagonal + _DAMPING * diagonal[diagonal > 0].median()
+        moment = moment.tril(-1).mul_(1 - shrinkage)
+        moment = moment + moment.T
+        moment.diagonal().copy_(diagonal)
+        if certain is not None:
+            moment.addr_(certain, certain)
+        rising = moment.diagonal().argsort(stable=True)
+        deviation = moment.diagonal()[rising].sqrt()
+        correlation = moment.index_select(0, rising).index_select(1, rising).div_(deviation[:, None]).div_(deviation)
+        del moment
         factor, failed = torch.linalg.cholesky_ex(correlation)
         if failed:
             return None
-        factor *= deviation[:, None]
-        pivots = factor.diagonal().clone()
-        importance = torch.empty_like(pivots).index_copy_(0, rising, pivots.square())
-        return Feedback(rising.flip(0), factor.div_(pivots).mT.flip(0, 1).contiguous(), importance)
+        pivots = factor.mul_(deviation[:, None]).diagonal().clone()
+        return Feedback(
+            rising.flip(0),
+            factor.div_(pivots).mT.flip(0, 1).tril(-1).contiguous(),
+            correlation.mul_(deviation).div_(deviation[:, None]).fill_diagonal_(0).flip(0, 1),
+            torch.empty_like(pivots).index_copy_(0, rising, pivots.square()),
+        )
 
 
 def compensated_levels(weight: Tensor, grid: Grid, feedback: Feedback) -> Tensor:
     """The levels for an fp32 matrix `[N, K]`. Below, everything is `[K, N]`, with the columns in their new order."""
-    format, order, shares = grid.format, feedback.order, feedback.shares
+    format, order = grid.format, feedback.order
     steps, offsets = grid.per_group(weight.shape)
-    inverses = reciprocal(steps)
-    groups = order // (format.group_size or len(order))
-    errors = weight.T.contiguous().index_select(0, order)  # A column's weights, until it is rounded.
-    levels = torch.empty_like(errors)
-    for start in range(0, len(order), _BATCH):
-        batch = slice(start, start + _BATCH)
-        own, step, inverse = errors[batch], steps[groups[batch]], inverses[groups[batch]]
-        own -= offsets[groups[batch]]
-        wanted = torch.addmm(own, shares[batch, :start], errors[:start])
-        # A row of shares is zero from its own column on, so columns that are not yet rounded add nothing.
-        columns, rounded = own.T, shares[batch, batch].tril(-1)
-        for level, error, share, up, down in zip(wanted, own, rounded, step, inverse, strict=True):
-            snap_(level.addmv_(columns, share).mul_(down), format)
-            error.addcmul_(level, up, value=-1)
-        levels.index_copy_(0, order[batch], wanted)
+    inverses, groups = reciprocal(steps), order // (format.group_size or len(order))
+    exact = weight.T.contiguous().index_select(0, order).sub_(offsets[groups])
+    errors, levels = torch.zeros_like(exact), torch.empty_like(exact)
+    for sweep, shares in enumerate([feedback.first_shares] + [feedback.later_shares] * _LATER_SWEEPS):
+        for start in range(0, len(order), _BATCH):
+            batch, known = slice(start, start + _BATCH), slice(None if sweep else start)
+            own, near = errors[batch], shares[batch, batch]
+            wanted = torch.addmm(exact[batch], shares[batch, known], errors[known]).addmm_(near, own, alpha=-1)
+            columns, rows = own.T, (wanted, own, exact[batch], near, steps[groups[batch]], inverses[groups[batch]])
+            for level, error, value, share, step, inverse in zip(*rows, strict=True):
+                snap_(level.addmv_(columns, share).mul_(inverse), format)
+                torch.addcmul(value, level, step, value=-1, out=error)
+            levels.index_copy_(0, order[batch], wanted)
     return levels.T

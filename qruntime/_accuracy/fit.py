@@ -13,7 +13,11 @@ from qruntime._quant.packed import Packed
 
 # With fewer rows than this, a matrix's statistics say nothing about how its inputs vary together.
 MIN_ROWS = 32
-_MIN_SHRINKAGE = 0.03
+_MIN_SHRINKAGE = 0.04
+# Attention rests on a sequence's first token, so an error there reaches every other. It counts as this share of all
+# the rows, unless it is already more than _LOUD times the usual size.
+_FIRST_TOKEN_SHARE = 0.2
+_LOUD = 10
 # Weights that are in fp32 at once. Compensation pays for each column of each slab, so it takes larger ones.
 _SEARCH_SLAB = 1 << 21
 _COMPENSATION_SLAB = 1 << 25
@@ -40,9 +44,14 @@ def _importance(moments: Moments | None) -> Tensor | None:
 def _feedback(moments: Moments | None) -> Feedback | None:
     if moments is None or moments.products is None or moments.rows < MIN_ROWS:
         return None
+    columns, first = len(moments.products), None
+    if moments.firsts is not None:
+        first = moments.firsts / moments.sequences
+        usual = (moments.products.diagonal().median() * columns / moments.rows).sqrt()
+        first *= (_FIRST_TOKEN_SHARE * moments.rows) ** 0.5 * (_LOUD * usual / first.norm()).nan_to_num().clamp(max=1)
     # The fewer rows there are to a column, the more of their correlations is chance.
-    columns = len(moments.products)
-    return Feedback.from_moment(moments.products, min(_MIN_SHRINKAGE + columns / (columns + moments.rows), 1))
+    shrinkage = _MIN_SHRINKAGE + 1.5 * columns / (1.5 * columns + moments.rows)
+    return Feedback.from_moment(moments.products, min(shrinkage, 1), first)
 
 
 def _fit_matrix(

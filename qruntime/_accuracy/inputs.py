@@ -30,6 +30,12 @@ class Moments:
         self.absmax: Tensor | None = None
         self.squares: Tensor | None = None  # [K]
         self.products: Tensor | None = None  # [K, K], of which only the lower triangle counts.
+        self.sequences = 0
+        self.firsts: Tensor | None = None  # [K]: the sum of each sequence's first row.
+
+    def add_firsts(self, rows: Tensor) -> None:
+        self.sequences += len(rows)
+        self.firsts = rows.sum(0) if self.firsts is None else self.firsts + rows.sum(0)
 
     def add(self, x: Tensor, products: Tensor | None) -> None:
         absmax, squares = x.abs().amax(), x.square().sum(0)
@@ -122,11 +128,13 @@ class Recorder:
             y = original(*args, **kwargs)  # First, so that the layer is the one to refuse bad inputs.
             if target.name in self.moments:
                 inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
-                for moments, x in zip(self.moments[target.name], self._rows(target, module, attribute, inputs)):  # noqa: B905
+                matrices = self._rows(target, module, attribute, inputs)
+                for moments, x in zip(self.moments[target.name], matrices, strict=False):
                     self._add(target.name, moments, x.float())
             return y
 
         module.forward = forward
+        module.register_forward_pre_hook(lambda *_: None)  # Without a hook, torch's fused encoder bypasses the layer.
 
     def _rows(self, target: Target, module: nn.Module, attribute: str, inputs: tuple[Any, ...]) -> Iterator[Tensor]:
         """The rows for each matrix; none if this is a subclass whose input is not what its weight multiplies."""
@@ -138,10 +146,15 @@ class Recorder:
             return
         if target.role == "conv":
             x = _patches(module, x) if x.dim() > len(module.kernel_size) else x.new_empty(0, 0)  # type: ignore[arg-type]
-        elif self.mask is not None and self.mask.shape == x.shape[:-1]:
-            x = x[self.mask.to(x.device) != 0]
-        if x.shape[-1] == shape[-1]:
-            yield x.reshape(-1, shape[-1])
+        if x.shape[-1] != shape[-1] or x.numel() == 0:
+            return
+        if x.dim() == 3:  # [batch, length, K]
+            is_real = torch.ones_like(x[..., 0], dtype=torch.bool)
+            if self.mask is not None and self.mask.shape == is_real.shape:
+                is_real = self.mask.to(x.device) != 0
+            self.moments[target.name][0].add_firsts(x[is_real & (is_real.cumsum(1) == 1)].float())
+            x = x if is_real.all() else x[is_real]
+        yield x.reshape(-1, shape[-1])
 
     def _add(self, name: str, moments: Moments, x: Tensor) -> None:
         if len(x) == 0:
