@@ -99,7 +99,7 @@ struct Encoding {
     return one_scale() ? 0 : groups * (scales_in_panels() ? panels() * kPanelRows : ceil_div(rows, block_rows));
   }
   // Where a row's scales begin in a row-major grid.
-  int64_t first_scale(int64_t row) const { return (block_rows == 1 ? row : row / block_rows) * groups; }
+  int64_t first_scale(int64_t row) const { return (sharing == Sharing::kRow ? row : row / block_rows) * groups; }
 };
 
 // The memory of a quantized tensor. Parts that the encoding lacks are null.

@@ -36,16 +36,17 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
   plan.excess = element.bits < 8 || (kernels.has_dot && kernels.unsigned_dot) ? half_range : 0;
 }
 
-// Staging costs a pass over the weights, which pays once enough rows share it.
+// Staging costs a pass over the weights, which pays once enough rows share it. These crossings were measured with
+// AVX2. That of VNNI, whose direct kernel for 8-bit weights runs at half its rate, comes from counting instructions.
 int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
   const Encoding& weight = plan.weight;
   if (plan.arithmetic == Arithmetic::kFloat) {
     const int64_t unit = weight.in_panels ? kBlockColumns / 2 : kBlockColumns;
     if (aligned_run(weight.group, weight.columns, unit) < unit) return 0;
-    return weight.in_panels ? 4 : 12;
+    return weight.in_panels ? 4 : weight.element.kind == Kind::kFloat8 ? 9 : 24;
   }
   if (plan.run < kBlockColumns) return 0;
-  return weight.in_panels ? 8 : kernels.has_dot ? 6 : 12;
+  return weight.in_panels ? 12 : kernels.has_dot && kernels.unsigned_dot ? 4 : 33;
 }
 
 }  // namespace

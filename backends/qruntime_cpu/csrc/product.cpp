@@ -105,7 +105,8 @@ void multiply(const Kernels& kernels, const Plan& plan, const Weight& weight, co
   const auto too_few = [&] {
     return threads > 1 && int64_t(blocks.size()) * ceil_div(e.rows, width) < kTasksPerThread * threads;
   };
-  while (too_few() && width > kernels.tile_columns) width /= 2;
+  const bool keeps_width = blocks[0].count <= 2;  // Memory sets the pace, and wide strips give it more streams.
+  while (too_few() && !keeps_width && width > kernels.tile_columns) width /= 2;
   while (too_few() && height > kStripRows / 4) blocks = cut_into_blocks(plan, groups, height /= 2);
 
   const int64_t strips = ceil_div(e.rows, width), tasks = blocks.size() * strips;

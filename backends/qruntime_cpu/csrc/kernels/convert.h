@@ -91,23 +91,26 @@ INLINE void with_dtype(DType type, Function function) {
                 DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz, DType::kE8M0>(type, function);
 }
 
-template <DType Type>
-void widen_from(const uint8_t* from, float* to, int64_t count) {
+// to = change(from)
+template <DType Type, class Change>
+INLINE void widen_from(const uint8_t* from, float* to, int64_t count, Change change) {
   int64_t i = 0;
   if constexpr (is_float8(Type)) {
     for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
       Floats values[2];
       widen_float16(float8_to_float16<Type>(load_int8_as_shorts(from + i)), values);
-      store(to + i, values[0] * float8_factor(Type));
-      store(to + i + kLanes, values[1] * float8_factor(Type));
+      store(to + i, change(values[0] * float8_factor(Type)));
+      store(to + i + kLanes, change(values[1] * float8_factor(Type)));
     }
   }
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load_as_floats<Type>(from + i * size_of(Type)));
-  if (i < count) store_some(to + i, load_some<Type>(from + i * size_of(Type), count - i), count - i);
+  for (; i + kLanes <= count; i += kLanes) store(to + i, change(load_as_floats<Type>(from + i * size_of(Type))));
+  if (i < count) store_some(to + i, change(load_some<Type>(from + i * size_of(Type), count - i)), count - i);
 }
 
 NOINLINE inline void widen(const void* from, DType type, float* to, int64_t count) {
-  with_dtype(type, [&](auto known) { widen_from<known>(static_cast<const uint8_t*>(from), to, count); });
+  with_dtype(type, [&](auto known) {
+    widen_from<known>(static_cast<const uint8_t*>(from), to, count, [](Floats v) { return v; });
+  });
 }
 
 NOINLINE inline void narrow(const float* from, void* to, DType type, int64_t count) {

@@ -5,28 +5,45 @@
 
 namespace qruntime::ISA {
 
-// `count` columns of a canonical row from `column` on. `codes` and `to` begin at that column.
-inline void dequantize_columns(const Weight& matrix, int64_t row, int64_t column, int64_t count, const uint8_t* codes,
-                               float* to) {
+// Some columns of a canonical row. `codes` and `to` begin at the first of them.
+struct RowPiece {
+  int64_t row, column, count;
+  const uint8_t* codes;
+  float* to;
+};
+
+// With kFloat32, the codes' values are in `to` already.
+template <DType Code>
+NOINLINE void dequantize_piece_of(const Weight& matrix, const RowPiece& piece) {
   const Encoding& e = *matrix.encoding;
-  if (const float* table = e.element.table()) {
-    for (int64_t i = 0; i < count; ++i) to[i] = table[codes[i]];
-  } else {
-    widen(codes, e.element.bits < 8 ? DType::kUInt8 : e.element.code, to, count);
-  }
-  const int64_t first_scale = e.first_scale(row);
+  const int64_t first_scale = e.first_scale(piece.row);
   const bool has_offset = e.offset < DType::kInt8;
-  for (int64_t group = e.groups == 1 ? 0 : column / e.group, i = 0; i < count; ++group) {
+  for (int64_t group = e.groups == 1 ? 0 : piece.column / e.group, begin = 0; begin < piece.count; ++group) {
+    const int64_t end = min((group + 1) * e.group - piece.column, piece.count);
     const Affine<float> affine = grid_affine(matrix, first_scale + group);
     const float offset = has_offset ? affine.offset : -0.0f;  // Adding this keeps the sign of a zero.
-    const int64_t end = min((group + 1) * e.group - column, count);
-    for (; i + kLanes <= end; i += kLanes) store(to + i, (load<Floats>(to + i) - affine.zero) * affine.scale + offset);
-    for (; i < end; ++i) to[i] = (to[i] - affine.zero) * affine.scale + offset;
+    float* to = piece.to + begin;
+    const uint8_t* from = Code == DType::kFloat32 ? reinterpret_cast<uint8_t*>(to) : piece.codes + begin;
+    widen_from<Code>(from, to, end - begin, [&](Floats code) {
+      return Code == DType::kUInt8 ? (code - affine.zero) * affine.scale + offset : code * affine.scale;
+    });
+    begin = end;
   }
 }
 
+inline void dequantize_piece(const Weight& matrix, const RowPiece& piece) {
+  const Element element = matrix.encoding->element;
+  const float* table = element.table();
+  for (int64_t i = 0; table && i < piece.count; ++i) piece.to[i] = table[piece.codes[i]];
+  with_constant<DType::kInt8, DType::kUInt8, DType::kE4M3, DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz,
+                DType::kFloat32>(table              ? DType::kFloat32
+                                 : element.bits < 8 ? DType::kUInt8
+                                                    : element.code,
+                                 [&](auto code) { dequantize_piece_of<code>(matrix, piece); });
+}
+
 inline void dequantize_row(const Weight& matrix, int64_t row, const uint8_t* codes, float* to) {
-  dequantize_columns(matrix, row, 0, matrix.encoding->columns, codes, to);
+  dequantize_piece(matrix, {row, 0, matrix.encoding->columns, codes, to});
 }
 
 // Whole blocks of a panel, as to[column * stride + vector]. With `Scaled`, the groups must be regular.
@@ -35,19 +52,19 @@ NOINLINE void unpack_floats(const Weight& matrix, int64_t panel, int64_t column,
                             int64_t stride) {
   const FloatUnpacker<Width> unpack(matrix.encoding->element);
   BlockReader<bits_of(Width), 1> blocks(matrix, panel, column);
-  ScaleReader<1> reader(matrix, panel, column, 0);
+  ScaleReader<Width == kTableCodes> reader(matrix, panel, 1, column, 0);
+  Scales<kStripVectors> unusual;
   Scales<kPanelVectors> scales = {};
   for (Floats& scale : scales.scale) scale = splat(1);
   for (int64_t k = column; k < column + count; k += kBlockColumns, blocks.next()) {
     UNROLL
     for (int quad = 0; quad < kBlockQuads; ++quad, to += 4 * stride) {
-      if (Scaled && quad % 4 == 0) reader.advance(k + 4 * quad, scales);
+      if (Scaled && quad % 4 == 0 && reader.advance(k + 4 * quad, unusual)) reader.get(0, unusual, scales);
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        Floats weights[4];
-        unpack(blocks.vector(v), quad, scales.scale[v], scales.offset[v], weights);
+        const auto codes = unpack.load_quad(blocks.vector(v), quad);
         UNROLL
-        for (int j = 0; j < 4; ++j) to[j * stride + v] = weights[j];
+        for (int j = 0; j < 4; ++j) to[j * stride + v] = unpack.column(codes, j, scales.scale[v], scales.offset[v]);
       }
     }
   }

@@ -5,38 +5,46 @@
 
 namespace qruntime::ISA {
 
-constexpr int kStripVectors = kStripColumns / kLanes;
 constexpr int kDirectRows = 4;
 
-// totals[Rows][kStripVectors] += x * (kTilePanels panels)^T, for int8 inputs whose runs are whole blocks.
+// totals[Rows][kStripVectors] += x * strip^T, for int8 inputs whose runs are whole blocks.
+// The strip's panels take turns at each run: memory delivers four streams much faster than one.
 template <int Width, int Rows>
-NOINLINE void direct_integer_tile(const Plan& plan, const Weight& matrix, int64_t panel, const uint8_t* const* rows,
-                                  Floats* totals) {
+NOINLINE void direct_integer_strip(const Strip& strip, const uint8_t* const* rows, Floats* totals) {
   constexpr Arithmetic kHow = kHasDot || Width > 5 ? Arithmetic::kDot : Arithmetic::kShort;
-  const int64_t depth = plan.runs_offset, run = plan.run;
-  const bool asymmetric = matrix.offset;
+  const Plan& plan = *strip.plan;
+  const int64_t depth = plan.runs_offset, run = plan.run, first_panel = strip.first_column / kPanelRows;
+  const int panels = round_up(ceil_div(strip.columns, kPanelRows), kTilePanels);
+  const bool asymmetric = strip.matrix.offset;
   const uint8_t* x[Rows];
-  std::copy_n(rows, Rows, x);
-  BlockReader<bits_of(Width), kTilePanels> blocks(matrix, panel, 0);
-  ScaleReader<kTilePanels> reader(matrix, panel, 0, plan.center);
-  Scales<kTileVectors> scales = {};
+  UNROLL
+  for (int r = 0; r < Rows; ++r) x[r] = rows[r];
+  const BlockReader<bits_of(Width), kTilePanels> start(strip.matrix, first_panel, 0);
+  ScaleReader<Width == kTableCodes> reader(strip.matrix, first_panel, panels, 0, plan.center);
+  Scales<kStripVectors> unusual;
 
-  for (int64_t k = 0, runs = plan.runs_offset; k < depth; runs += sizeof(Run)) {
-    const int64_t begin = k, end = min(k + run, depth);
-    RunSums<kHow, Rows, kTileVectors> sums(x, runs);
-    do {
-      blocks.prefetch();
-      UNROLL
-      for (int quad = 0; quad < kBlockQuads; ++quad) {
-        Words weights[kTileVectors];
+  for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += run, runs += sizeof(Run)) {
+    const int64_t end = min(begin + run, depth), ahead = start.distance_ahead(begin, panels);
+    reader.advance(begin, unusual);
+    for (int panel = 0; panel < panels; panel += kTilePanels) {
+      auto blocks = start.moved(panel, begin);
+      RunSums<kHow, Rows, kTileVectors> sums(x, runs);
+      int64_t k = begin;
+      do {
+        blocks.prefetch(ahead);
         UNROLL
-        for (int v = 0; v < kTileVectors; ++v) weights[v] = unpack_integers<Width>(blocks.vector(v), quad);
-        sums.add(weights, k + 4 * quad);
-      }
-      blocks.next();
-    } while ((k += kBlockColumns) < end);
-    reader.advance(begin, scales);
-    sums.add_to(totals, kStripVectors, scales, asymmetric);
+        for (int quad = 0; quad < kBlockQuads; ++quad) {
+          Words weights[kTileVectors];
+          UNROLL
+          for (int v = 0; v < kTileVectors; ++v) weights[v] = unpack_integers<Width>(blocks.vector(v), quad);
+          sums.add(weights, k + 4 * quad);
+        }
+        blocks.next();
+      } while ((k += kBlockColumns) < end);
+      Scales<kTileVectors> scales = {};
+      reader.get(panel, unusual, scales);
+      sums.add_to(totals + panel * kPanelVectors, kStripVectors, scales, asymmetric);
+    }
   }
 }
 
@@ -44,33 +52,36 @@ constexpr int kFloatPanels = kPanelVectors == 1 ? 2 : 1;
 
 // totals[Rows][kStripVectors] = x * (kFloatPanels panels)^T, for float inputs and regular groups.
 template <int Width, int Rows>
-NOINLINE void direct_float_tile(const Plan& plan, const Weight& matrix, int64_t panel, const uint8_t* const* rows,
-                                Floats* totals) {
+NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8_t* const* rows, Floats* totals) {
   constexpr int kVectors = kFloatPanels * kPanelVectors;
   constexpr int kChains = Rows * kVectors <= 4 ? 2 : 1;  // Enough separate sums to hide the latency of an addition.
-  const int64_t columns = plan.weight.columns;
-  const FloatUnpacker<Width> unpack(plan.weight.element);
+  const int64_t columns = matrix.encoding->columns;
+  const FloatUnpacker<Width> unpack(matrix.encoding->element);
   BlockReader<bits_of(Width), kFloatPanels> blocks(matrix, panel, 0);
-  ScaleReader<kFloatPanels> reader(matrix, panel, 0, 0);
+  ScaleReader<Width == kTableCodes> reader(matrix, panel, kFloatPanels, 0, 0);
+  Scales<kStripVectors> unusual;
   Scales<kVectors> scales = {};
   Floats sums[kChains][Rows][kVectors] = {};
 
   for (int64_t k = 0; k < columns; k += kBlockColumns, blocks.next()) {
-    blocks.prefetch();
+    blocks.prefetch(blocks.distance_ahead(k, kFloatPanels));
     UNROLL
     for (int quad = 0; quad < kBlockQuads; ++quad) {
-      if (quad % 4 == 0) reader.advance(k + 4 * quad, scales);
+      if (quad % 4 == 0 && reader.advance(k + 4 * quad, unusual)) reader.get(0, unusual, scales);
+      typename FloatUnpacker<Width>::Quad codes[kVectors];
       UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        Floats weights[4];
-        unpack(blocks.vector(v), quad, scales.scale[v], scales.offset[v], weights);
+      for (int v = 0; v < kVectors; ++v) codes[v] = unpack.load_quad(blocks.vector(v), quad);
+      UNROLL
+      for (int j = 0; j < 4; ++j) {
+        Floats weights[kVectors];
         UNROLL
-        for (int j = 0; j < 4; ++j) {
+        for (int v = 0; v < kVectors; ++v) weights[v] = unpack.column(codes[v], j, scales.scale[v], scales.offset[v]);
+        UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Floats x = splat(reinterpret_cast<const float*>(rows[r])[k + 4 * quad + j]);
           UNROLL
-          for (int r = 0; r < Rows; ++r) {
-            const Floats x = splat(reinterpret_cast<const float*>(rows[r])[k + 4 * quad + j]);
-            sums[j % kChains][r][v] = fma(weights[j], x, sums[j % kChains][r][v]);
-          }
+          for (int v = 0; v < kVectors; ++v)
+            sums[j % kChains][r][v] = pinned(fma(weights[v], x, sums[j % kChains][r][v]));
         }
       }
     }
@@ -85,20 +96,20 @@ NOINLINE void direct_float_tile(const Plan& plan, const Weight& matrix, int64_t 
 }
 
 inline void multiply_panels_directly(const Strip& strip, Floats* totals) {
-  const Plan& plan = *strip.plan;
-  const bool in_float = plan.arithmetic == Arithmetic::kFloat;
-  for (int64_t column = 0; column < strip.columns; column += (in_float ? kFloatPanels : kTilePanels) * kPanelRows) {
-    for_even_pieces(strip.rows, kDirectRows, [&](int row, int count) {
-      with_width(plan.weight.element, [&](auto width) {
-        with_constant<1, 2, 3, 4>(count, [&](auto rows) {
-          constexpr int kWidth = decltype(width)::value;
-          (in_float ? direct_float_tile<kWidth, rows>
-                    : direct_integer_tile<kWidth, rows>)(plan, strip.matrix, (strip.first_column + column) / kPanelRows,
-                                                         strip.x + row, totals + row * kStripVectors + column / kLanes);
-        });
+  for_even_pieces(strip.rows, kDirectRows, [&](int row, int count) {
+    with_width(strip.plan->weight.element, [&](auto width) {
+      with_constant<1, 2, 3, 4>(count, [&](auto rows) {
+        constexpr int kWidth = decltype(width)::value;
+        Floats* to = totals + row * kStripVectors;
+        if (strip.plan->arithmetic != Arithmetic::kFloat)
+          return direct_integer_strip<kWidth, rows>(strip, strip.x + row, to);
+        for (int64_t column = 0; column < strip.columns; column += kFloatPanels * kPanelRows) {
+          direct_float_tile<kWidth, rows>(strip.matrix, (strip.first_column + column) / kPanelRows, strip.x + row,
+                                          to + column / kLanes);
+        }
       });
     });
-  }
+  });
 }
 
 }  // namespace qruntime::ISA

@@ -80,26 +80,32 @@ struct DotSums {
   }
 };
 
-// Columns between two prefetches: together, the rows of the weight then advance by one cache line.
-constexpr int64_t kPrefetchColumns = kLineBytes / kDotWeights;
+// The rows of the weight that are multiplied together. They are far apart, so that each is a long stream of its own.
+struct WeightRows {
+  int64_t first, stride;
+  int64_t ahead, ahead_step;  // Where each stream prefetches, from its row's start, and how that moves with each block.
+};
 
-// out[Rows][kStripColumns] = x * (kDotWeights rows from `first`)^T. Groups and runs are whole blocks.
+// out[Rows][kStripColumns] = x * (kDotWeights rows)^T. Groups and runs are whole blocks.
 template <class Dot, int Rows>
-NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, int64_t first, const uint8_t* const* rows,
-                              float* out, Prefetcher& shared_prefetcher) {
+NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const WeightRows& chosen,
+                              const uint8_t* const* rows, float* out) {
   const Encoding& e = plan.weight;
   const int64_t columns = e.columns, whole_blocks = columns / kBlockColumns * kBlockColumns;
-  const int64_t stretch = Dot::kHasRuns ? plan.run : e.group;
+  // With one scale for each row on both sides, all the runs that int32 can hold are taken as one.
+  const bool merged = !Dot::kAsymmetric && e.groups == 1 && plan.input.group == columns && columns < (1 << 17);
+  const int64_t stretch = Dot::kHasRuns && !merged ? plan.run : e.group;
   const uint8_t *x[Rows], *weights[kDotWeights];
   int64_t first_scale[kDotWeights];
-  std::copy_n(rows, Rows, x);
+  UNROLL
+  for (int r = 0; r < Rows; ++r) x[r] = rows[r];
   UNROLL
   for (int w = 0; w < kDotWeights; ++w) {
-    const int64_t row = min(first + w, e.rows - 1);
+    const int64_t row = min(chosen.first + w * chosen.stride, e.rows - 1);
     weights[w] = matrix.data + row * columns;
     first_scale[w] = e.first_scale(row);
   }
-  Prefetcher prefetch = shared_prefetcher;
+  int64_t ahead = chosen.ahead;
   Floats totals[Rows][kDotWeights] = {};
   float scale[kDotWeights] = {}, offset[kDotWeights] = {};
 
@@ -120,7 +126,8 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, int64_t fi
     int64_t k = begin;
     for (; k < min(end, whole_blocks); k += kBlockColumns) {
       UNROLL
-      for (int i = 0; i < kBlockColumns; i += kPrefetchColumns) prefetch();
+      for (int w = 0; w < kDotWeights; ++w) __builtin_prefetch(weights[w] + ahead);
+      ahead += chosen.ahead_step;
       UNROLL
       for (int i = 0; i < kBlockColumns; i += Dot::kColumns) sums.add(x, k + i, weights, k + i);
     }
@@ -148,24 +155,23 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, int64_t fi
     }
   }
   for (int r = 0; r < Rows; ++r) {
-    for (int w = 0; w < kDotWeights; ++w) out[r * kStripColumns + w] = fold(totals[r][w], kAdd);
+    for (int w = 0; w < kDotWeights; ++w) out[r * kStripColumns + w * chosen.stride] = fold(totals[r][w], kAdd);
   }
-  shared_prefetcher = prefetch;
 }
 
 template <class Dot>
 void multiply_rows_with(const Strip& strip, float* totals) {
-  const int64_t columns = strip.plan->weight.columns;
-  const int64_t prefetches = ceil_div(strip.rows, kDotRows) * ceil_div(columns, kPrefetchColumns);
-  const int64_t ahead = max<int64_t>(kDotWeights * columns, 4096);
-  for (int64_t column = 0; column < strip.columns; column += kDotWeights) {
-    const int64_t first = strip.first_column + column;
-    Prefetcher prefetch(strip.matrix.data + first * columns + ahead, kDotWeights * columns, prefetches);
+  const int64_t depth = strip.plan->weight.columns, stride = ceil_div(strip.columns, kDotWeights);
+  // Where x takes several passes, each prefetches its share of the next rows.
+  const int64_t passes = ceil_div(strip.rows, kDotRows), step = ceil_div(kBlockColumns, passes), share = depth / passes;
+  for (int64_t column = 0; column < stride; ++column) {
+    WeightRows chosen = {strip.first_column + column, stride, passes == 1 ? kStreamBytesAhead : depth, step};
     for_even_pieces(strip.rows, kDotRows, [&](int row, int count) {
       with_constant<1, 2, 3>(count, [&](auto rows) {
-        direct_dot_tile<Dot, rows>(*strip.plan, strip.matrix, first, strip.x + row,
-                                   totals + row * kStripColumns + column, prefetch);
+        direct_dot_tile<Dot, rows>(*strip.plan, strip.matrix, chosen, strip.x + row,
+                                   totals + row * kStripColumns + column);
       });
+      chosen.ahead += share;
     });
   }
 }

@@ -40,29 +40,33 @@ INLINE Words unpack_integers(const uint8_t* block, int quad) {
   return shuffle_bytes(load<Words>(kTable), codes);
 }
 
-// Turns quads into four vectors of weights, one for each column.
+// Turns a quad into four vectors of weights, one for each column. Integers wait as bytes until they are asked for.
 template <int Width>
 class FloatUnpacker {
  public:
-  INLINE explicit FloatUnpacker(Element) {}
+  using Quad = Words;
 
-  INLINE void operator()(const uint8_t* block, int quad, Floats scale, Floats offset, Floats* to) const {
-    const Words codes = unpack_quad<Width>(block, quad);
-    UNROLL
-    for (int j = 0; j < 4; ++j) to[j] = exact_fma(to_floats(byte_at(codes, j)), scale, offset);
+  INLINE explicit FloatUnpacker(Element) {}
+  INLINE Quad load_quad(const uint8_t* block, int quad) const { return unpack_quad<Width>(block, quad); }
+  INLINE static Floats column(Quad codes, int j, Floats scale, Floats offset) {
+    return exact_fma(to_floats(byte_at(codes, j)), scale, offset);
   }
 };
 
 template <>
 class FloatUnpacker<kTableCodes> {
  public:
-  INLINE explicit FloatUnpacker(Element element) : table_(element.table()) {}
+  struct Quad {
+    Floats columns[4];
+  };
 
-  INLINE void operator()(const uint8_t* block, int quad, Floats scale, Floats, Floats* to) const {
-    table_.look_up(unpack_quad<4>(block, quad), to);
-    UNROLL
-    for (int j = 0; j < 4; ++j) to[j] *= scale;
+  INLINE explicit FloatUnpacker(Element element) : table_(element.table()) {}
+  INLINE Quad load_quad(const uint8_t* block, int quad) const {
+    Quad values;
+    table_.look_up(unpack_quad<4>(block, quad), values.columns);
+    return values;
   }
+  INLINE static Floats column(const Quad& values, int j, Floats scale, Floats) { return values.columns[j] * scale; }
 
  private:
   FloatTable table_;
@@ -76,31 +80,41 @@ template <int Bits, int Panels>
 class BlockReader {
  public:
   INLINE BlockReader(const Weight& matrix, int64_t first_panel, int64_t column)
-      : panel_bytes_(matrix.encoding->panel_bytes()), offset_(column / kBlockColumns * kBlockBytes) {
+      : panel_bytes_(matrix.encoding->panel_bytes()), offset_(offset_of(column)) {
+    UNROLL
     for (int p = 0; p < Panels; ++p) {
       panels_[p] = matrix.data + min(first_panel + p, matrix.encoding->panels() - 1) * panel_bytes_;
     }
+  }
+
+  INLINE BlockReader moved(int64_t panels, int64_t columns) const {
+    BlockReader other = *this;
+    other.offset_ += panels * panel_bytes_ + offset_of(columns);
+    return other;
   }
 
   INLINE const uint8_t* vector(int v) const {
     return panels_[v / kPanelVectors] + offset_ + v % kPanelVectors * sizeof(Words);
   }
 
-  INLINE void next() { offset_ += kBlockBytes; }
+  INLINE void next() { offset_ += Bits * kLineBytes; }
 
-  // Near the end of its panel, each stream moves on to the one that it will read next.
-  INLINE void prefetch() const {
-    int64_t ahead = offset_ + kBytesAhead;
-    if (Panels > 1 && ahead >= panel_bytes_) ahead += (Panels - 1) * panel_bytes_;
+  // Where to prefetch when so many panels are read side by side. Near the end, each moves on to its successor.
+  INLINE int64_t distance_ahead(int64_t column, int streams) const {
+    const int64_t ahead = kStreamBytesAhead * (streams > 2 ? 1 : 2);
+    return offset_of(column) + ahead < panel_bytes_ ? ahead : ahead + (streams - 1) * panel_bytes_;
+  }
+
+  INLINE void prefetch(int64_t distance) const {
     UNROLL
     for (int p = 0; p < Panels; ++p) {
       UNROLL
-      for (int line = 0; line < Bits; ++line) __builtin_prefetch(panels_[p] + ahead + line * kLineBytes);
+      for (int line = 0; line < Bits; ++line) __builtin_prefetch(panels_[p] + offset_ + distance + line * kLineBytes);
     }
   }
 
  private:
-  static constexpr int64_t kBlockBytes = Bits * kLineBytes, kBytesAhead = 2048;
+  INLINE static int64_t offset_of(uint64_t column) { return column / kBlockColumns * Bits * kLineBytes; }
 
   const uint8_t* panels_[Panels];
   int64_t panel_bytes_, offset_;

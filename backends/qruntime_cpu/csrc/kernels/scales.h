@@ -24,17 +24,13 @@ INLINE Affine<float> grid_affine(const Weight& matrix, int64_t index) {
 // One group of the rows of a panel.
 using PanelAffine = Affine<Floats[kPanelVectors]>;
 
-constexpr int64_t kScalesAhead = 16 * kPanelRows;
+constexpr int64_t kGroupsAhead = 8;
 
-INLINE void read_panel_values(const uint8_t* values, DType type, int64_t index, Floats* to) {
-  with_constant<DType::kFloat16, DType::kE8M0, DType::kUInt8, DType::kFloat32, DType::kE4M3, DType::kBFloat16>(
-      type, [&](auto known) __attribute__((always_inline)) {
-        __builtin_prefetch(values + (index + kScalesAhead) * size_of(known));
-        UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          to[v] = load_as_floats<known>(values + (index + v * kLanes) * size_of(known));
-        }
-      });
+template <DType Type>
+INLINE void read_panel_values(const uint8_t* values, int64_t index, int64_t groups_ahead, Floats* to) {
+  __builtin_prefetch(values + (index + groups_ahead * kPanelRows) * size_of(Type));
+  UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) to[v] = load_as_floats<Type>(values + (index + v * kLanes) * size_of(Type));
 }
 
 NOINLINE inline void gather_panel_affine(const Weight& matrix, int64_t panel, int64_t group, PanelAffine& to) {
@@ -55,72 +51,103 @@ NOINLINE inline void gather_panel_affine(const Weight& matrix, int64_t panel, in
 
 INLINE void read_panel_affine(const Weight& matrix, int64_t panel, int64_t group, PanelAffine& to) {
   const Encoding& e = *matrix.encoding;
-  if (!e.scales_in_panels()) return gather_panel_affine(matrix, panel, group, to);
-  const int64_t index = (panel * e.groups + group) * kPanelRows;
+  // A row-major grid of one column is laid out like panels, but has no padding.
+  const bool like_panels = e.sharing == Sharing::kRow && e.groups == 1 && (panel + 1) * kPanelRows <= e.rows;
+  if (!e.scales_in_panels() && !like_panels) return gather_panel_affine(matrix, panel, group, to);
+  const auto read = [&](const uint8_t* values, DType type, Floats* into) __attribute__((always_inline)) {
+    with_constant<DType::kFloat16, DType::kUInt8, DType::kFloat32, DType::kBFloat16, DType::kE8M0, DType::kE4M3>(
+        type, [&](auto known) {
+          read_panel_values<known>(values, (panel * e.groups + group) * kPanelRows, 2 * kGroupsAhead, into);
+        });
+  };
   UNROLL
   for (int v = 0; v < kPanelVectors; ++v) to.zero[v] = splat(e.element.stored_zero()), to.offset[v] = Floats{};
-  read_panel_values(matrix.scale, e.scale, index, to.scale);
-  if (matrix.offset) read_panel_values(matrix.offset, e.offset, index, e.offset == DType::kUInt8 ? to.zero : to.offset);
+  read(matrix.scale, e.scale, to.scale);
+  if (matrix.offset) read(matrix.offset, e.offset, e.offset == DType::kUInt8 ? to.zero : to.offset);
 }
 
-// Walks along the groups of some panels, and gives the `Scales` that go with `stored code - center`.
 // Panels past the end of the matrix repeat the last.
-template <int Panels>
+NOINLINE inline void read_scales(const Weight& matrix, int64_t first_panel, int panels, int64_t group, float center,
+                                 Scales<kStripVectors>& to) {
+  Floats *scale = to.scale, *offset = to.offset;
+  const int64_t last = matrix.encoding->panels() - 1;
+  for (int64_t panel = first_panel; panel < first_panel + panels; ++panel) {
+    PanelAffine affine;
+    read_panel_affine(matrix, min(panel, last), group, affine);
+    UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      *scale++ = affine.scale[v];
+      *offset++ = fma(center - affine.zero[v], affine.scale[v], affine.offset[v]);
+    }
+  }
+}
+
+// Walks along the groups of up to a strip's panels, and gives the `Scales` that go with `stored code - center`.
+// The usual ones are read where they are used: bf16, as `quantize` makes them, or the 8-bit ones of a `Table` element.
+template <bool Table = false>
 class ScaleReader {
  public:
-  using Result = Scales<Panels * kPanelVectors>;
-
-  INLINE ScaleReader(const Weight& matrix, int64_t first_panel, int64_t column, int center)
-      : matrix_(matrix), center_(center) {
+  INLINE ScaleReader(const Weight& matrix, int64_t first_panel, int panels, int64_t column, int center)
+      : matrix_(matrix), first_panel_(first_panel), panels_(panels), center_(center) {
     const Encoding& e = *matrix.encoding;
+    const bool usual_types =
+        e.scale == DType::kBFloat16 ? !matrix.offset || e.offset == e.scale : Table && size_of(e.scale) == 1;
+    usual_ = usual_types && e.scales_in_panels() && first_panel + panels <= e.panels();
+    type_ = e.scale, groups_ = e.groups, scale_ = matrix.scale, offset_ = matrix.offset;
     shift_ = center - e.element.stored_zero();
-    usual_ = e.scales_in_panels() && e.scale == DType::kBFloat16 && (!matrix.offset || e.offset == e.scale);
-    group_ = column ? column / e.group : 0;
-    next_column_ = group_ * e.group;
-    for (int p = 0; p < Panels; ++p) panels_[p] = min(first_panel + p, e.panels() - 1);
+    group_ = (column ? column / e.group : 0) - 1;
+    next_column_ = (group_ + 1) * e.group;
   }
 
-  // Brings `to` up to date for `column`, which may not skip a group. The padding belongs to the last group.
-  INLINE void advance(int64_t column, Result& to) {
-    if (column < next_column_) return;
-    const Encoding& e = *matrix_.encoding;
-    UNROLL
-    for (int p = 0; p < Panels; ++p) {
-      Floats *scale = to.scale + p * kPanelVectors, *offset = to.offset + p * kPanelVectors;
-      if (__builtin_expect(usual_, 1)) {
-        const int64_t index = (panels_[p] * e.groups + group_) * kPanelRows;
-        Floats stored[kPanelVectors] = {};
-        read_panel_values(matrix_.scale, DType::kBFloat16, index, scale);
-        if (matrix_.offset) read_panel_values(matrix_.offset, DType::kBFloat16, index, stored);
-        UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) offset[v] = fma(splat(shift_), scale[v], stored[v]);
-      } else {
-        Scales<kPanelVectors> read;
-        read_any(matrix_, panels_[p], group_, center_, read);
-        UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) scale[v] = read.scale[v], offset[v] = read.offset[v];
+  // Moves to `column`, which may not skip a group, and says whether the group is new. Padding belongs to the last.
+  INLINE bool advance(int64_t column, Scales<kStripVectors>& unusual) {
+    if (column < next_column_) return false;
+    next_column_ = ++group_ + 1 < groups_ ? next_column_ + matrix_.encoding->group : INT64_MAX;
+    ahead_ = group_ + kGroupsAhead < groups_ ? kGroupsAhead : kGroupsAhead + (panels_ - 1) * groups_;
+    if (__builtin_expect(!usual_, 0)) read_scales(matrix_, first_panel_, panels_, group_, center_, unusual);
+    return true;
+  }
+
+  // Those of the panels from the `first` of this reader's. `unusual` is what `advance` was given.
+  template <int Vectors>
+  INLINE void get(int first, const Scales<kStripVectors>& unusual, Scales<Vectors>& to) const {
+    if (__builtin_expect(!usual_, 0)) {
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        to.scale[v] = unusual.scale[first * kPanelVectors + v];
+        to.offset[v] = unusual.offset[first * kPanelVectors + v];
       }
+    } else if (Table && type_ == DType::kE8M0) {
+      read<DType::kE8M0>(scale_, first, to.scale);
+    } else if (Table && type_ == DType::kE4M3) {
+      read<DType::kE4M3>(scale_, first, to.scale);
+    } else {
+      read<DType::kBFloat16>(scale_, first, to.scale);
+      Floats stored[Vectors] = {};
+      if (!Table && offset_) read<DType::kBFloat16>(offset_, first, stored);
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) to.offset[v] = fma(splat(shift_), to.scale[v], stored[v]);
     }
-    next_column_ = ++group_ < e.groups ? next_column_ + e.group : INT64_MAX;
   }
 
  private:
-  NOINLINE static void read_any(const Weight& matrix, int64_t panel, int64_t group, float center,
-                                Scales<kPanelVectors>& to) {
-    PanelAffine affine;
-    read_panel_affine(matrix, panel, group, affine);
+  template <DType Type, int Vectors>
+  INLINE void read(const uint8_t* values, int first, Floats (&to)[Vectors]) const {
     UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      to.scale[v] = affine.scale[v];
-      to.offset[v] = fma(center - affine.zero[v], affine.scale[v], affine.offset[v]);
+    for (int p = 0; p < Vectors / kPanelVectors; ++p) {
+      const int64_t index = ((first_panel_ + first + p) * groups_ + group_) * kPanelRows;
+      read_panel_values<Type>(values, index, ahead_, to + p * kPanelVectors);
     }
   }
 
   const Weight& matrix_;
+  int64_t first_panel_;
+  int panels_;
   float center_, shift_;
-  bool usual_;  // bf16 throughout, as `quantize` makes them.
-  int64_t group_, next_column_;
-  int64_t panels_[Panels];
+  bool usual_;
+  DType type_;
+  const uint8_t *scale_, *offset_;
+  int64_t groups_, group_, next_column_, ahead_ = 0;
 };
 
 }  // namespace qruntime::ISA

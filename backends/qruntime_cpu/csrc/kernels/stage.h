@@ -46,8 +46,12 @@ INLINE void copy_integers(const uint8_t* codes, int64_t count, uint8_t flip, uin
   }
 }
 
+// Transposing takes long enough to be worth its own share of the prefetching.
+constexpr int64_t kStagedPerPrefetch = 2 * kLineBytes;
+
 // Converts a vector's worth of rows one by one, and then transposes them.
-inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t count, Chunk& chunk) {
+inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t count, Chunk& chunk,
+                       Prefetcher& prefetch) {
   constexpr int64_t kStride = kChunkWords + 16;  // An odd number of cache lines.
   alignas(kLineBytes) uint32_t words[kLanes][kStride];
   const Encoding& e = plan.weight;
@@ -57,8 +61,9 @@ inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row
       const int64_t row = min(first_row + v * kLanes + lane, e.rows - 1);
       const uint8_t* codes = matrix.data + row * e.columns + chunk.column;
       uint8_t* to = reinterpret_cast<uint8_t*>(words[lane]);
+      for (int64_t i = 0; i < count; i += kStagedPerPrefetch) prefetch();
       if (plan.arithmetic == Arithmetic::kFloat) {
-        dequantize_columns(matrix, row, chunk.column, count, codes, reinterpret_cast<float*>(to));
+        dequantize_piece(matrix, {row, chunk.column, count, codes, reinterpret_cast<float*>(to)});
       } else {
         copy_integers(codes, count, plan.center ^ plan.excess, to);
       }
@@ -69,7 +74,8 @@ inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row
 }
 
 // Stages the tile that begins at `first_row`, from `column` on.
-inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t column, Chunk& chunk) {
+inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t column, Chunk& chunk,
+                  Prefetcher& prefetch) {
   const Encoding& e = plan.weight;
   const int64_t count = min(kChunkWords * word_columns(plan.arithmetic), e.columns - column);
   const int64_t panel = first_row / kPanelRows;
@@ -78,7 +84,7 @@ inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int
   chunk.count = round_up(count, kShortestRun);
 
   if (!e.in_panels) {
-    stage_rows(plan, matrix, first_row, count, chunk);
+    stage_rows(plan, matrix, first_row, count, chunk, prefetch);
   } else if (in_float) {
     stage_panel_floats(matrix, panel, count, chunk);
   } else {
@@ -86,11 +92,11 @@ inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int
   }
   if (in_float) return;
 
-  ScaleReader<kTilePanels> reader(matrix, panel, column, plan.center);
-  Scales<kTileVectors> scales = {};
+  ScaleReader reader(matrix, panel, kTilePanels, column, plan.center);
+  Scales<kStripVectors> unusual;
   for (int64_t k = 0, run = 0; k < count; k += plan.run) {
-    reader.advance(column + k, scales);
-    chunk.scales[run++] = scales;
+    reader.advance(column + k, unusual);
+    reader.get(0, unusual, chunk.scales[run++]);
   }
 }
 

@@ -11,11 +11,13 @@ NOINLINE inline void multiply_staged(const Strip& strip, Floats* totals) {
   const Plan& plan = *strip.plan;
   const Encoding& e = plan.weight;
   const int64_t tiles = ceil_div(strip.columns, kTileColumns);
-  Prefetcher prefetch(strip.next_codes, kTileColumns * e.row_bytes(), prefetches_per_tile(plan, strip.rows));
+  const int64_t tile_bytes = kTileColumns * e.row_bytes();
+  const int64_t while_staging = e.in_panels ? 0 : tile_bytes / kStagedPerPrefetch;
+  Prefetcher prefetch(strip.next_codes, tile_bytes, prefetches_per_tile(plan, strip.rows) + while_staging);
   Chunk chunk;
   for (int64_t k = 0; k < e.columns; k += kChunkWords * word_columns(plan.arithmetic)) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      stage(plan, strip.matrix, strip.first_column + tile * kTileColumns, k, chunk);
+      stage(plan, strip.matrix, strip.first_column + tile * kTileColumns, k, chunk, prefetch);
       multiply_chunk(plan, chunk, strip.x, strip.rows, totals + tile * kTileVectors, kStripVectors, prefetch);
     }
   }

@@ -8,7 +8,11 @@ namespace qruntime::ISA {
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kStripVectors = kStripColumns / kLanes;
 constexpr int kTilePanels = kTileColumns / kPanelRows;
+
+// How far ahead to prefetch in each of four streams.
+constexpr int64_t kStreamBytesAhead = 1024;
 
 // Adds to each lane's sum the products of its word of weights with the word `x`.
 template <Arithmetic How>
@@ -20,6 +24,24 @@ INLINE Words multiply_add(Words sum, Words weights, Words x) {
   if (How == Arithmetic::kWide) return pinned(dot_shorts(sum, weights, x));
 #endif
   return pinned(dot_bytes(sum, weights, x));
+}
+
+// The same for several vectors of weights.
+template <Arithmetic How, int Vectors>
+INLINE void multiply_add(Words (&sums)[Vectors], const Words* weights, Words x) {
+#if QRUNTIME_VECTOR_BITS == 256 && !QRUNTIME_VNNI && !QRUNTIME_EMULATED
+  // Zen runs two products and then two additions 5% faster than the alternation that compilers choose.
+#define MULTIPLY_ADD_PAIR(multiply, add)                                                               \
+  asm volatile(multiply " %3, %4, %2; " multiply " %3, %5, %3; " add " %2, %0, %0; " add " %3, %1, %1" \
+               : "+x"(sums[0]), "+x"(sums[1]), "=&x"(product), "+&x"(x)                                \
+               : "x"(weights[0]), "x"(weights[1]))
+  Words product;
+  if (How == Arithmetic::kShort) MULTIPLY_ADD_PAIR("vpmaddubsw", "vpaddw");
+  if (How == Arithmetic::kWide) MULTIPLY_ADD_PAIR("vpmaddwd", "vpaddd");
+  if (How != Arithmetic::kDot) return;
+#endif
+  UNROLL
+  for (int v = 0; v < Vectors; ++v) sums[v] = multiply_add<How>(sums[v], weights[v], x);
 }
 
 template <Arithmetic How>
@@ -51,11 +73,7 @@ class RunSums {
   // Multiplies by the word that is `offset` bytes into each row.
   INLINE void add(const Words* weights, int64_t offset) {
     UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Words x = splat_word(load<uint32_t>(x_[r] + offset));
-      UNROLL
-      for (int v = 0; v < Vectors; ++v) sums_[r][v] = multiply_add<How>(sums_[r][v], weights[v], x);
-    }
+    for (int r = 0; r < Rows; ++r) multiply_add<How>(sums_[r], weights, splat_word(load<uint32_t>(x_[r] + offset)));
   }
 
   // Each step goes over all the sums before the next begins, so that its operands are loaded once.

@@ -56,7 +56,9 @@ NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const uint8_t* 
   const bool asymmetric = plan.weight.offset != DType::kNone;
   const int64_t run_bytes = plan.run * kColumnBytes, last = (chunk.column + chunk.count) * kColumnBytes;
   const uint8_t* x[Rows];
-  std::copy_n(rows, Rows, x);
+  UNROLL
+  for (int r = 0; r < Rows; ++r) x[r] = rows[r];
+  const int64_t next_tile = Rows * plan.row_bytes;
   Prefetcher prefetch = shared_prefetcher;
   const Words* weights = chunk.weights[0];
   const Scales<kTileVectors>* scales = chunk.scales;
@@ -65,6 +67,8 @@ NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const uint8_t* 
   for (int64_t offset = chunk.column * kColumnBytes; offset < last; runs += sizeof(Run)) {
     const int64_t end = min(offset + run_bytes, last);
     RunSums<How, Rows, kTileVectors> sums(x, runs);
+    UNROLL
+    for (int r = 0; r < Rows; ++r) __builtin_prefetch(x[r] + offset + next_tile);
     do {
       UNROLL
       for (int i = 0; i < kTurnPrefetches; ++i) prefetch();

@@ -13,6 +13,10 @@ INLINE __m128i load_8_bytes(const void* from) { return _mm_loadl_epi64(static_ca
 INLINE __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
+// The general versions in simd.h would become a comparison and a blend.
+INLINE Floats min(Floats a, Floats b) { return (Floats)_mm256_min_ps((__m256)b, (__m256)a); }
+INLINE Floats max(Floats a, Floats b) { return (Floats)_mm256_max_ps((__m256)b, (__m256)a); }
+
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm256_cvtps_epi32((__m256)v); }
 
 INLINE Ints load_int8(const void* from) { return (Ints)_mm256_cvtepi8_epi32(load_8_bytes(from)); }

@@ -13,6 +13,10 @@ INLINE __m128i load_16_bytes(const void* from) { return _mm_loadu_si128(static_c
 INLINE __m256i load_32_bytes(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+// The general versions in simd.h would become a comparison and a blend.
+INLINE Floats min(Floats a, Floats b) { return (Floats)_mm512_min_ps((__m512)b, (__m512)a); }
+INLINE Floats max(Floats a, Floats b) { return (Floats)_mm512_max_ps((__m512)b, (__m512)a); }
+
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32((__m512)v); }
 
 INLINE Ints load_int8(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load_16_bytes(from)); }

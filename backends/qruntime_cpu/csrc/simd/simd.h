@@ -6,8 +6,11 @@
 #include <cstring>
 #include <type_traits>
 
-// Instrumented or emulated code would take far too long to compile if it were unrolled and inlined.
-#if QRUNTIME_EMULATED || defined(__SANITIZE_ADDRESS__)
+#define QRUNTIME_X86 (QRUNTIME_VECTOR_BITS > 128)
+#define QRUNTIME_PORTABLE (!QRUNTIME_X86 && !QRUNTIME_NEON)
+
+// Where a vector operation is many instructions, unrolled and inlined kernels would take minutes to compile.
+#if QRUNTIME_PORTABLE || QRUNTIME_EMULATED || defined(__SANITIZE_ADDRESS__)
 #define INLINE inline
 #define UNROLL
 #else
@@ -15,7 +18,6 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define NOINLINE __attribute__((noinline))
-#define QRUNTIME_X86 (QRUNTIME_VECTOR_BITS > 128)
 
 namespace qruntime::ISA {
 
@@ -60,7 +62,7 @@ INLINE void store(void* to, T value) {
 namespace qruntime::ISA {
 
 constexpr bool kX86 = QRUNTIME_X86;
-constexpr bool kPortable = !QRUNTIME_X86 && !QRUNTIME_NEON;
+constexpr bool kPortable = QRUNTIME_PORTABLE;
 
 // Subtracting zero changes no bit, so this is only a broadcast.
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -112,15 +114,19 @@ inline constexpr auto kMax = [](auto a, auto b) { return max(a, b); };
 
 // Byte `index` of each lane, unsigned.
 INLINE Ints byte_at(Words v, int index) {
-  if (kPortable || index == 0 || index == 3) return (Ints)(v >> (8 * index) & 255);
+  if (index == 3) return (Ints)(v >> 24);
+  if (kPortable || index == 0) return (Ints)(v >> (8 * index) & 255);
   static constexpr uint32_t kLaneStarts[16] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
   return (Ints)shuffle_bytes(v, load<Words>(kLaneStarts) + (0x80808000 + index));
 }
 
-// Keeps an integer sum in its register. Compilers otherwise reorder a long chain of additions, and spill its terms.
-INLINE Words pinned(Words sum) {
+// Has a sum updated right here. Compilers otherwise put off a long chain of additions, and spill its terms.
+template <class V>
+INLINE V pinned(V sum) {
 #if QRUNTIME_VECTOR_BITS == 512 && defined(__AVX512F__) || QRUNTIME_VECTOR_BITS == 256 && defined(__AVX2__)
   asm volatile("" : "+v"(sum));
+#elif QRUNTIME_NEON
+  asm volatile("" : "+w"(sum));
 #endif
   return sum;
 }
