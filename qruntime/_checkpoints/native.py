@@ -176,6 +176,12 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
         shown, arrangement = tuple(record["shape"]), Arrangement(record["arrangement"], record["groups"])
         if not (shown and all(type(size) is int and size >= 0 for size in (*shown, arrangement.groups))):
             raise ValueError(f"the shape {record['shape']} is malformed")
+        if arrangement.groups > 1 and (
+            not arrangement.kind.startswith("conv_transposed") or shown[0] % arrangement.groups
+        ):
+            raise ValueError(
+                f"a {arrangement.kind} weight of the shape {shown} cannot have {arrangement.groups} groups"
+            )
         if record["dtype"] not in FLOAT_DTYPES_BY_NAME:
             raise ValueError(f"the dtype {record['dtype']} is not a float dtype of 16 bits or more")
         if "scale" not in found or (format.kind == "uint" and not found.keys() & {"offset", "zero_point"}):

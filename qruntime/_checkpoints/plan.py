@@ -194,7 +194,7 @@ class Plan:
                 each = _sliced_extras(each, stored_part, len(packed.shape))
             is_conv = arrangement.kind.startswith("conv")
             matrix_shape = (shape[0], math.prod(shape[1:])) if is_conv else packed.shape
-            if (fitted := fitted_extras(each, slot.owners[name], matrix_shape)) is not None:
+            if (fitted := fitted_extras(each, slot.owners[name], matrix_shape, weight.input_format)) is not None:
                 extras[name] = fitted.to(device)
         packed = Packed(packed.encoding, packed.shape, tuple(part.contiguous().to(device) for part in packed.parts))
         return Loaded(wrap(packed, dtype, arrangement, shape, weight.input_format), extras)

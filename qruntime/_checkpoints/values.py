@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
+from qruntime._api.convert import quantize
 from qruntime._checkpoints.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, supported_extras
 from qruntime._model.targets import Owner
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
+from qruntime._quant.values import FLOAT_DTYPES
 
 
 def entry_error(entry: Entry, cause: str) -> CheckpointError:
@@ -54,7 +56,7 @@ def read_quantized(entry: QuantizedEntry, expected: Expected) -> QuantizedWeight
     return weight
 
 
-def _check_extras(extras: Extras, shape: Shape) -> None:
+def _check_extras(extras: Extras, shape: Shape, input_format: Format | None) -> None:
     *stack, rows, columns = shape
     order, down, up = extras.input_permutation, extras.low_rank_down, extras.low_rank_up
     if order is not None and not (
@@ -67,14 +69,17 @@ def _check_extras(extras: Extras, shape: Shape) -> None:
         raise ValueError("it has only one of low_rank_down and low_rank_up")
     if down is not None and up is not None and (down.shape[1:], up.shape) != ((columns,), (rows, *down.shape[:1])):
         raise ValueError(f"low-rank factors of the shapes {tuple(up.shape)} and {tuple(down.shape)} do not fit it")
-    for name, scale in (("input_scale", extras.input_scale), ("output_scale", extras.output_scale)):
-        if scale is not None and (scale.numel() != 1 or not scale.is_floating_point()):
-            raise ValueError(f"its {name} is not one float, but {scale.dtype} of the shape {tuple(scale.shape)}")
-    if extras.output_format is not None:
-        Format.parse(extras.output_format)
+    rounded = (("input", extras.input_scale, input_format), ("output", extras.output_scale, extras.output_format))
+    for side, scale, format in rounded:
+        if scale is not None and (scale.numel() != 1 or scale.dtype not in FLOAT_DTYPES):
+            raise ValueError(f"its {side}_scale is not one float, but {scale.dtype} of the shape {tuple(scale.shape)}")
+        if scale is not None and format is None:
+            raise ValueError(f"it has an {side}_scale, but no {side} format")
+        if format is not None:  # A trial finds formats that take no static scale.
+            quantize(torch.zeros(1, columns if side == "input" else rows, device="cpu"), format, scale=scale)
 
 
-def fitted_extras(extras: Extras, owner: Owner, shape: Shape) -> Extras | None:
+def fitted_extras(extras: Extras, owner: Owner, shape: Shape, input_format: Format | None) -> Extras | None:
     """What the layer has to apply. Raises ValueError now, so that a bad file cannot fail when the layer runs."""
     is_weight = owner.attribute == "weight" or len(shape) == 3
     supported = supported_extras(owner.module) if is_weight else ()
@@ -85,5 +90,5 @@ def fitted_extras(extras: Extras, owner: Owner, shape: Shape) -> Extras | None:
         raise ValueError(f"{' and '.join(refused)} on a {type(owner.module).__name__} is not supported")
     if not present and extras.output_format is None:
         return None
-    _check_extras(extras, shape)
+    _check_extras(extras, shape, input_format)
     return extras

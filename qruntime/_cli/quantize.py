@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     source = plan.checkpoint.source
     if output.exists() and output.samefile(source.folder):
         raise ValueError(f"{output} is the model's own folder, and writing there would destroy it; choose another")
+    notes: tuple[str, ...] = ()
     if plan.checkpoint.is_quantized:
         if _asks_for_conversion(arguments):
             raise ValueError(f"{arguments.model} is already quantized; leave out --scheme and the conversion options")
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
         tokenizer = load_tokenizer(str(source.folder)) if arguments.calibration else None
-        load_quantizing(plan, Recipe(scheme, **conversion_options(arguments, tokenizer)), device)
+        notes = load_quantizing(plan, Recipe(scheme, **conversion_options(arguments, tokenizer)), device).notes
     save_with(plan.model, output, arguments.format, limit, source.folder)
     weights = [weight for weight in plan.model.parameters() if isinstance(weight, QTensor)]
     return {
@@ -71,10 +72,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "weights": dict(collections.Counter(weight.format.name for weight in weights)),
         "bytes_before": sum(tensor.nbytes for tensor in source.tensors.values()),
         "bytes_after": parameter_bytes(plan.model),
+        "notes": list(notes),
     }
 
 
 def show(result: dict[str, Any]) -> str:
     weights = ", ".join(f"{count} in {format}" for format, count in result["weights"].items()) or "none"
     sizes = f"{format_bytes(result['bytes_before'])} -> {format_bytes(result['bytes_after'])}"
-    return f"wrote {result['output']} ({sizes}); quantized weights: {weights}"
+    return "\n".join([*result["notes"], f"wrote {result['output']} ({sizes}); quantized weights: {weights}"])

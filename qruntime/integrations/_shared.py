@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._checkpoints import native
+from qruntime._checkpoints.entries import read_plain
 from qruntime._checkpoints.plan import Checkpoint, Plan, install_extras
 from qruntime._checkpoints.source import Source
-from qruntime._model.convert import quantize_weight
+from qruntime._model.convert import convert_model, quantize_weight
 from qruntime._model.experts import adopt_experts, is_transformers_experts
 from qruntime._model.install import release_memory
 from qruntime._model.recipe import Recipe
-from qruntime._model.targets import find_targets
+from qruntime._model.targets import Target, find_targets
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 
@@ -88,6 +89,39 @@ class Quantizing:
 
     def format(self, name: str) -> Format:
         return self.recipe.scheme_for(self.targets[name]).weights
+
+
+class Deferring(Quantizing):
+    """Leaves the weights out until the rest of the model can run, and then streams them from the files.
+
+    Running the model shows which inputs matter most, so this gives exactly what `quantize_model` gives.
+    """
+
+    def __init__(self, model: nn.Module, recipe: Recipe, first_file: str) -> None:
+        """Raises CheckpointError unless the files hold each of those weights once, under names that we can follow."""
+        super().__init__(model, recipe)
+        source = Source(first_file)
+        self.plan = Plan(model, Checkpoint(source, read_plain(source), native.is_native(source)), strict=False)
+        self.plan.keeps_dtypes = True
+        self.device = torch.device("cpu")
+        for name, target in self.targets.items():
+            if sum(owner.name in self.plan.entries for owner in target.owners) != 1:
+                raise source.error(f"{name} is missing, or is tied and stored twice")
+
+    def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
+        self.device = device
+        # Holds one number. On the meta device, it would make transformers take the whole model for being there.
+        return arrived.new_zeros(()).expand(arrived.shape)
+
+    def convert(self) -> None:
+        def read(target: Target) -> Tensor:
+            return self.plan.read(target.name, self.device).tensor.to(target.weight.dtype)
+
+        for target in {target.name: target for target in self.targets.values()}.values():
+            empty = nn.Parameter(target.weight.to("meta"))
+            for owner in target.owners:
+                setattr(owner.module, owner.attribute, empty)
+        convert_model(self.plan.model, self.recipe, read)
 
 
 class Reading:

@@ -140,14 +140,23 @@ def test_a_model_of_another_shape(tmp_path):
         qr.load_into(model, tmp_path)
 
 
-def test_a_fault_that_shows_only_in_the_values(tmp_path):
-    model, _ = quantized_model("plain")
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("input_permutation", torch.zeros(21, dtype=torch.int64), "not a permutation"),
+        ("low_rank_up", torch.ones(7, 3), "do not fit"),
+        ("output_scale", torch.ones(()).to(torch.float8_e4m3fn), "not one float"),
+        ("input_scale", torch.ones(()), "no input format"),
+    ],
+)
+def test_faults_that_show_only_when_a_layer_is_read(name, value, cause, tmp_path):
+    model, _ = quantized_model("plain", "w4a16")
     add_extras(model.last)
-    model.last.extras.input_permutation[0] = 99
+    setattr(model.last.extras, name, value)
     qr.save(model, tmp_path)
     other = Plain()
     before = snapshot(other)
-    with pytest.raises(qr.CheckpointError, match=r"last\.weight: .*not a permutation"):
+    with pytest.raises(qr.CheckpointError, match=rf"last\.weight: .*{cause}"):
         qr.load_into(other, tmp_path)
     assert_untouched(other, before)
 

@@ -25,11 +25,11 @@ def assert_same(loaded, model, inputs):
     assert torch.equal(output(loaded, inputs), output(model, inputs))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_quantizing_while_loading_and_saving_again(name, tmp_path):
+@pytest.mark.parametrize(("name", "method"), [*((name, "auto") for name in MODELS), ("granitemoe", "round")])
+def test_quantizing_while_loading_and_saving_again(name, method, tmp_path):
     model, inputs = float_model(name)
     model.save_pretrained(tmp_path / "float", max_shard_size="50KB")
-    options = dict(skip=["*.1.*", "attn1"][name == "dit"], method="search")
+    options = dict(skip=["*.1.*", "attn1"][name == "dit"], method=method)
     config = config_for(name, "w4a8", **options)
     loaded = type(model).from_pretrained(tmp_path / "float", quantization_config=config)
     qr.quantize_model(model, "w4a8", **options)
@@ -74,6 +74,15 @@ def test_a_loaded_model_copies_and_changes_dtype(name, tmp_path):
     for narrow in (loaded.half(), type(model).from_pretrained(tmp_path, dtype=torch.float16)):
         assert formats(narrow).keys() == formats(model).keys()
         assert {weight.dtype for weight in narrow.parameters()} == {torch.float16}
+
+
+def test_a_new_head_stays_float_and_trainable(tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    float_model("llama")[0].save_pretrained(tmp_path)
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path, quantization_config=config_for("llama"))
+    assert len(formats(model)) == 14 and not any(weight.is_meta for weight in model.parameters())
+    assert type(model.score.weight) is torch.nn.Parameter and model.score.weight.requires_grad
 
 
 def test_the_base_model_of_a_saved_language_model(tmp_path):
