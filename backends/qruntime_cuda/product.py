@@ -87,6 +87,8 @@ class Product:
         coding = self.reader.coding
         if self.in_bytes:
             in_int32 = coding.kind == "int" and not coding.group and not self.x_group and self.K <= LONGEST_INT32_SUM
+            if self.problem.op == "quant_gmm":  # Its weights turn in registers, so it needs the smaller tiles too.
+                return "result", "rescaled"
             return ("result", "int8") if in_int32 else ("sums", "rescaled")
         family: Family = "bytes" if coding.bits == 8 else "packed"
         if self.problem.x_dtype == torch.float32 or coding.group % 16 or self.K % 16:

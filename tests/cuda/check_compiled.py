@@ -55,7 +55,7 @@ SAMPLE = [
     Call("grouped_gemm", "mxfp4", rows=(1,)),
     Call("moe", "uint4-g64", rows=(1,), n=768, k=2048),
     Call("moe", "fp8", "fp8", rows=(256,), n=768, k=2048),
-    Call("quant_gmm", "int8", dtype=FP16, rows=(256,)),
+    Call("quant_gmm", "int8", dtype=FP16, rows=(4096,)),
     Call("dequantize", "nf4"),
 ]
 ELEMENTS = ["int2", "uint1", "int3", "int4", "uint5", "int6", "uint7", "int8", "uint8", "nf4", "mxfp4", "nvfp4", "e5m2"]
