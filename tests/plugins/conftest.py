@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from qruntime._api import linear
+from qruntime._api import shortcut
 from qruntime._dispatch import registry, selection
 
 _PRELUDE = '''
@@ -54,7 +54,7 @@ _numbers = itertools.count()
 def _forget_choices():
     selection._choose.cache_clear()
     selection._owner_layout.cache_clear()
-    linear._shortcuts.clear()
+    shortcut._plans.clear()
 
 
 @pytest.fixture
