@@ -58,7 +58,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_instruction_set(avx512 512 0 ${avx512})
   add_instruction_set(avx512vnni 512 1 ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_instruction_set(neon 128 0 -march=armv8.2-a+dotprod)
+  # GCC's early scheduling pass hoists loads until the sums no longer fit in the registers.
+  add_instruction_set(neon 128 0 -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 find_package(Threads REQUIRED)

@@ -1,7 +1,5 @@
 #include "layout.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 
 #include "buffer.h"
@@ -105,16 +103,6 @@ void move_scales(const uint8_t* from, uint8_t* to, DType type, const Encoding& e
   size_of(type) == 4 ? move_as(uint32_t{}) : size_of(type) == 2 ? move_as(uint16_t{}) : move_as(uint8_t{});
 }
 
-// Decoding streams through a weight, and large pages spare it most address translations.
-void prefer_large_pages([[maybe_unused]] uint8_t* untouched, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kLargePage = 2 << 20;
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(untouched) % kLargePage;
-  const int64_t pages = (bytes - skipped) / kLargePage;
-  if (pages > 0) madvise(untouched + skipped, pages * kLargePage, MADV_HUGEPAGE);
-#endif
-}
-
 }  // namespace
 
 void pack_bits(const uint8_t* codes, int64_t count, int bits, uint8_t* stream) {
@@ -142,7 +130,6 @@ void change_layout(const Weight& from, const WritableWeight& to) {
   const int64_t blocks = ceil_div(e.columns, kBlockColumns);
   const int threads = threads_for(0.5 * e.matrices * e.rows * e.columns);
   const ThreadBuffers<uint8_t> scratch(threads, blocks * kBlockColumns);
-  if (packing) prefer_large_pages(to.data, e.matrices * e.matrix_bytes());
 
   parallel_for(threads, e.matrices * e.panels(), [&](int64_t task, int thread) {
     const Weight source = from.matrix(task / e.panels());

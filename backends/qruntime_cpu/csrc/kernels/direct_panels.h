@@ -7,14 +7,14 @@ namespace qruntime::ISA {
 
 constexpr int kDirectRows = 4;
 
-// totals[Rows][kStripVectors] += x * strip^T, for int8 inputs whose runs are whole blocks.
-// The strip's panels take turns at each run: memory delivers four streams much faster than one.
+// totals[Rows][kStripVectors] += x * panels^T, for int8 inputs whose runs are whole blocks.
+// The panels come in whole tiles, which take turns at each run.
 template <int Width, int Rows>
-NOINLINE void direct_integer_strip(const Strip& strip, const uint8_t* const* rows, Floats* totals) {
+NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int panels, const uint8_t* const* rows,
+                                   Floats* totals) {
   constexpr Arithmetic kHow = kHasDot || Width > 5 ? Arithmetic::kDot : Arithmetic::kShort;
   const Plan& plan = *strip.plan;
-  const int64_t depth = plan.runs_offset, run = plan.run, first_panel = strip.first_column / kPanelRows;
-  const int panels = round_up(ceil_div(strip.columns, kPanelRows), kTilePanels);
+  const int64_t depth = plan.runs_offset, run = plan.run;
   const bool asymmetric = strip.matrix.offset;
   const uint8_t* x[Rows];
   UNROLL
@@ -95,21 +95,42 @@ NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8
   }
 }
 
+// Memory delivers four streams a quarter faster than one, but only if they are long enough to get going.
+constexpr int64_t kShortestStreamBytes = 8192;
+
+// The kernels' own prefetching leaves out the start of each stream, and some of it is dropped on a new page.
+inline void prefetch_starts(const Weight& matrix, int64_t first_panel, int panels) {
+  const Encoding& e = *matrix.encoding;
+  prefetch_streams(matrix.data + first_panel * e.panel_bytes(), e.panel_bytes(), panels);
+  for (int64_t panel = first_panel; e.scales_in_panels() && panel < first_panel + panels; ++panel) {
+    for (int64_t group = 0; group < kGroupsAhead; group += 2) {
+      const int64_t index = (panel * e.groups + group) * kPanelRows;
+      __builtin_prefetch(matrix.scale + index * size_of(e.scale));
+      if (matrix.offset) __builtin_prefetch(matrix.offset + index * size_of(e.offset));
+    }
+  }
+}
+
 inline void multiply_panels_directly(const Strip& strip, Floats* totals) {
-  for_even_pieces(strip.rows, kDirectRows, [&](int row, int count) {
-    with_width(strip.plan->weight.element, [&](auto width) {
-      with_constant<1, 2, 3, 4>(count, [&](auto rows) {
-        constexpr int kWidth = decltype(width)::value;
-        Floats* to = totals + row * kStripVectors;
-        if (strip.plan->arithmetic != Arithmetic::kFloat)
-          return direct_integer_strip<kWidth, rows>(strip, strip.x + row, to);
-        for (int64_t column = 0; column < strip.columns; column += kFloatPanels * kPanelRows) {
-          direct_float_tile<kWidth, rows>(strip.matrix, (strip.first_column + column) / kPanelRows, strip.x + row,
-                                          to + column / kLanes);
-        }
+  const Encoding& e = strip.plan->weight;
+  const bool in_float = strip.plan->arithmetic == Arithmetic::kFloat;
+  const int64_t first = strip.first_column / kPanelRows, panels = ceil_div(strip.columns, kPanelRows);
+  const int together = in_float                                 ? kFloatPanels
+                       : e.panel_bytes() < kShortestStreamBytes ? kTilePanels
+                                                                : round_up(panels, kTilePanels);
+  prefetch_starts(strip.matrix, first, together);
+  for (int64_t panel = 0; panel < panels; panel += together) {
+    for_even_pieces(strip.rows, kDirectRows, [&](int row, int count) {
+      with_width(e.element, [&](auto width) {
+        with_constant<1, 2, 3, 4>(count, [&](auto rows) {
+          constexpr int kWidth = decltype(width)::value;
+          Floats* to = totals + row * kStripVectors + panel * kPanelVectors;
+          if (in_float) return direct_float_tile<kWidth, rows>(strip.matrix, first + panel, strip.x + row, to);
+          direct_integer_tiles<kWidth, rows>(strip, first + panel, together, strip.x + row, to);
+        });
       });
     });
-  });
+  }
 }
 
 }  // namespace qruntime::ISA

@@ -109,8 +109,10 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
   Floats totals[Rows][kDotWeights] = {};
   float scale[kDotWeights] = {}, offset[kDotWeights] = {};
 
-  for (int64_t begin = 0, group = 0, runs = plan.runs_offset; begin < columns; begin += stretch, runs += sizeof(Run)) {
-    if (begin == group * e.group) {
+  int64_t group = 0, group_start = 0;
+  for (int64_t begin = 0, runs = plan.runs_offset; begin < columns; begin += stretch, runs += sizeof(Run)) {
+    if (begin == group_start) {
+      UNROLL
       for (int w = 0; w < kDotWeights; ++w) {
         const Affine<float> affine = Dot::kAsymmetric
                                          ? grid_affine(matrix, first_scale[w] + group)
@@ -118,7 +120,7 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
         scale[w] = affine.scale * Dot::kFactor;
         offset[w] = (128 - affine.zero) * affine.scale + affine.offset;
       }
-      ++group;
+      ++group, group_start += e.group;
     }
 
     DotSums<Dot, Rows> sums;
@@ -144,7 +146,8 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
 
     UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Run run = Dot::kHasRuns ? load<Run>(x[r] + runs) : Run{0, 1, 0};
+      static constexpr Run kUnscaled = {0, 1, 0};
+      const Run& run = Dot::kHasRuns ? *reinterpret_cast<const Run*>(x[r] + runs) : kUnscaled;
       const Floats inputs = Dot::kHasRuns ? splat(run.sum / kLanes) : sums.inputs[r];
       UNROLL
       for (int w = 0; w < kDotWeights; ++w) {
@@ -154,7 +157,9 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
       }
     }
   }
+  UNROLL
   for (int r = 0; r < Rows; ++r) {
+    UNROLL
     for (int w = 0; w < kDotWeights; ++w) out[r * kStripColumns + w * chosen.stride] = fold(totals[r][w], kAdd);
   }
 }
@@ -164,6 +169,7 @@ void multiply_rows_with(const Strip& strip, float* totals) {
   const int64_t depth = strip.plan->weight.columns, stride = ceil_div(strip.columns, kDotWeights);
   // Where x takes several passes, each prefetches its share of the next rows.
   const int64_t passes = ceil_div(strip.rows, kDotRows), step = ceil_div(kBlockColumns, passes), share = depth / passes;
+  prefetch_streams(strip.matrix.data + strip.first_column * depth, stride * depth, kDotWeights);
   for (int64_t column = 0; column < stride; ++column) {
     WeightRows chosen = {strip.first_column + column, stride, passes == 1 ? kStreamBytesAhead : depth, step};
     for_even_pieces(strip.rows, kDotRows, [&](int row, int count) {

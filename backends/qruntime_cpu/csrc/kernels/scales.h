@@ -24,7 +24,7 @@ INLINE Affine<float> grid_affine(const Weight& matrix, int64_t index) {
 // One group of the rows of a panel.
 using PanelAffine = Affine<Floats[kPanelVectors]>;
 
-constexpr int64_t kGroupsAhead = 8;
+constexpr int64_t kGroupsAhead = 4;
 
 template <DType Type>
 INLINE void read_panel_values(const uint8_t* values, int64_t index, int64_t groups_ahead, Floats* to) {
@@ -57,7 +57,7 @@ INLINE void read_panel_affine(const Weight& matrix, int64_t panel, int64_t group
   const auto read = [&](const uint8_t* values, DType type, Floats* into) __attribute__((always_inline)) {
     with_constant<DType::kFloat16, DType::kUInt8, DType::kFloat32, DType::kBFloat16, DType::kE8M0, DType::kE4M3>(
         type, [&](auto known) {
-          read_panel_values<known>(values, (panel * e.groups + group) * kPanelRows, 2 * kGroupsAhead, into);
+          read_panel_values<known>(values, (panel * e.groups + group) * kPanelRows, 4 * kGroupsAhead, into);
         });
   };
   UNROLL

@@ -14,6 +14,12 @@ constexpr int kTilePanels = kTileColumns / kPanelRows;
 // How far ahead to prefetch in each of four streams.
 constexpr int64_t kStreamBytesAhead = 1024;
 
+INLINE void prefetch_streams(const uint8_t* first, int64_t stride, int streams) {
+  for (int64_t i = 0; i < kStreamBytesAhead; i += kLineBytes) {
+    for (int stream = 0; stream < streams; ++stream) __builtin_prefetch(first + stream * stride + i);
+  }
+}
+
 // Adds to each lane's sum the products of its word of weights with the word `x`.
 template <Arithmetic How>
 INLINE Words multiply_add(Words sum, Words weights, Words x) {

@@ -9,9 +9,9 @@ constexpr int kTileRows = 6;
 constexpr int64_t kChunkWords = kTileColumns > 16 ? 128 : 256;
 constexpr int64_t kShortestRun = 16;
 
-// The loops take four words at a turn, and prefetch a line for every 8 columns.
-constexpr int kTurnWords = 4;
-constexpr int kTurnPrefetches = kTileColumns / 8;
+// Words that the loops take at a turn. Wide tiles gain nothing from unrolling, and compilers then spill their sums.
+constexpr int kTurnWords = kTileVectors > 2 ? 1 : 4;
+constexpr int kTurnPrefetches = ceil_div(kTurnWords * kTileColumns, 32);
 
 // Part of kTileColumns rows of a weight, small enough for the first-level cache.
 struct Chunk {
