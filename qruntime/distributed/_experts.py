@@ -1,6 +1,5 @@
 """Expert parallelism: tokens travel to the ranks that hold their experts, and the results travel back."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -84,5 +83,8 @@ def moe(
             f"rank {group.rank()} of {group.size()} holds {share} of {experts} experts, "
             f"but gate_up has the shape {tuple(gate_up.shape)}"
         )
-    run = functools.partial(local.moe, **options)
-    return _dispatch(lambda rows, *routes: run(rows, gate_up, down, *routes), points, group, x, topk_ids, topk_weights)
+
+    def run_experts(rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return local.moe(rows, gate_up, down, ids, weights, **options)
+
+    return _dispatch(run_experts, points, group, x, topk_ids, topk_weights)

@@ -121,7 +121,7 @@ def _cut_alike(block: list[Cut], model: nn.Module, formats: Formats, ranks: int)
     """Give each rank the same share of every layer in the block, in whole groups and whole heads."""
     names = ", ".join(cut.name for cut in block) or "the model"
     parents = [model.get_submodule(cut.name.rpartition(".")[0]) for cut in block if cut.style in ("colwise", "rowwise")]
-    head = next((parent.head_dim for parent in parents if isinstance(getattr(parent, "head_dim", None), int)), None)
+    head = next((size for parent in parents if isinstance(size := getattr(parent, "head_dim", None), int)), None)
     # With grouped-query attention, k and v are narrower than q by a whole factor.
     narrowest = min(cut.size for cut in block)
     if any(cut.size % narrowest or (cut.size != narrowest and head is None) for cut in block):

@@ -140,8 +140,8 @@ class _Run:
         case = self.case
         values, bias = self._weight_and_bias(case.n, case.k)
         x, options, exact_x = self._input()
-        scale = values.scale.reshape(()) if values.format.granularity == "tensor" else values.scale
-        w, scale = (self.placed(values.codes), self.placed(scale)) if case.plain else (self.packed(values), None)
+        grid = values.scale.reshape(()) if values.format.granularity == "tensor" else values.scale
+        w, scale = (self.placed(values.codes), self.placed(grid)) if case.plain else (self.packed(values), None)
         precision = self.claim(qr.explain(x, w, scale, out_dtype=case.out_dtype, **options))
         if case.op == "linear":
             function: Callable[..., Tensor] = qr.linear

@@ -95,5 +95,6 @@ def mixtral_matches(mesh):
     assert_close(mine(ids).logits, whole(ids).logits)
 
 
+@pytest.mark.full
 def test_a_language_model(two_ranks):
     two_ranks(mixtral_matches)

@@ -62,6 +62,7 @@ def logits_match(mesh, folder, plan):
     assert sum(p.nbytes for p in mine.parameters()) < sum(p.nbytes for p in whole.parameters())
 
 
+@pytest.mark.full
 def test_a_transformers_model(two_ranks, tmp_path):
     from transformers import MixtralConfig, MixtralForCausalLM
 
@@ -76,6 +77,7 @@ def test_a_transformers_model(two_ranks, tmp_path):
     ("name", "plan"),
     [("awq_int4", DENSE), ("sdnq_uint4_svd", DENSE), ("ct_nvfp4", DENSE), ("ct_moe_w4a16", {"experts": "experts"})],
 )
+@pytest.mark.full
 def test_checkpoints_of_other_libraries(two_ranks, shared_data, name, plan):
     two_ranks(logits_match, shared_data / "checkpoints" / name, plan)
 

@@ -131,6 +131,7 @@ def transformers_match(mesh):
         parallelize(gpt2, mesh, {"lm_head": "colwise_gather_output"})
 
 
+@pytest.mark.full
 def test_language_models(two_ranks):
     two_ranks(transformers_match)
 
@@ -163,3 +164,16 @@ def bad_plans_are_refused(mesh):
 
 def test_a_bad_plan_leaves_the_model_as_it_was(two_ranks):
     two_ranks(bad_plans_are_refused)
+
+
+@torch.no_grad()
+def compiled_matches(mesh):
+    for scheme in ("w4a8", "w8a8"):
+        whole, x = quantized(Mlp(), scheme), torch.randn(3, 128)
+        mine = parallelize(copy.deepcopy(whole), mesh, MLP_PLAN)
+        assert_close(torch.compile(mine, backend="aot_eager", fullgraph=True)(x), whole(x))
+
+
+@pytest.mark.full
+def test_a_parallel_mlp_compiles_whole(two_ranks):
+    two_ranks(compiled_matches)

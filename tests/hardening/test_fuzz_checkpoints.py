@@ -115,7 +115,7 @@ class Layers(nn.Module):
         return self.experts(x, torch.ones(4, 1, dtype=torch.int64), torch.ones(4, 1))
 
 
-@pytest.mark.parametrize("rounds", [200, pytest.param(2000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(2000, marks=pytest.mark.full)])
 @pytest.mark.parametrize(("format", "shard_size"), [("uint3-g16", "1GB"), ("nvfp4", 1000)])
 def test_our_format(tmp_path, format, shard_size, rounds):
     model = Layers()
