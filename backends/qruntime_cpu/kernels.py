@@ -1,5 +1,6 @@
 """The kernels' Python side. Each call allocates its result, and does the rest in one native call."""
 
+import functools
 import math
 
 import torch
@@ -73,15 +74,16 @@ class Product(NativeKernel):
             dtype_number(dtype),
             problem.group_list_type,
         )
-        product, keeps_dtype = _native.product, dtype == problem.x_dtype
+        product, empty_like = _native.product, torch.empty_like
+        # Allocating is the largest part of a small call, and copying a description is the cheapest way to do it.
+        one_row = functools.cache(lambda rank: torch.empty((1,) * (rank - 1) + (width,), dtype=dtype, device=CPU))
 
         def run(
             x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor | None = None
         ) -> Tensor:
-            # A small call spends most of its time here, and each keyword adds to it.
-            leading = tuple(x.shape)[:-1]
-            out = x.new_empty(*leading, width) if keeps_dtype else x.new_empty(*leading, width, dtype=dtype)
-            product(plan, x.numel() // depth, x, w.parts, bias, input_scale, group_list, out)
+            rows = x.numel() // depth
+            out = empty_like(one_row(x.dim())) if rows == 1 else x.new_empty(*x.shape[:-1], width, dtype=dtype)
+            product(plan, rows, x, w.parts, bias, input_scale, group_list, out)
             return out
 
         return run
