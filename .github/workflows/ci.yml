@@ -20,9 +20,6 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12"]
-    env:
-      # The Ascend checks need torch's CPU build, which is also several GB smaller.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -30,4 +27,8 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
+      - name: Install torch's CPU build, which the Ascend checks need
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --python .venv --torch-backend cpu -c constraints.txt torch
       - run: .ci/run

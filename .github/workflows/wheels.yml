@@ -18,7 +18,7 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run 'cibuildwheel>=3,<5' --config-file cibuildwheel.toml
+      - run: pipx run --spec 'cibuildwheel[uv]>=3,<5' cibuildwheel --config-file cibuildwheel.toml
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ runner.arch }}
