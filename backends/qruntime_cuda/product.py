@@ -90,7 +90,9 @@ class Product:
             if self.problem.op == "quant_gmm":  # Its weights turn in registers, so it needs the smaller tiles too.
                 return "result", "rescaled"
             return ("result", "int8") if in_int32 else ("sums", "rescaled")
-        family: Family = "bytes" if coding.bits == 8 else "packed"
+        # Without wgmma, x is in registers too, and zero points would spill them in the longer steps.
+        short_steps = coding.bits == 8 or (coding.shift == "zero_point" and self.gpu.arch != 90)
+        family: Family = "bytes" if short_steps else "packed"
         if self.problem.x_dtype == torch.float32 or coding.group % 16 or self.K % 16:
             family = "general"
         return "weights" if coding.group or coding.shift else "result", family
