@@ -7,15 +7,19 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from qruntime._model.experts import adopt_experts, is_transformers_experts
+from qruntime._model.layers import Linear
 from qruntime._model.targets import Owner
+from qruntime._tensor.qtensor import QTensor
 
 
 def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
-    """Give every owner one frozen parameter, so that tied weights stay tied. The layers keep their classes."""
+    """Give every owner one frozen parameter, so that tied weights stay tied."""
     parameter = nn.Parameter(weight, requires_grad=False)
     for owner in owners:
         setattr(owner.module, owner.attribute, parameter)
-        if is_transformers_experts(owner.module):
+        if type(owner.module) is nn.Linear and isinstance(weight, QTensor):
+            owner.module.__class__ = Linear
+        elif is_transformers_experts(owner.module):
             adopt_experts(owner.module)
 
 

@@ -14,10 +14,11 @@ def configs_of(model: nn.Module) -> list[dict[str, Any]]:
 
 
 class Snapshot:
-    """Every module's attributes: its parameters, buffers, hooks, mode and config. No tensor's values are copied."""
+    """Every module's class, parameters, buffers, hooks, mode and config. No tensor's values are copied."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = [vars(module) for module in model.modules()]
+        self._classes = [(module, type(module)) for module in model.modules()]
         configs = configs_of(model)
         # Hook handles point at these containers, so they are refilled and never replaced.
         registers = [value for found in modules for value in found.values() if isinstance(value, dict | set)]
@@ -26,6 +27,8 @@ class Snapshot:
 
     def restore(self) -> None:
         with uninterrupted():
+            for module, cls in self._classes:
+                module.__class__ = cls
             for container, contents in self._saved:
                 container.clear()
                 container.update(contents)

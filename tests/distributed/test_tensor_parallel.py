@@ -45,7 +45,7 @@ def mlp_matches(mesh, scheme, input_format, inner):
     for shape in ((1, 128), (2, 9, 128), (128,), (0, 128)):
         x = torch.randn(shape)
         assert_close(mine(x), whole(x))
-    assert type(mine.down) is nn.Linear and mine.down.in_features == mine.up.out_features < inner
+    assert isinstance(mine.down, nn.Linear) and mine.down.in_features == mine.up.out_features < inner
     if inner % (128 * mesh.size()) == 0:
         assert held_bytes(mine) < (1 / mesh.size() + 0.02) * held_bytes(whole)
 

@@ -36,10 +36,18 @@ def quantized_names(model):
 def test_schemes(scheme, weights, inputs):
     layer, x = nn.Linear(100, 20), torch.randn(3, 100)
     qr.quantize_model(layer, scheme)
-    assert type(layer) is nn.Linear
+    assert isinstance(layer, nn.Linear)
     assert isinstance(layer.weight, nn.Parameter)
     assert layer.weight.format == qr.Format.parse(weights)
     assert torch.equal(layer(x), qr.linear(x, layer.weight, bias=layer.bias, input_format=inputs))
+
+
+def test_a_parametrized_bias_still_applies():
+    layer, x = nn.Linear(64, 8), torch.randn(3, 64)
+    qr.quantize_model(layer, "w8a8")
+    nn.utils.parametrize.register_parametrization(layer, "bias", nn.Sigmoid())
+    with torch.no_grad():
+        assert torch.equal(layer(x), qr.linear(x, layer.weight, bias=layer.bias, input_format="int8"))
 
 
 def test_input_format_replaces_the_schemes_own_and_only_layers_obey_it():
