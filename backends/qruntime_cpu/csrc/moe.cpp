@@ -26,10 +26,8 @@ Routes sort_by_expert(const int64_t* borrowed_ids, int64_t count, int64_t expert
   Routes routes;
   int64_t total = 0;
   for (int64_t expert = 0; expert < experts; ++expert) {
-    const int64_t rows = next[expert], pieces = ceil_div(rows, kWaveRows);
-    for (int64_t i = 0; i < pieces; ++i) {
-      routes.groups.push_back({expert, total + rows * i / pieces, rows * (i + 1) / pieces - rows * i / pieces});
-    }
+    const int64_t rows = next[expert];
+    if (rows) routes.groups.push_back({expert, total, rows});
     next[expert] = total;
     total += rows;
   }
@@ -111,16 +109,9 @@ void moe(const Kernels& kernels, const MoePlan& plan, const MoeCall& call) {
   std::memset(sums, 0, outputs * sizeof(float));
 
   Layer layer(kernels, plan, call, std::min<int64_t>(routes.slots.size(), kWaveRows));
-  std::vector<RowGroup> wave;
-  for (auto group = routes.groups.begin(); group != routes.groups.end(); wave.clear()) {
-    const int64_t first = group->first;
-    int64_t rows = 0;
-    for (; group != routes.groups.end() && rows + group->count <= kWaveRows; ++group) {
-      wave.push_back({group->matrix, rows, group->count});
-      rows += group->count;
-    }
-    layer.add_wave(&routes.slots[first], rows, wave, sums);
-  }
+  for_each_wave(routes.groups, kWaveRows, [&](int64_t first, int64_t rows, const std::vector<RowGroup>& groups) {
+    layer.add_wave(&routes.slots[first], rows, groups, sums);
+  });
   if (!in_place) kernels.narrow(sums, call.out, plan.out_type, outputs);
 }
 

@@ -11,11 +11,22 @@ namespace {
 // Enough for threads that run at different speeds to finish together.
 constexpr int64_t kTasksPerThread = 8;
 
+constexpr int64_t kWaveRows = 4 * kStripRows;
+
+int64_t scales_in_row(const Plan& plan) {
+  return plan.input.one_scale ? 0 : ceil_div(plan.weight.columns, plan.input.group);
+}
+
+int threads_for_rows(int64_t rows, int64_t columns) {
+  return std::min<int64_t>(rows, threads_for(0.3 * rows * columns));
+}
+
 // The dynamic scale that all of x shares.
-float tensor_scale(const Kernels& kernels, const Plan& plan, const uint8_t* x, int64_t rows, int threads,
-                   const ThreadBuffers<float>& scratch) {
+float tensor_scale(const Kernels& kernels, const Plan& plan, const uint8_t* x, int64_t rows) {
   const InputFormat& input = plan.input;
   const int64_t columns = plan.weight.columns;
+  const int threads = threads_for_rows(rows, columns);
+  const ThreadBuffers<float> scratch(threads, columns);
   const Buffer<float> sizes(rows);
   parallel_for(threads, rows, [&](int64_t row, int thread) {
     float low, high;
@@ -79,15 +90,10 @@ void PreparedRows::fill(const Kernels& kernels, const void* x, int64_t count, co
   const InputFormat& input = plan_.input;
   const int64_t columns = plan_.weight.columns, source_bytes = columns * size_of(input.source);
   const uint8_t* source = static_cast<const uint8_t*>(x);
-  const int threads = std::min<int64_t>(count, threads_for(0.3 * count * columns));
+  const int threads = threads_for_rows(count, columns);
   const ThreadBuffers<float> scratch(threads, columns);
 
-  float shared_scale;
-  if (input.one_scale && !scales) {
-    shared_scale = tensor_scale(kernels, plan_, source, count, threads, scratch);
-    scales = &shared_scale;
-  }
-  const int64_t row_scales = input.one_scale ? 0 : ceil_div(columns, input.group);
+  const int64_t row_scales = scales_in_row(plan_);
   parallel_for(threads, count, [&](int64_t row, int thread) {
     kernels.prepare_row(plan_, source + row * source_bytes, scales ? scales + row * row_scales : nullptr,
                         scratch[thread], rows_[row]);
@@ -133,10 +139,21 @@ void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight
   std::memset(static_cast<uint8_t*>(output.values) + used * out_bytes, 0, (rows - used) * out_bytes);
   if (used == 0) return;
 
-  const int64_t needed = plan.input.one_scale ? rows : used;  // Unused rows still count toward a shared scale.
-  PreparedRows prepared(plan, needed);
-  prepared.fill(kernels, x, needed, input_scales);
-  multiply(kernels, plan, weight, prepared.rows(), groups, output);
+  const InputFormat& input = plan.input;
+  const uint8_t* source = static_cast<const uint8_t*>(x);
+  float shared_scale;
+  if (input.one_scale && !input_scales) {
+    shared_scale = tensor_scale(kernels, plan, source, rows);  // Unused rows count too.
+    input_scales = &shared_scale;
+  }
+  PreparedRows prepared(plan, std::min(used, kWaveRows));
+  for_each_wave(groups, kWaveRows, [&](int64_t first, int64_t count, const std::vector<RowGroup>& wave) {
+    prepared.fill(kernels, source + first * plan.weight.columns * size_of(input.source), count,
+                  input_scales ? input_scales + first * scales_in_row(plan) : nullptr);
+    Output part = output;
+    part.values = static_cast<uint8_t*>(output.values) + first * out_bytes;
+    multiply(kernels, plan, weight, prepared.rows(), wave, part);
+  });
 }
 
 }  // namespace qruntime

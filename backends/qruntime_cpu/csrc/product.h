@@ -16,12 +16,33 @@ struct RowGroup {
 // The groups that have rows. `counts` says whether the list holds counts or running totals.
 std::vector<RowGroup> read_group_list(const int64_t* list, int64_t matrices, bool counts, int64_t rows);
 
+// Calls function(first, rows, groups) for stretches of up to `limit` rows, whose groups count from their first.
+// Taking many rows in such waves bounds the scratch memory, and keeps it in cache.
+template <class Function>
+void for_each_wave(const std::vector<RowGroup>& groups, int64_t limit, Function function) {
+  std::vector<RowGroup> wave;
+  int64_t first = 0, rows = 0;
+  for (const RowGroup& group : groups) {
+    for (int64_t i = 0, pieces = ceil_div(group.count, limit); i < pieces; ++i) {
+      const int64_t count = group.count * (i + 1) / pieces - group.count * i / pieces;
+      if (rows + count > limit) {
+        function(first, rows, wave);
+        first += rows, rows = 0;
+        wave.clear();
+      }
+      wave.push_back({group.matrix, rows, count});
+      rows += count;
+    }
+  }
+  if (rows) function(first, rows, wave);
+}
+
 // Rows of x in the form that a plan's kernels take.
 class PreparedRows {
  public:
   PreparedRows(const Plan& plan, int64_t rows);
 
-  // Fills the first `count` rows from x. `scales` are static scales, or null.
+  // Fills the first `count` rows from x. `scales` are theirs, or null to have each row measure its own.
   void fill(const Kernels& kernels, const void* x, int64_t count, const float* scales);
   uint8_t* const* rows() const { return rows_.get(); }
 

@@ -113,8 +113,10 @@ void check_quantize(const Kernels& kernels) {
 
 void check_product(const Kernels& kernels) {
   const bool extreme = draw(0, 4) == 0, tall = draw(0, 30) == 0;
-  const int64_t rows = tall ? kStripRows + draw(0, 20) : pick<int64_t>({1, draw(2, 4), draw(5, 14), draw(13, 30)});
-  const int64_t width = any_width(), depth = tall ? draw(1, 70) : any_depth(), matrices = pick({1, 1, 3});
+  const int64_t rows = tall ? pick({kStripRows, 4 * kStripRows}) + draw(0, 20)
+                            : pick<int64_t>({1, draw(2, 4), draw(5, 14), draw(13, 30)});
+  const int64_t width = tall ? draw(1, 70) : any_width(), depth = tall ? draw(1, 70) : any_depth(),
+                matrices = pick({1, 1, 3});
   const Tensor canonical = random_tensor(random_encoding(matrices, width, depth), extreme);
   Tensor packed = as_kernels_take_it(canonical);
   const InputFormat input = random_input(depth, true);

@@ -15,7 +15,7 @@ constexpr int kTilePanels = kTileColumns / kPanelRows;
 constexpr int64_t kStreamBytesAhead = 1024;
 
 INLINE void prefetch_streams(const uint8_t* first, int64_t stride, int streams) {
-  for (int64_t i = 0; i < kStreamBytesAhead; i += kLineBytes) {
+  for (int64_t i = 0; i < 2 * kStreamBytesAhead; i += kLineBytes) {
     for (int stream = 0; stream < streams; ++stream) __builtin_prefetch(first + stream * stride + i);
   }
 }

@@ -9,9 +9,12 @@ constexpr int kTileRows = 6;
 constexpr int64_t kChunkWords = kTileColumns > 16 ? 128 : 256;
 constexpr int64_t kShortestRun = 16;
 
-// Words that the loops take at a turn. Wide tiles gain nothing from unrolling, and compilers then spill their sums.
-constexpr int kTurnWords = kTileVectors > 2 ? 1 : 4;
-constexpr int kTurnPrefetches = ceil_div(kTurnWords * kTileColumns, 32);
+// Words that a loop takes at a turn. Wide tiles need little unrolling, and with more, compilers spill their sums.
+constexpr int turn_words(Arithmetic how) { return kTileVectors == 2 ? 4 : how == Arithmetic::kFloat ? 2 : 1; }
+// With these, two tiles of x can prefetch as many 8-bit weights as they use.
+constexpr int turn_prefetches(Arithmetic how) {
+  return ceil_div(turn_words(how) * word_columns(how) * kTileColumns, 2 * kLineBytes);
+}
 
 // Part of kTileColumns rows of a weight, small enough for the first-level cache.
 struct Chunk {
@@ -20,17 +23,33 @@ struct Chunk {
   int64_t column, count;                                        // Along K. The count is padded to kShortestRun.
 };
 
-// totals[Rows][stride] += x * chunk^T
+// The rows of x for one tile, and where their sums go.
+struct TileRows {
+  const uint8_t* const* x;
+  const uint8_t* const* next_x;  // A chunk uses too little of each row for the processor's own prefetching.
+  Floats* totals;                // [rows][stride]
+  int64_t stride;
+
+  template <int Rows>
+  INLINE void prefetch_next(int64_t offset) const {
+    UNROLL
+    for (int r = 0; r < Rows; ++r) __builtin_prefetch(next_x[r] + offset);
+  }
+};
+
+// totals += x * chunk^T
 template <int Rows>
-NOINLINE void float_tile(const Chunk& chunk, const uint8_t* const* rows, Floats* totals, int64_t stride,
-                         Prefetcher& shared_prefetcher) {
+NOINLINE void float_tile(const Chunk& chunk, const TileRows& rows, Prefetcher& shared_prefetcher) {
+  constexpr int kTurnWords = turn_words(Arithmetic::kFloat);
+  static_assert(turn_prefetches(Arithmetic::kFloat) == 1);
   const float* x[Rows];
   UNROLL
-  for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const float*>(rows[r]) + chunk.column;
+  for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const float*>(rows.x[r]) + chunk.column;
   Prefetcher prefetch = shared_prefetcher;
   Floats sums[Rows][kTileVectors] = {};
   for (int64_t k = 0, count = chunk.count; k < count; k += kTurnWords) {
     prefetch();
+    if (k * sizeof(float) % kLineBytes == 0) rows.prefetch_next<Rows>((chunk.column + k) * sizeof(float));
     UNROLL
     for (int i = 0; i < kTurnWords; ++i) {
       UNROLL
@@ -44,21 +63,19 @@ NOINLINE void float_tile(const Chunk& chunk, const uint8_t* const* rows, Floats*
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
-    for (int v = 0; v < kTileVectors; ++v) totals[r * stride + v] += sums[r][v];
+    for (int v = 0; v < kTileVectors; ++v) rows.totals[r * rows.stride + v] += sums[r][v];
   }
   shared_prefetcher = prefetch;
 }
 
 template <Arithmetic How, int Rows>
-NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const uint8_t* const* rows, Floats* totals,
-                           int64_t stride, Prefetcher& shared_prefetcher) {
-  constexpr int64_t kColumnBytes = 4 / word_columns(How);
+NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const TileRows& rows, Prefetcher& shared_prefetcher) {
+  constexpr int kColumnBytes = 4 / word_columns(How), kTurnWords = turn_words(How), kPrefetches = turn_prefetches(How);
   const bool asymmetric = plan.weight.offset != DType::kNone;
   const int64_t run_bytes = plan.run * kColumnBytes, last = (chunk.column + chunk.count) * kColumnBytes;
   const uint8_t* x[Rows];
   UNROLL
-  for (int r = 0; r < Rows; ++r) x[r] = rows[r];
-  const int64_t next_tile = Rows * plan.row_bytes;
+  for (int r = 0; r < Rows; ++r) x[r] = rows.x[r];
   Prefetcher prefetch = shared_prefetcher;
   const Words* weights = chunk.weights[0];
   const Scales<kTileVectors>* scales = chunk.scales;
@@ -67,33 +84,32 @@ NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const uint8_t* 
   for (int64_t offset = chunk.column * kColumnBytes; offset < last; runs += sizeof(Run)) {
     const int64_t end = min(offset + run_bytes, last);
     RunSums<How, Rows, kTileVectors> sums(x, runs);
-    UNROLL
-    for (int r = 0; r < Rows; ++r) __builtin_prefetch(x[r] + offset + next_tile);
     do {
+      if (offset % kLineBytes == 0) rows.prefetch_next<Rows>(offset);
       UNROLL
-      for (int i = 0; i < kTurnPrefetches; ++i) prefetch();
+      for (int i = 0; i < kPrefetches; ++i) prefetch();
       UNROLL
       for (int i = 0; i < kTurnWords; ++i, weights += kTileVectors) sums.add(weights, offset + 4 * i);
     } while ((offset += 4 * kTurnWords) < end);
-    sums.add_to(totals, stride, *scales++, asymmetric);
+    sums.add_to(rows.totals, rows.stride, *scales++, asymmetric);
   }
   shared_prefetcher = prefetch;
 }
 
 // How often the tiles will prefetch while `rows` of x pass over the whole depth of one tile's weights.
 inline int64_t prefetches_per_tile(const Plan& plan, int64_t rows) {
-  const int64_t turns = ceil_div(plan.weight.columns, word_columns(plan.arithmetic) * kTurnWords);
-  return ceil_div(rows, kTileRows) * turns * (plan.arithmetic == Arithmetic::kFloat ? 1 : kTurnPrefetches);
+  const int64_t turns = ceil_div(plan.weight.columns, word_columns(plan.arithmetic) * turn_words(plan.arithmetic));
+  return ceil_div(rows, kTileRows) * turns * turn_prefetches(plan.arithmetic);
 }
 
 inline void multiply_chunk(const Plan& plan, const Chunk& chunk, const uint8_t* const* x, int64_t rows, Floats* totals,
                            int64_t stride, Prefetcher& prefetch) {
   for_even_pieces(rows, kTileRows, [&](int row, int count) {
+    const TileRows tile = {x + row, x + min<int64_t>(row + count, rows - count), totals + row * stride, stride};
     with_constant<6, 5, 4, 3, 2, 1>(count, [&](auto known) {
       constexpr int kRows = known;
-      Floats* to = totals + row * stride;
-      if (plan.arithmetic == Arithmetic::kFloat) return float_tile<kRows>(chunk, x + row, to, stride, prefetch);
-      const auto multiply = [&](auto how) { integer_tile<how, kRows>(plan, chunk, x + row, to, stride, prefetch); };
+      if (plan.arithmetic == Arithmetic::kFloat) return float_tile<kRows>(chunk, tile, prefetch);
+      const auto multiply = [&](auto how) { integer_tile<how, kRows>(plan, chunk, tile, prefetch); };
       if constexpr (kHasDot) {
         with_constant<Arithmetic::kDot>(plan.arithmetic, multiply);
       } else {

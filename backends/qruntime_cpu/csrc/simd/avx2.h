@@ -27,7 +27,8 @@ INLINE Floats load_float16(const void* from) { return (Floats)_mm256_cvtph_ps(lo
 
 INLINE void widen_float16(Shorts halves, Floats* to) {
   to[0] = (Floats)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
-  to[1] = (Floats)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
+  asm("" : "+m"(halves));  // The upper half goes through memory, since the shuffle units are the busiest here.
+  to[1] = load_float16(reinterpret_cast<const int16_t*>(&halves) + kLanes);
 }
 
 INLINE void store_float16(void* to, Floats v) {
