@@ -14,6 +14,7 @@ from qruntime._accuracy.observe import SampleError, observe
 from qruntime._accuracy.samples import Call, calibration_samples, can_probe, probe_samples
 from qruntime._accuracy.sensitivity import sensitivities
 from qruntime._accuracy.stages import Read
+from qruntime._model.heap import trim_heap
 from qruntime._model.recipe import Method, Recipe
 from qruntime._model.schemes import Scheme
 from qruntime._model.targets import Target, is_gpt2_conv
@@ -21,6 +22,8 @@ from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 
 _SENSITIVITY_SAMPLES = 4
+# The temporaries of this many weights are handed back at a time.
+_TRIM_ELEMENTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -116,10 +119,15 @@ class Conversion:
         progress = tqdm(None, "quantizing", len(self.chosen), unit="weight", delay=2, leave=False, disable=None)
 
         def convert(known: dict[str, list[Moments]]) -> None:
+            untrimmed = 0
             for name, moments in known.items():
                 target = by_name[name]
                 converted[name] = convert_weight(target, self.read(target), self.schemes[name], method, moments)
                 progress.update()
+                untrimmed += target.weight.numel()
+                if untrimmed >= _TRIM_ELEMENTS:
+                    trim_heap()
+                    untrimmed = 0
 
         with progress:
             if calibration:

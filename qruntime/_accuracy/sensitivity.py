@@ -45,7 +45,7 @@ def sensitivities(
         weights = stage.fetch(read)
         for target in (target for target in stage.targets if target.name in factors):
             weight = weights[target.name]
-            error = target.arrangement.store(quantized[target.name].detach().dequantize(weight.dtype) - weight)
+            error = target.arrangement.store(quantized[target.name].dequantize(weight.dtype) - weight)
             change = target.arrangement.show(error * factors[target.name].to(weight.dtype), weight.shape)
             weights[target.name] = weight + change
         return stage.run(call, weights)

@@ -122,7 +122,7 @@ def quantize_model(
     The new weights are swapped in at the end, so a failure or Ctrl-C leaves the model as it was.
 
     Args:
-        model: Any module. Its layers keep their classes, and get a QTensor as their weight.
+        model: Any module. Its layers stay instances of their classes, and get a QTensor as their weight.
         scheme: A preset such as "w4a8", a weight format such as "int4-g128", or a LightX2V name.
         input_format: For the layers' inputs, in place of the scheme's own.
         skip: Globs of module names to leave in float, such as "lm_head" or "*.attn.*".

@@ -1,12 +1,11 @@
 """Put quantized weights into a model."""
 
-import ctypes
-import sys
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from qruntime._model.experts import adopt_experts, is_transformers_experts
+from qruntime._model.heap import trim_heap
 from qruntime._model.layers import Linear
 from qruntime._model.targets import Owner
 from qruntime._tensor.qtensor import QTensor
@@ -31,5 +30,4 @@ def release_memory(model: nn.Module) -> None:
             storage = tensor.untyped_storage()
             if not (storage.resizable() or tensor.is_inference()):
                 tensor.data = tensor.data.clone()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    trim_heap()
