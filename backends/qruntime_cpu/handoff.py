@@ -17,7 +17,7 @@ _SLICE_WEIGHTS = 1 << 21
 
 
 def processor_multiplies_bf16() -> bool:
-    has = getattr(torch.cpu, "get_capabilities", dict)()
+    has: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkldnn.is_available() and any(has.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 

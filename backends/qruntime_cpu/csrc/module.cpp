@@ -1,6 +1,7 @@
 // qruntime_cpu._native. It uses only Python's limited API and reads tensors through data_ptr(), so one build serves
 // every Python from 3.11 and every torch. It trusts its arguments: only this package calls it.
 #include <Python.h>
+#include <sys/mman.h>
 
 #include <stdexcept>
 
@@ -226,6 +227,17 @@ PyObject* py_change_layout(Arguments& a) {
   return without_gil([&] { change_layout(from, to); });
 }
 
+// Asks for huge pages, but only those that lie wholly inside the tensor, so that it takes no more memory.
+PyObject* py_prefer_huge_pages([[maybe_unused]] Arguments& a) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kPageBytes = 2 << 20;
+  const int64_t start = reinterpret_cast<intptr_t>(a.memory());
+  const int64_t first = round_up(start, kPageBytes), end = (start + a.number()) / kPageBytes * kPageBytes;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  return Py_NewRef(Py_None);
+}
+
 template <PyObject* (*Function)(Arguments&)>
 PyObject* call(PyObject*, PyObject* const* items, Py_ssize_t count) {
   try {
@@ -254,6 +266,7 @@ PyMethodDef methods[] = {
     METHOD(quantize),
     METHOD(dequantize),
     METHOD(change_layout),
+    METHOD(prefer_huge_pages),
     {},
 };
 
