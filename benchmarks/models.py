@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import qruntime as qr
 from qruntime._cli.common import table
-from qruntime._cli.decoding import compiled_decoding, generate
+from qruntime._cli.compiling import compiled_decoding
+from qruntime._cli.decoding import generate
 
 # What w4a8 must reach in eager mode, over the better of transformers' fp32 and bf16: prompt, decoding.
 TARGETS = {

@@ -1,15 +1,11 @@
 """Generate text with a transformers model, and see how fast and on which kernels."""
 
 import collections
-import contextlib
-import functools
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -42,39 +38,6 @@ class _Stopwatch:
     def end(self) -> None:
         if self.streamer:
             self.streamer.end()
-
-
-def _one_token_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
-    """transformers' compiled attention copies the cache for every query head. Treating the heads that share a key as
-    rows of one query avoids that."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-    batch, heads, length, width = query.shape
-    is_special = any(options.get(name) is not None for name in ("position_bias", "softcap"))
-    if length > 1 or is_special or mask is None or mask.shape[1] > 1:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    rows = query.reshape(batch, key.shape[1], -1, width)
-    result = F.scaled_dot_product_attention(rows, key, value, mask, scale=options.get("scaling"))
-    return result.reshape(batch, 1, heads, -1), None
-
-
-@contextlib.contextmanager
-def compiled_decoding(model: Any) -> Iterator[dict[str, Any]]:
-    """Compile the one-token steps; prompts stay eager. Yields the options that `generate` then needs."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    eager = model.forward
-    compiled = torch.compile(eager, fullgraph=True, dynamic=False, options={"size_asserts": False})
-
-    @functools.wraps(eager)
-    def forward(**inputs: Any) -> Any:
-        return (compiled if inputs["input_ids"].shape[1] == 1 else eager)(**inputs)
-
-    model.forward, ALL_ATTENTION_FUNCTIONS["sdpa"] = forward, _one_token_attention
-    try:
-        yield {"cache_implementation": "static", "disable_compile": True}
-    finally:
-        del model.forward, ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 @torch.inference_mode()

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from qruntime._cli import common
+from qruntime._cli.compiling import compiled_decoding
 from qruntime._cli.conversion import add_conversion_arguments, conversion_options
-from qruntime._cli.decoding import KernelLog, compiled_decoding, generate
+from qruntime._cli.decoding import KernelLog, generate
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme

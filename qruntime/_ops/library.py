@@ -15,6 +15,7 @@ from qruntime._quant.packed import Encoding, Packed
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MAX_SIGNATURES = 4096
+_CONSTANT_TYPES = frozenset((type(None), str, int, torch.dtype))
 
 LIBRARY = torch.library.Library("qruntime", "FRAGMENT")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -83,14 +84,22 @@ def composite_op(schema: str) -> Callable[[F], F]:
     return register
 
 
-def _signature(argument: Any) -> Any:
-    if type(argument) in PLAIN_TYPES:
-        return argument.dtype, argument.shape, argument.is_cpu or argument.device, argument.layout
-    if type(argument) in (list, tuple):
-        return tuple(map(_signature, argument))
-    if isinstance(argument, Tensor):
-        raise TypeError("a tensor subclass may be a tracer's, with symbolic sizes")
-    return argument
+def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """A compiled model pays for this at every op, so it is one loop, and makes no call for each argument."""
+    key: list[Any] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind in _CONSTANT_TYPES:
+            key.append(argument)
+        elif kind in PLAIN_TYPES:
+            key += argument.dtype, argument.shape, argument.is_cpu or argument.device, argument.layout
+        elif kind is list or kind is tuple:
+            key.append(_signature(argument))
+        elif isinstance(argument, Tensor):
+            raise TypeError("a tensor subclass may be a tracer's, with symbolic sizes")
+        else:
+            key.append(argument)
+    return tuple(key)
 
 
 def once_per_signature(prepare: F) -> F:
@@ -99,7 +108,7 @@ def once_per_signature(prepare: F) -> F:
 
     def call(*arguments: Any) -> Any:
         try:
-            key = (thread_choice.backend, *map(_signature, arguments))
+            key = (thread_choice.backend, _signature(arguments))
             found = prepared.get(key)
         except TypeError:
             return prepare(*arguments)
