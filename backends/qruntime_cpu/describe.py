@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 from qruntime.backend import CANONICAL, Encoding, Format, PartSpec, Shape
-from qruntime_cpu import _native
 
 CPU = torch.device("cpu")
-
-# Decoding streams through every weight, which goes about 6% faster on huge pages. Smaller parts hold hardly one.
-_HUGE_BYTES = 4 << 20
 
 _DTYPES = (
     torch.float32,
@@ -81,8 +77,4 @@ def input_fields(dtype: torch.dtype, format: Format | None, columns: int) -> tup
 
 
 def allocate(specs: Iterable[PartSpec]) -> tuple[Tensor, ...]:
-    parts = tuple(torch.empty(size, dtype=dtype, device=CPU) for size, dtype in specs)
-    for part in parts:
-        if part.nbytes >= _HUGE_BYTES:
-            _native.prefer_huge_pages(part, part.nbytes)
-    return parts
+    return tuple(torch.empty(size, dtype=dtype, device=CPU) for size, dtype in specs)

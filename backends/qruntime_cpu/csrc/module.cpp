@@ -1,12 +1,12 @@
 // qruntime_cpu._native. It uses only Python's limited API and reads tensors through data_ptr(), so one build serves
 // every Python from 3.11 and every torch. It trusts its arguments: only this package calls it.
 #include <Python.h>
-#include <sys/mman.h>
 
 #include <stdexcept>
 
 #include "layout.h"
 #include "moe.h"
+#include "pages.h"
 #include "plan.h"
 #include "quant_gmm.h"
 #include "quantize.h"
@@ -131,6 +131,9 @@ PyObject* py_choose_kernels(Arguments& a) {
   return Py_BuildValue("sN", kernels.name, PyCapsule_New(const_cast<Kernels*>(&kernels), "kernels", nullptr));
 }
 
+// glibc maps allocations of this size anew each time, so every page of them has yet to be faulted in.
+constexpr int64_t kAlwaysFreshBytes = 32 << 20;
+
 struct BoundProduct {
   const Kernels& kernels;
   Plan plan;
@@ -153,7 +156,9 @@ PyObject* py_product(Arguments& a) {
   const float* input_scales = a.memory<float>();
   const int64_t* list = a.memory<int64_t>();
   void* out = a.memory();
+  const int64_t out_bytes = rows * bound.plan.weight.rows * size_of(bound.out_type);
   return without_gil([&] {
+    if (out_bytes >= kAlwaysFreshBytes) prefer_huge_pages(out, out_bytes);
     grouped_gemm(bound.kernels, bound.plan, weight, x, rows, input_scales,
                  read_group_list(list ? list : &rows, bound.plan.weight.matrices, bound.counts, rows),
                  {out, bound.out_type, bias, bound.bias_type});
@@ -205,6 +210,7 @@ PyObject* py_quantize(Arguments& a) {
   const Encoding encoding = a.encoding();
   const WritableWeight to = a.parts<uint8_t>(encoding);
   const bool static_scale = a.number<bool>();
+  prefer_huge_pages(to.data, encoding.matrices * encoding.matrix_bytes());
   return without_gil([&] { quantize(kernels, x, type, to, static_scale); });
 }
 
@@ -224,18 +230,8 @@ PyObject* py_change_layout(Arguments& a) {
   target.in_panels = !source.in_panels;
   const Weight from = a.parts(source);
   const WritableWeight to = a.parts<uint8_t>(target);
+  prefer_huge_pages(to.data, target.matrices * target.matrix_bytes());
   return without_gil([&] { change_layout(from, to); });
-}
-
-// Asks for huge pages, but only those that lie wholly inside the tensor, so that it takes no more memory.
-PyObject* py_prefer_huge_pages([[maybe_unused]] Arguments& a) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kPageBytes = 2 << 20;
-  const int64_t start = reinterpret_cast<intptr_t>(a.memory());
-  const int64_t first = round_up(start, kPageBytes), end = (start + a.number()) / kPageBytes * kPageBytes;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-  return Py_NewRef(Py_None);
 }
 
 template <PyObject* (*Function)(Arguments&)>
@@ -266,7 +262,6 @@ PyMethodDef methods[] = {
     METHOD(quantize),
     METHOD(dequantize),
     METHOD(change_layout),
-    METHOD(prefer_huge_pages),
     {},
 };
 
