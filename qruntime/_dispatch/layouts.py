@@ -56,7 +56,3 @@ def relayout(packed: Packed, layout: str) -> Packed:
     if layout == CANONICAL:
         return packed
     return Packed(packed.encoding.in_layout(layout), packed.shape, tuple(_layout(layout).pack(packed)))
-
-
-def to_canonical(packed: Packed) -> Packed:
-    return relayout(packed, CANONICAL)

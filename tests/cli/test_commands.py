@@ -62,7 +62,7 @@ def test_compiled_generation_says_the_same(capsys, distilgpt2):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["generate", "./no-such-folder"], "no folder"),
+        (["generate", "./no-such-folder"], "no such file or folder"),
         (["generate", "./no-such-folder", "--scheme", "w4a9"], "unknown scheme"),
         (["bench", "--device", "abacus"], "abacus"),
         (["bench", "--shape", "1000000", "1000000"], "at most"),
