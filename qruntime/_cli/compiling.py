@@ -51,8 +51,10 @@ def compiled_decoding(model: Any) -> Iterator[dict[str, Any]]:
 
     eager = model.forward
     # Checking every layer for changes would take a sixth of a small model's step.
-    options = {"size_asserts": False, "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
-    compiled = torch.compile(eager, fullgraph=True, dynamic=False, options=options)
+    unguarded = torch.compiler.skip_guard_on_all_nn_modules_unsafe
+    compiled = torch.compile(
+        eager, fullgraph=True, dynamic=False, options={"size_asserts": False, "guard_filter_fn": unguarded}
+    )
 
     @functools.wraps(eager)
     def forward(**inputs: Any) -> Any:
