@@ -6,6 +6,7 @@ The device decides how the ranks talk: gloo on the CPU, NCCL on cuda, HCCL on np
 """
 
 import argparse
+import gc
 import tempfile
 
 import torch
@@ -66,3 +67,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu", help="cpu, cuda or npu (default: cpu)")
     main(parser.parse_args().device)
+    # The sharded layers keep the group's threads alive, and those can abort a Python that is already shutting down.
+    gc.collect()
