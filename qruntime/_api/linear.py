@@ -16,7 +16,7 @@ from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.library import as_arguments, composite_op, is_intercepted
 from qruntime._ops.products import packed_linear
 from qruntime._quant.format import Format
-from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
+from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.qtensor import FUNCTIONS, QTensor
 
@@ -82,7 +82,7 @@ def linear(
 @composite_op("layer_linear(Tensor x, Tensor w, Tensor? bias=None) -> Tensor")
 def _layer_linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`: the weight's own input format applies, and any operands that torch would take are taken."""
-    if isinstance(w, QTensor) and w._arrangement == PLAIN and w.dim() == 2 and x.dtype != torch.float64:
+    if isinstance(w, QTensor) and w._arrangement.kind == "plain" and w.dim() == 2 and x.dtype != torch.float64:
         input_format = None if isinstance(x, QTensor) else w.input_format
         if bias is None or bias.shape == w.shape[:1]:
             return _checked_linear(x, w, None, bias, input_format)

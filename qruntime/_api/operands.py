@@ -13,7 +13,6 @@ from qruntime._ops.products import kernels_take
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.values import Quantized, spread_rows
-from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
 from qruntime._tensor.from_codes import as_tensor, static_scale
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
@@ -61,9 +60,9 @@ def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str
     if isinstance(w, QTensor):
         if scale is not None:
             raise ValueError("a QTensor holds its own scales, so scale must be None; pass a bias as bias=")
-        if w._arrangement == TRANSPOSED and not w._contents.packed.encoding.row_global_scale:
+        if w._arrangement.kind == "transposed" and not w._contents.packed.encoding.row_global_scale:
             return _stored_as_shown(w)
-        if w._arrangement != PLAIN:
+        if w._arrangement.kind != "plain":
             raise ValueError(f"{name} must be quantized along its last axis, but it is a {w._arrangement.kind} view")
         return w._contents.packed
     if w.dtype not in _PLAIN_ELEMENTS:
@@ -125,7 +124,7 @@ def input_operand(x: Tensor, w: Packed, format: Format | None, scale: Tensor | f
     if format is None and scale is not None:
         raise ValueError("input_scale needs an input_format")
     if isinstance(x, QTensor):
-        if x._arrangement == PLAIN and scale is None and format in (None, x.format):
+        if x._arrangement.kind == "plain" and scale is None and format in (None, x.format):
             return _quantized_input(canonical(x))
         x = float_values(x, torch.float32)
     x = x.detach() if x.requires_grad else x
