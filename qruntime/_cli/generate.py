@@ -16,6 +16,7 @@ from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
 
 _DEFAULT_SCHEME = "w4a8"
+_AS_WRITTEN = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +80,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         model(prompt[:, :2])
     from transformers import TextStreamer
 
-    streamer = None if arguments.json else TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = None if arguments.json else TextStreamer(tokenizer, skip_prompt=True, **_AS_WRITTEN)
     settings = {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id}
     with contextlib.ExitStack() as stack:
         if arguments.compile:
@@ -91,7 +92,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "model": arguments.model,
         "scheme": str(scheme) if was_float else None,
-        "text": tokenizer.decode(answer.tokens, skip_special_tokens=True),
+        "text": tokenizer.decode(answer.tokens, **_AS_WRITTEN),
         "bytes_before": _float_bytes(model),
         "bytes_after": parameter_bytes(model),
         "kernels": log.as_records(),
