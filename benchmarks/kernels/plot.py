@@ -11,16 +11,17 @@ import matplotlib.pyplot as plt
 from targets import FP32, W4A8_G32
 from timing import Case, measure
 
-ROWS = (1, 2, 3, 4, 5, 8, 9, 16, 32, 64, 256, 1024)
+ROWS = (1, 2, 3, 4, 5, 8, 12, 13, 16, 32, 64, 256, 1024)
+PASSES = 3
 
 
 def main(path: str) -> None:
-    speeds = defaultdict(list)
-    for rows in ROWS:
+    speeds = defaultdict(lambda: [0.0] * len(ROWS))
+    for index, rows in list(enumerate(ROWS)) * PASSES:
         case = Case(rows, 4.5, who.qruntime("uint4-g64", "int8-g64"), W4A8_G32 | FP32)
-        for name, result in measure(case, rounds=3)[0].items():
-            speeds[name].append(rows * case.n * case.k / result.seconds / 1e9)
-        print(rows, {name: round(values[-1]) for name, values in speeds.items()}, flush=True)
+        for name, result in measure(case, rounds=2)[0].items():
+            speeds[name][index] = max(speeds[name][index], rows * case.n * case.k / result.seconds / 1e9)
+        print(rows, {name: round(values[index]) for name, values in speeds.items()}, flush=True)
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
