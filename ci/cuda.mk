@@ -8,7 +8,7 @@ GPU_REPORT ?= build/gpu-check.json
 GPU_PYTHON ?= python3
 
 triton: setup
-	$(PYTHON) -c "import triton" 2>/dev/null || $(PYTHON) -m pip install --quiet -c constraints.txt triton
+	$(PYTHON) -c "import triton" 2>/dev/null || $(PYTHON) -m pip install --quiet 'triton==3.6.0'
 
 check-cuda: triton ## Interpret and compile the CUDA kernels; CUDA_ARCHS="100 120" compiles for others
 	$(PYTHON) -m benchmarks.gpu.check --rehearse --output build/gpu-check-rehearsal.json
