@@ -14,8 +14,8 @@ from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pickles name it here.
 
 if TYPE_CHECKING:
-    from qruntime._checkpoints import load, load_into, save
-    from qruntime._model.convert import quantize_model
+    from qruntime._checkpoints.saving import save
+    from qruntime._models import load, load_into, quantize_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,10 +41,10 @@ __all__ = [
 
 # Imported on first use, which keeps `import qruntime` fast.
 _LAZY = {
-    "quantize_model": "qruntime._model.convert",
-    "load": "qruntime._checkpoints",
-    "load_into": "qruntime._checkpoints",
-    "save": "qruntime._checkpoints",
+    "quantize_model": "qruntime._models",
+    "load": "qruntime._models",
+    "load_into": "qruntime._models",
+    "save": "qruntime._checkpoints.saving",
 }
 
 

@@ -4,7 +4,7 @@ from qruntime._dispatch.hooks import hookimpl
 from qruntime._dispatch.interface import API_VERSION, Backend, Kernel, Layout, Op, Precision, Problem, Run, Unavailable
 from qruntime._ops.activations import ACTIVATIONS
 from qruntime._ops.groups import group_ends, sort_by_expert
-from qruntime._ops.library import IMPLEMENTATIONS
+from qruntime._ops.registration import IMPLEMENTATIONS
 from qruntime._quant.bits import pack_bits, unpack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,9 @@ def _seeded():
 @pytest.fixture(scope="session")
 def shared_data():
     """Checkpoints and text from other projects, which are kept beside the checkout and not in it."""
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = Path(os.environ.get("QRUNTIME_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared")
     if not folder.is_dir():
-        pytest.skip("there is no folder ../shared beside the checkout")
+        pytest.skip("there is no folder ../shared beside the checkout, or at QRUNTIME_TEST_DATA")
     return folder
 
 

@@ -1,1 +1,1 @@
-"""Choosing codes and scales so that a model loses as little as it can, and measuring what it lost."""
+"""Choosing codes and scales that lose as little as they can, and measuring the loss. Plain tensors only."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qruntime._accuracy.compensate import Feedback, compensated_levels
-from qruntime._accuracy.inputs import Moments
+from qruntime._accuracy.moments import Moments
 from qruntime._accuracy.search import search_grid
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed

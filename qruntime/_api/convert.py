@@ -7,10 +7,10 @@ from torch import Tensor
 
 from qruntime._ops.checks import check_dtype, check_is_tensor
 from qruntime._ops.convert import quantize_packed
-from qruntime._ops.library import composite_op
+from qruntime._ops.registration import composite_op
 from qruntime._quant.format import Format
 from qruntime._tensor.from_codes import static_scale
-from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, float_values, wrap
+from qruntime._tensor.qtensor import FUNCTIONS, SHOWN_DTYPES, QTensor, float_values, wrap
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -98,3 +98,6 @@ def dequantize(q: QTensor, dtype: torch.dtype | None = None) -> Tensor:
     """The values of q as a plain tensor, by default of the dtype that was quantized."""
     values: Tensor = (torch.ops.qruntime.dequantize if torch.compiler.is_compiling() else _dequantize)(q, dtype)
     return values
+
+
+FUNCTIONS[Tensor.dequantize] = dequantize

@@ -11,9 +11,9 @@ from qruntime._dispatch.interface import Run
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose
 from qruntime._ops.groups import check_group_list, validated_group_list
-from qruntime._ops.library import PLAIN_TYPES, is_intercepted
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.products import product_kernel, product_problem
+from qruntime._ops.registration import PLAIN_TYPES, is_intercepted
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor
 

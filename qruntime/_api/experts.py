@@ -13,9 +13,9 @@ from qruntime._api.operands import Input, autocast_input, input_operand, weight_
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.checks import check_is_tensor, check_rank
 from qruntime._ops.groups import check_group_list
-from qruntime._ops.library import as_arguments, composite_op
 from qruntime._ops.moe import check_routing, moe_problem, packed_moe, routed_sum
 from qruntime._ops.products import kernels_take, packed_grouped_gemm
+from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor

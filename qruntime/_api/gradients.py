@@ -9,7 +9,7 @@ from torch import Tensor
 from qruntime._api.operands import Input
 from qruntime._ops.convert import dequantize_packed, repack
 from qruntime._ops.groups import group_ends
-from qruntime._ops.library import as_arguments, from_arguments, kernel_op
+from qruntime._ops.registration import as_arguments, from_arguments, kernel_op
 from qruntime._quant.packed import Packed
 
 Gradients = tuple[Tensor, Tensor, Tensor]

@@ -13,8 +13,8 @@ from qruntime._api.gradients import Product
 from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
 from qruntime._api.shortcut import THE_WEIGHTS_OWN, try_shortcut
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.library import as_arguments, composite_op, is_intercepted
 from qruntime._ops.products import packed_linear
+from qruntime._ops.registration import as_arguments, composite_op, is_intercepted
 from qruntime._quant.format import Format
 from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.aten import HANDLERS

@@ -15,14 +15,14 @@ from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.library import PLAIN_TYPES, is_intercepted
 from qruntime._ops.products import kernels_take, product_kernel, product_problem
+from qruntime._ops.registration import PLAIN_TYPES, is_intercepted
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._tensor.qtensor import QTensor
 
 
-class _Plan(NamedTuple):
+class _BoundLinear(NamedTuple):
     run: Run
     ignores_shapes: bool
     encoding: Encoding
@@ -34,7 +34,7 @@ THE_WEIGHTS_OWN = object()
 """As an input format: the one that the weight carries for its layer."""
 
 _MAX_PLANS = 4096
-_plans: dict[tuple[Any, ...], _Plan] = {}
+_plans: dict[tuple[Any, ...], _BoundLinear] = {}
 """One for each kind of call that has passed its checks. The key holds all that the checks read, but x's shape."""
 
 
@@ -104,7 +104,7 @@ def _make_plan(
     bias: Tensor | None,
     input_format: Any,
     out_dtype: torch.dtype | None,
-) -> _Plan:
+) -> _BoundLinear:
     """Check a kind of call once, and find its kernel."""
     check_is_tensor("x", x)
     if input_format is THE_WEIGHTS_OWN:
@@ -124,4 +124,4 @@ def _make_plan(
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
     scale_shape = packed.format.scale_shape(packed.shape)
-    return _Plan(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)
+    return _BoundLinear(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
-from qruntime._checkpoints.pieces import Slice, by_row, join_rows, slice_packed, stack
-from qruntime._checkpoints.values import check_shape, read_quantized
+from qruntime._checkpoints.entry_checks import check_shape, read_quantized
+from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
+from qruntime._quant.slicing import Slice, by_row, join_rows, slice_packed, stack
 
 Weight = PlainEntry | QuantizedEntry
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._checkpoints import fusing
-from qruntime._checkpoints.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry
-from qruntime._checkpoints.libraries import library_of
+from qruntime._checkpoints.entry_checks import entry_error
+from qruntime._checkpoints.files.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry
 from qruntime._checkpoints.slots import Slot, derived_buffers
-from qruntime._checkpoints.values import entry_error
+from qruntime._model.hosts import host_of
 from qruntime._tensor.arrangement import PLAIN
 
 Slots = dict[str, Slot]
@@ -135,7 +135,7 @@ def _for_transformers(model: Any, entries: list[Entry], slots: Slots, has_model_
 
 
 def _translate(model: Any, entries: list[Entry], slots: Slots, has_model_names: bool) -> list[Entry]:
-    library = library_of(model)
+    library = host_of(model)
     if library == "transformers":
         entries = _for_transformers(model, entries, slots, has_model_names)
     elif library == "diffusers" and not has_model_names:
@@ -164,7 +164,7 @@ def _without_leftovers(model: nn.Module, entries: list[Entry], slots: Slots, has
     derived = derived_buffers(model)
 
     def is_harmless(entry: Entry) -> bool:
-        if entry.name in derived or (library_of(model) and any(re.search(each, entry.name) for each in patterns)):
+        if entry.name in derived or (host_of(model) and any(re.search(each, entry.name) for each in patterns)):
             return True
         return isinstance(entry, PlainEntry) and entry.name.endswith(".bias") and not entry.read().float().any()
 

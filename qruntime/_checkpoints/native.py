@@ -13,15 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qruntime._checkpoints.entries import Entry, Expected, ExtrasEntry, PlainEntry, QuantizedEntry, QuantizedWeight
-from qruntime._checkpoints.pieces import Slice, read_packed_slice
+from qruntime._checkpoints.files.entries import (
+    Entry,
+    Expected,
+    ExtrasEntry,
+    PlainEntry,
+    QuantizedEntry,
+    QuantizedWeight,
+)
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import DTYPE_NAMES, StoredTensor
+from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.slots import derived_buffers, find_slots, plain_name
-from qruntime._checkpoints.source import Source, parse_json
-from qruntime._checkpoints.tensor_files import DTYPE_NAMES, StoredTensor
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import TENSORS, Extras
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, PartSpec
+from qruntime._quant.slicing import Slice, read_packed_slice
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
 

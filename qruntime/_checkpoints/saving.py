@@ -1,5 +1,6 @@
 """`save`."""
 
+import copy
 import json
 import os
 import re
@@ -11,21 +12,20 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from qruntime._checkpoints import native
-from qruntime._checkpoints.atomic import staged
-from qruntime._checkpoints.libraries import library_of, write_configs
+from qruntime._checkpoints.compressed_tensors_export import compressed_tensors_contents
+from qruntime._checkpoints.files.atomic import staged
+from qruntime._checkpoints.files.source import INDEX_SUFFIX
+from qruntime._checkpoints.files.tensor_files import write_file
+from qruntime._checkpoints.files.text import read_json
 from qruntime._checkpoints.slots import unwrapped
-from qruntime._checkpoints.source import INDEX_SUFFIX, read_json
-from qruntime._checkpoints.tensor_files import write_file
+from qruntime._checkpoints.tokenizers import TOKENIZER_FILES
+from qruntime._model.hosts import host_of
 
 # A previous checkpoint's files, which would otherwise be taken for part of the new one.
 _OBSOLETE = re.compile(
     r"(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quantize_config\.json|quanto_qmap\.json"
 )
-_TOKENIZER = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|tekken|chat_template|\w*processor_config)\.json"
-    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.]+\.(model|spm|tiktoken)"
-)
-_COMPANIONS = re.compile(rf"{_TOKENIZER.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
+_COMPANIONS = re.compile(rf"{TOKENIZER_FILES.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -51,15 +51,32 @@ def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle
 def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[str, str], dict[str, Any] | None]:
     """The tensors, the headers' metadata, and the quantization config."""
     if format == "compressed-tensors":
-        from qruntime._checkpoints.foreign.export import compressed_tensors_contents
-
         bundles, config = compressed_tensors_contents(model)
         return bundles, {"format": "pt"}, config
     if format != "qruntime":
         raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime or compressed-tensors")
     config = native.quantization_config(model)
-    is_needed = config["formats"] or not library_of(model)  # Either library opens a float model by itself.
+    is_needed = config["formats"] or not host_of(model)  # Either library opens a float model by itself.
     return native.bundles(model), native.header_metadata(model), config if is_needed else None
+
+
+def _write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None, base: dict[str, Any]) -> None:
+    """config.json, and generation_config.json if there is one. A plain module's config only adds to `base`."""
+    library = host_of(model)
+    if library == "transformers":
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        for key in config.sub_configs:
+            vars(getattr(config, key) or config).pop("quantization_config", None)
+        base = json.loads(config.to_json_string())
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    elif library == "diffusers":
+        base = json.loads(model.to_json_string())
+    values = {key: value for key, value in base.items() if key not in ("quantization_config", "transformers_weights")}
+    if quantization is not None:
+        values["quantization_config"] = quantization
+    (folder / "config.json").write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], folder: Path, stem: str) -> None:
@@ -83,14 +100,14 @@ def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int |
     companions = [f for f in original.iterdir() if f.is_file() and _COMPANIONS.fullmatch(f.name)] if original else []
 
     def is_obsolete(name: str) -> bool:
-        brings_tokenizer = any(_TOKENIZER.fullmatch(file.name) for file in companions)
-        return bool(_OBSOLETE.fullmatch(name) or (brings_tokenizer and _TOKENIZER.fullmatch(name)))
+        brings_tokenizer = any(TOKENIZER_FILES.fullmatch(file.name) for file in companions)
+        return bool(_OBSOLETE.fullmatch(name) or (brings_tokenizer and TOKENIZER_FILES.fullmatch(name)))
 
     with staged(folder, is_obsolete) as new:
         # A plain module has no config, so one that the user keeps in the folder is theirs and stays.
-        base = {} if library_of(model) else read_json(folder / "config.json") or {}
-        write_configs(model, new, quantization, base)
-        stem = "diffusion_pytorch_model" if library_of(model) == "diffusers" else "model"
+        base = {} if host_of(model) else read_json(folder / "config.json") or {}
+        _write_configs(model, new, quantization, base)
+        stem = "diffusion_pytorch_model" if host_of(model) == "diffusers" else "model"
         _write_weights(_shards(bundles, limit), metadata, new, stem)
         for file in companions:
             shutil.copyfile(file, new / file.name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from qruntime._checkpoints.entries import Expected
+from qruntime._checkpoints.files.entries import Expected
 from qruntime._model.extras import Extras
 from qruntime._model.targets import Owner, Target, find_targets
 from qruntime._tensor.arrangement import PLAIN

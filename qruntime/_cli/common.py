@@ -1,9 +1,8 @@
-"""What several subcommands share: argument types, tables, and opening a language model."""
+"""What several subcommands share: argument types and tables."""
 
 import argparse
 import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,37 +40,3 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 def require_transformers() -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError('this command needs transformers: in the qruntime checkout, run pip install ".[hf]"')
-
-
-def read_config(model: str) -> Any:
-    """The transformers config of a folder or a hub id. No code from the checkpoint runs."""
-    require_transformers()
-    from transformers import AutoConfig
-
-    _check_exists(model)
-    return AutoConfig.from_pretrained(model, trust_remote_code=False)
-
-
-def _check_exists(model: str) -> None:
-    if model.startswith(("/", ".", "~")) and not Path(model).exists():
-        raise FileNotFoundError(f"there is no folder {model}")
-
-
-def load_tokenizer(model: str) -> Any:
-    require_transformers()
-    from transformers import AutoTokenizer
-
-    _check_exists(model)
-    names = ("tokenizer*", "vocab*", "*.model", "tekken.json")
-    if Path(model).is_dir() and not any(any(Path(model).glob(name)) for name in names):
-        raise FileNotFoundError(f"{model} has no tokenizer files; copy them from the original model")
-    return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-
-
-def load_float_model(model: str, device: torch.device, dtype: torch.dtype) -> Any:
-    """A causal language model, from safetensors only."""
-    config = read_config(model)
-    from transformers import AutoModelForCausalLM
-
-    options = {"config": config, "dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
-    return AutoModelForCausalLM.from_pretrained(model, **options).to(device)

@@ -1,7 +1,6 @@
 """Quantize a language model in several ways, and show what each costs in accuracy and gains in size and speed."""
 
 import argparse
-import copy
 import dataclasses
 import importlib.util
 from pathlib import Path
@@ -11,15 +10,16 @@ import torch
 from torch import Tensor
 
 import qruntime as qr
-from qruntime._accuracy.measure import predictions, quality
-from qruntime._accuracy.samples import Call
-from qruntime._accuracy.sensitivity import sensitivities
+from qruntime._accuracy.quality import quality
 from qruntime._cli import common
-from qruntime._cli.conversion import WINDOW, add_conversion_arguments, conversion_options, text_windows
+from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._cli.decoding import generate
+from qruntime._conversion.evaluation import predictions, sharing_weights, worst_layers
+from qruntime._conversion.text import WINDOW, own_text, text_windows
+from qruntime._model.hosts import context_length
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
-from qruntime._model.targets import find_targets
+from qruntime._models import open_language_model
 
 _SCHEMES = ("w8a8", "w4a8")
 _PROMPT_TOKENS = 256
@@ -69,19 +69,6 @@ def _plot(result: dict[str, Any], path: Path) -> None:
     figure.savefig(path)
 
 
-@torch.no_grad()
-def _own_text(model: Any, tokenizer: Any, count: int, length: int) -> list[Tensor]:
-    """Seeded samples from the model itself."""
-    start = tokenizer("The", return_tensors="pt").input_ids.to(model.device).expand(count, -1)
-    torch.manual_seed(0)
-    new = max(length - start.shape[1], 1)
-    options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "pad_token_id": 0}
-    ids = model.generate(
-        start, attention_mask=torch.ones_like(start), min_new_tokens=new, max_new_tokens=new, **options
-    )
-    return list(ids.split(1))
-
-
 def _speed(model: Any, window: Tensor) -> dict[str, float | None]:
     prompt = window[:, : max(min(_PROMPT_TOKENS, window.shape[1] - _NEW_TOKENS), 1)]
     runs = [generate(model, prompt, _NEW_TOKENS, min_new_tokens=_NEW_TOKENS, pad_token_id=0) for _ in range(2)]
@@ -91,43 +78,27 @@ def _speed(model: Any, window: Tensor) -> dict[str, float | None]:
     }
 
 
-def _worst_layers(model: Any, converted: Any, window: Tensor, count: int) -> list[dict[str, Any]]:
-    """Each weight's estimated share of the KL that the weights cause. A tied embedding is left out."""
-    weights = {name: q for name, q in converted.named_parameters() if isinstance(q, qr.QTensor)}
-    targets = [target for target in find_targets(model) if target.why_left is None]
-    if not (count and weights):
-        return []
-    losses = sensitivities(model, [Call((), {"input_ids": window})], targets, weights, lambda target: target.weight)
-    total = sum(losses.values())
-    names = sorted((name for name in losses if losses[name] > 0), key=losses.__getitem__, reverse=True)
-    return [{"name": name, "share": losses[name] / total} for name in names[:count]]
-
-
-def _sharing_weights(model: Any) -> Any:
-    """Converting replaces weights and never writes to them, so the copies need none of their own."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     device, dtype = common.device_and_dtype(arguments)
     if arguments.plot:
         _check_plot(arguments.plot)
-    config = common.read_config(arguments.model)
-    if getattr(config, "quantization_config", None):
+    common.require_transformers()
+    stored = open_language_model(arguments.model, dtype, device)
+    if stored.is_quantized:
         raise ValueError(f"{arguments.model} is already quantized; compare starts from a float model")
-    tokenizer = common.load_tokenizer(arguments.model)
+    model, tokenizer = stored.model, stored.tokenizer()
     options, schemes = conversion_options(arguments, tokenizer), list(dict.fromkeys(arguments.scheme or _SCHEMES))
     for scheme in schemes:
         Recipe(scheme, **options)  # Refuses a mistake before the long work.
-    length = min(WINDOW, getattr(config.get_text_config(), "max_position_embeddings", None) or WINDOW)
+    length = min(WINDOW, context_length(model) or WINDOW)
     windows = text_windows(arguments.text, tokenizer, arguments.windows, length) if arguments.text else []
     if any(torch.equal(window, other) for window in windows for other in options["calibration"] or ()):
         raise ValueError("--text is the same text as --calibration, which would flatter the results")
 
-    model = common.load_float_model(arguments.model, device, dtype)
+    stored.load()
     if not windows:
         count = arguments.windows * WINDOW // _OWN_TEXT_LENGTH
-        windows = _own_text(model, tokenizer, count, min(length, _OWN_TEXT_LENGTH))
+        windows = own_text(model, tokenizer, count, min(length, _OWN_TEXT_LENGTH))
     windows = [window.to(device) for window in windows]
     reference = list(predictions(model, windows))
 
@@ -138,9 +109,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         return row if arguments.no_speed else row | _speed(candidate, windows[0])
 
     def converted(scheme: str) -> dict[str, Any]:
-        candidate = _sharing_weights(model)
+        candidate = sharing_weights(model)
         report = qr.quantize_model(candidate, scheme, **options)
-        worst = _worst_layers(model, candidate, windows[0], arguments.worst)
+        worst = worst_layers(model, candidate, windows[0], arguments.worst)
         return measured(scheme, candidate, report.bits_per_weight) | {
             "worst_layers": worst,
             "notes": list(report.notes),

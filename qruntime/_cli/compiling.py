@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime._model.layers import Linear
-from qruntime._ops.library import LIBRARY
+from qruntime._ops.registration import LIBRARY
 
 # The graph calls these by number. Passing each weight through torch's dispatcher costs more than multiplying by it.
 _layers: list[Linear] = []

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qruntime._dispatch.selection import describe
-from qruntime._ops.library import from_arguments
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.products import product_problem
+from qruntime._ops.registration import from_arguments
 
 
 @dataclass(frozen=True)

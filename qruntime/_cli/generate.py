@@ -9,11 +9,13 @@ import torch
 
 from qruntime._cli import common
 from qruntime._cli.compiling import compiled_decoding
-from qruntime._cli.conversion import add_conversion_arguments, conversion_options
+from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._cli.decoding import KernelLog, generate
+from qruntime._model.hosts import context_length
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
+from qruntime._models import open_language_model
 
 _DEFAULT_SCHEME = "w4a8"
 _AS_WRITTEN = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -44,7 +46,7 @@ def _encode(tokenizer: Any, text: str, raw: bool) -> torch.Tensor:
 
 
 def _room_for_answer(model: Any, prompt_length: int) -> int:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    context = context_length(model) or sys.maxsize
     if prompt_length >= context:
         raise ValueError(f"the prompt has {prompt_length} tokens, and the model's context holds {context}")
     return context - prompt_length
@@ -55,26 +57,20 @@ def _float_bytes(model: torch.nn.Module) -> int:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from qruntime._checkpoints.loading import finish, load_quantizing, open_model
-
     device, dtype = common.device_and_dtype(arguments)
     scheme = parse_scheme(arguments.scheme or _DEFAULT_SCHEME)
     common.require_transformers()
-    plan = open_model(arguments.model, dtype, device)
-    model: Any = plan.model
-    if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
-        raise ValueError(f"{arguments.model} is a {type(model).__name__}, not a causal language model")
-    was_float = not plan.checkpoint.is_quantized
+    stored = open_language_model(arguments.model, dtype, device)
+    model, was_float = stored.model, not stored.is_quantized
     if arguments.scheme and not was_float:
         raise ValueError(f"{arguments.model} is already quantized; leave out --scheme")
-    tokenizer = common.load_tokenizer(str(plan.checkpoint.source.folder))
+    tokenizer = stored.tokenizer()
     prompt = _encode(tokenizer, arguments.prompt, arguments.raw).to(device)
     limit = min(arguments.max_new_tokens, _room_for_answer(model, prompt.shape[1]))
     if was_float:
-        load_quantizing(plan, Recipe(scheme, **conversion_options(arguments, tokenizer)), device)
+        stored.load_converting(Recipe(scheme, **conversion_options(arguments, tokenizer)))
     else:
-        plan.load(device)
-    finish(model)
+        stored.load()
 
     with KernelLog() as log, torch.no_grad():
         model(prompt[:, :2])

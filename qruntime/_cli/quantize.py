@@ -6,11 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qruntime._cli.common import DTYPES, device_and_dtype, load_tokenizer
-from qruntime._cli.conversion import add_conversion_arguments, conversion_options
+from qruntime._checkpoints.saving import parse_size, save_with
+from qruntime._cli.common import DTYPES, device_and_dtype
+from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
+from qruntime._models import StoredModel
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -42,36 +44,33 @@ def _asks_for_conversion(arguments: argparse.Namespace) -> bool:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    from qruntime._checkpoints.loading import load_quantizing, open_model
-    from qruntime._checkpoints.saving import parse_size, save_with
-
     output, limit = arguments.output.expanduser(), parse_size(arguments.max_shard_size)
     scheme = None if arguments.scheme is None else parse_scheme(arguments.scheme)
     device, _ = device_and_dtype(arguments)
     _check_output(output)
-    plan = open_model(arguments.model, DTYPES.get(arguments.dtype), device)
-    source = plan.checkpoint.source
+    stored = StoredModel(arguments.model, DTYPES.get(arguments.dtype), device)
+    source = stored.source
     if output.exists() and output.samefile(source.folder):
         raise ValueError(f"{output} is the model's own folder, and writing there would destroy it; choose another")
     notes: tuple[str, ...] = ()
-    if plan.checkpoint.is_quantized:
+    if stored.is_quantized:
         if _asks_for_conversion(arguments):
             raise ValueError(f"{arguments.model} is already quantized; leave out --scheme and the conversion options")
-        plan.load(device)
+        stored.load()
     elif scheme is None:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
-        tokenizer = load_tokenizer(str(source.folder)) if arguments.calibration else None
-        notes = load_quantizing(plan, Recipe(scheme, **conversion_options(arguments, tokenizer)), device).notes
-    save_with(plan.model, output, arguments.format, limit, source.folder)
-    weights = [weight for weight in plan.model.parameters() if isinstance(weight, QTensor)]
+        tokenizer = stored.tokenizer() if arguments.calibration else None
+        notes = stored.load_converting(Recipe(scheme, **conversion_options(arguments, tokenizer))).notes
+    save_with(stored.model, output, arguments.format, limit, source.folder)
+    weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
     return {
         "model": arguments.model,
         "output": str(output),
         "format": arguments.format,
         "weights": dict(collections.Counter(weight.format.name for weight in weights)),
         "bytes_before": sum(tensor.nbytes for tensor in source.tensors.values()),
-        "bytes_after": parameter_bytes(plan.model),
+        "bytes_after": parameter_bytes(stored.model),
         "notes": list(notes),
     }
 

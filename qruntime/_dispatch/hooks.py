@@ -1,14 +1,10 @@
 """The hooks that a plugin may implement. Plugins are modules named in the entry-point group `qruntime`."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pluggy
 
 from qruntime._dispatch.interface import Backend, Unavailable
-
-if TYPE_CHECKING:
-    from qruntime._checkpoints.entries import Reader
-    from qruntime._checkpoints.source import Source
 
 hookspec = pluggy.HookspecMarker("qruntime")
 hookimpl = pluggy.HookimplMarker("qruntime")
@@ -20,5 +16,5 @@ def qruntime_backend() -> Backend | Unavailable | None:
 
 
 @hookspec(firstresult=True)
-def qruntime_reader(source: "Source") -> "Reader | None":
-    """The reader for this checkpoint, or None if it is not this plugin's. Asked before the built-in readers."""
+def qruntime_reader(source: Any) -> Any:
+    """Given a `readers.Source`, its `readers.Reader`; None if it is not this plugin's. Asked before our own readers."""

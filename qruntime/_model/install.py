@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from qruntime._model.experts import adopt_experts, is_transformers_experts
@@ -22,6 +23,7 @@ def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
             adopt_experts(owner.module)
 
 
+@torch.inference_mode(False)
 def release_memory(model: nn.Module) -> None:
     """Hand the memory of replaced weights back to the system."""
     # One small tensor that still points into a mapped checkpoint would keep the whole file resident.

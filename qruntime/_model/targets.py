@@ -58,6 +58,10 @@ class Target:
         weight: Tensor = getattr(self.owners[0].module, self.owners[0].attribute)
         return weight
 
+    def replace_weight(self, weight: nn.Parameter) -> None:
+        for owner in self.owners:
+            setattr(owner.module, owner.attribute, weight)
+
     def matches(self, patterns: Iterable[str]) -> bool:
         return any(matches(owner.name, pattern) for pattern in patterns for owner in self.owners)
 

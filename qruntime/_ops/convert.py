@@ -10,7 +10,7 @@ from qruntime._dispatch.layouts import check_parts, part_specs, relayout
 from qruntime._dispatch.registry import LAYOUTS
 from qruntime._dispatch.selection import choose, preferred_layout
 from qruntime._ops.checks import check_dtype, check_operand
-from qruntime._ops.library import as_arguments, dense, dense_or_none, from_arguments, kernel_op, runs_directly
+from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op, runs_directly
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, Shape
 

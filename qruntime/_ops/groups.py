@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qruntime._ops.checks import INDEX_DTYPES, check_is_tensor, check_operand
-from qruntime._ops.library import dense
+from qruntime._ops.registration import dense
 
 
 def check_group_list(group_list: Tensor, group_list_type: int, experts: int, device: torch.device) -> None:

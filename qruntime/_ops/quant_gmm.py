@@ -11,7 +11,7 @@ from qruntime._dispatch.registry import installed_backends
 from qruntime._dispatch.selection import choose
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_is_tensor, check_operand, check_rank
 from qruntime._ops.groups import check_group_list, validated_group_list
-from qruntime._ops.library import IMPLEMENTATIONS, LIBRARY, dense, dense_or_none, kernel_op
+from qruntime._ops.registration import IMPLEMENTATIONS, LIBRARY, dense, dense_or_none, kernel_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding
 

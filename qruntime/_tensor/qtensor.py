@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 
 from qruntime._ops.convert import dequantize_packed, pack_for_device, repack
-from qruntime._ops.library import PLAIN_TYPES, from_arguments
+from qruntime._ops.registration import PLAIN_TYPES, from_arguments
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.values import FLOAT_DTYPES, widen
@@ -152,9 +152,8 @@ class QTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor, by default of the dtype that this one stands for."""
-        from qruntime._api.convert import dequantize
-
-        return dequantize(self, dtype)
+        values: Tensor = FUNCTIONS[Tensor.dequantize](self, dtype)
+        return values
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         extras = "" if self.device.type == "cpu" else f", device='{self.device}'"

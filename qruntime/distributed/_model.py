@@ -10,19 +10,20 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from qruntime._checkpoints import loading
-from qruntime._checkpoints.plan import Checkpoint, Plan
+from qruntime._checkpoints.building import restore_buffers
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import unwrapped
-from qruntime._checkpoints.source import Source
 from qruntime._model.extras import Extras
 from qruntime._model.install import release_memory
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
+from qruntime._models import StoredModel, finish
 from qruntime._tensor.qtensor import QTensor
 from qruntime.distributed._collectives import group_of
+from qruntime.distributed._cuts import Cut, Style, plan_cuts
 from qruntime.distributed._experts import experts_forward
 from qruntime.distributed._linear import colwise_forward, rowwise_forward
-from qruntime.distributed._plan import Cut, Style, plan_cuts
 from qruntime.distributed._shards import piece
 
 # Of what a checkpoint adds to a layer, the tensor that runs along the cut axis, and its dim.
@@ -86,23 +87,22 @@ def parallelize(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Style]) -
     return model
 
 
-def _load_share(files: Plan, group: ProcessGroup, plan: Mapping[str, Style], device: torch.device | None) -> None:
-    cuts = plan_cuts(files.model, plan, files.formats(), group.size())
+def _load_share(loader: Loader, group: ProcessGroup, plan: Mapping[str, Style], device: torch.device | None) -> None:
+    cuts = plan_cuts(loader.model, plan, loader.formats(), group.size())
     slices = {cut.full_name(name): (dim, *cut.span(group.rank())) for cut in cuts for name, dim in cut.dims.items()}
-    files.load(device, slices)
+    loader.load(device, slices)
     for cut in cuts:
         _make_parallel(cut, group)
+    finish(loader.model)
 
 
 def load(
     path: str | os.PathLike[str], mesh: DeviceMesh, plan: Mapping[str, Style], *, dtype: torch.dtype | None = None
 ) -> Any:
     """`qruntime.load` and then `parallelize`, reading only this rank's share, onto the mesh's current device."""
-    group, device = group_of(mesh), torch.empty(0, device=mesh.device_type).device
-    files = loading.open_model(path, dtype, device)
-    _load_share(files, group, plan, device)
-    loading.finish(files.model)
-    return files.model
+    group, stored = group_of(mesh), StoredModel(path, dtype, mesh.device_type)
+    _load_share(stored.loader, group, plan, stored.device)
+    return stored.model
 
 
 def load_into(model: nn.Module, path: str | os.PathLike[str], mesh: DeviceMesh, plan: Mapping[str, Style]) -> nn.Module:
@@ -111,7 +111,6 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], mesh: DeviceMesh, 
     Build the model whole, on the meta device, and move it to its device afterwards.
     """
     group, inner = group_of(mesh), unwrapped(model)
-    _load_share(Plan(inner, Checkpoint.of(Source(path))), group, plan, None)
-    loading.restore_buffers(inner)
-    loading.finish(inner)
+    _load_share(Loader(inner, Checkpoint.of(Source(path))), group, plan, None)
+    restore_buffers(inner)
     return model

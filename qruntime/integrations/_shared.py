@@ -1,5 +1,6 @@
 """What the transformers and diffusers hooks have in common."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._checkpoints import native
-from qruntime._checkpoints.entries import read_plain
-from qruntime._checkpoints.plan import Checkpoint, Plan, install_extras
-from qruntime._checkpoints.source import Source
-from qruntime._model.convert import convert_model, quantize_weight
+from qruntime._checkpoints.files.entries import read_plain
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader, install_extras
+from qruntime._conversion.streaming import Stream
+from qruntime._conversion.weights import quantize_weight
+from qruntime._errors import CheckpointError
 from qruntime._model.experts import adopt_experts, is_transformers_experts
 from qruntime._model.install import release_memory
 from qruntime._model.recipe import Recipe
-from qruntime._model.targets import Target, find_targets
+from qruntime._model.targets import find_targets
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 
@@ -71,18 +74,30 @@ class Options:
 
 
 class Quantizing:
-    """Supplies quantized weights by rounding float ones as they arrive."""
+    """Supplies quantized weights from float ones: each as it arrives, or with a `stream`, all of them at the end."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.recipe = recipe
+        self.model, self.recipe, self.device = model, recipe, torch.device("cpu")
+        self.stream: Stream | None = None
         targets = find_targets(model, recipe.skip, recipe.embeddings)
         self.targets = {owner.name: t for t in targets if t.why_left is None for owner in t.owners}
 
     def __contains__(self, name: str) -> bool:
         return name in self.targets
 
+    def try_streaming(self, first_file: str) -> None:
+        """Possible if the files hold each weight once, under names that we can follow."""
+        with contextlib.suppress(CheckpointError), torch.device("cpu"):
+            source = Source(first_file)
+            loader = Loader(self.model, Checkpoint(source, read_plain(source), native.is_native(source)), strict=False)
+            if (stream := Stream(loader, self.recipe)).has_every_weight:
+                self.stream = stream
+
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
-        target = self.targets[name]
+        target, self.device = self.targets[name], device
+        if self.stream is not None:
+            # Holds one number. On the meta device, it would make transformers take the whole model for being there.
+            return arrived.new_zeros(()).expand(arrived.shape)
         if arrived.shape != target.weight.shape:
             raise ValueError(f"{name} has the shape {tuple(arrived.shape)}, not {tuple(target.weight.shape)}")
         return quantize_weight(target, arrived.to(device), self.recipe.scheme_for(target), self.recipe.method)
@@ -91,53 +106,20 @@ class Quantizing:
         return self.recipe.scheme_for(self.targets[name]).weights
 
 
-class Deferring(Quantizing):
-    """Leaves the weights out until the rest of the model can run, and then streams them from the files.
-
-    Running the model shows which inputs matter most, so this gives exactly what `quantize_model` gives.
-    """
-
-    def __init__(self, model: nn.Module, recipe: Recipe, first_file: str) -> None:
-        """Raises CheckpointError unless the files hold each of those weights once, under names that we can follow."""
-        super().__init__(model, recipe)
-        source = Source(first_file)
-        self.plan = Plan(model, Checkpoint(source, read_plain(source), native.is_native(source)), strict=False)
-        self.plan.keeps_dtypes = True
-        self.device = torch.device("cpu")
-        for name, target in self.targets.items():
-            if sum(owner.name in self.plan.entries for owner in target.owners) != 1:
-                raise source.error(f"{name} is missing, or is tied and stored twice")
-
-    def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
-        self.device = device
-        # Holds one number. On the meta device, it would make transformers take the whole model for being there.
-        return arrived.new_zeros(()).expand(arrived.shape)
-
-    def convert(self) -> None:
-        def read(target: Target) -> Tensor:
-            return self.plan.read(target.name, self.device).tensor.to(target.weight.dtype)
-
-        for target in {target.name: target for target in self.targets.values()}.values():
-            empty = nn.Parameter(target.weight.to("meta"))
-            for owner in target.owners:
-                setattr(owner.module, owner.attribute, empty)
-        convert_model(self.plan.model, self.recipe, read)
-
-
 class Reading:
     """Supplies quantized weights from our files. The library reads their records, which only mark their turn."""
 
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         # Like the library itself, allow a head to be added or left off.
-        self.plan = Plan(model, checkpoint, strict=False)
-        self.formats = self.plan.formats()
+        self.loader = Loader(model, checkpoint, strict=False)
+        self.formats = self.loader.formats()
 
     def __contains__(self, name: str) -> bool:
         return name in self.formats
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
-        loaded = self.plan.read(name, device)
-        install_extras(self.plan.slots[name].owners, loaded)
+        loaded = self.loader.read(name, device)
+        install_extras(self.loader.slots[name].owners, loaded)
         return loaded.tensor
 
     def format(self, name: str) -> Format:

@@ -10,7 +10,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
 from qruntime._checkpoints import native
-from qruntime._checkpoints.plan import Checkpoint
+from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._model.install import set_weight
 from qruntime.integrations._shared import (

@@ -1,6 +1,5 @@
 """`QRuntimeConfig` for transformers. Importing this also lets `from_pretrained` open our checkpoints."""
 
-import contextlib
 import re
 from typing import Any
 
@@ -10,10 +9,9 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from qruntime import integrations
 from qruntime._checkpoints import native
-from qruntime._errors import CheckpointError
 from qruntime.integrations._shared import (
-    Deferring,
     Options,
     Quantizing,
     Reading,
@@ -62,7 +60,6 @@ class _Quantizer(HfQuantizer):
     pre_quantized: bool
     quantization_config: QRuntimeConfig
     _supply: Quantizing | Reading | None = None
-    _immediate: Quantizing | None = None
     _has_one_device = True
 
     def is_serializable(self) -> bool:
@@ -72,17 +69,16 @@ class _Quantizer(HfQuantizer):
         """Called before the model is built, and again once a device map such as "auto" has been worked out."""
         refuse_disk(device_map)
         self._has_one_device = not isinstance(device_map, dict) or len(set(device_map.values())) == 1
-        if not self._has_one_device and self._immediate is not None:
-            self._supply = self._immediate
+        if not self._has_one_device and isinstance(self._supply, Quantizing):
+            self._supply.stream = None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         _tie(model)
         if not self.pre_quantized:
             recipe = self.quantization_config.recipe()
-            self._supply = self._immediate = Quantizing(model, recipe)
+            self._supply = Quantizing(model, recipe)
             if recipe.method != "round" and self._has_one_device and checkpoint_files:
-                with contextlib.suppress(CheckpointError), torch.device("cpu"):
-                    self._supply = Deferring(model, recipe, checkpoint_files[0])
+                self._supply.try_streaming(checkpoint_files[0])
             return
         if not checkpoint_files:
             raise ValueError("qruntime loads quantized weights from files, not from a state_dict")
@@ -111,10 +107,12 @@ class _Quantizer(HfQuantizer):
         return _Supply(self._supply)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
-        if isinstance(self._supply, Deferring):
-            self._supply.convert()
+        if isinstance(self._supply, Quantizing) and self._supply.stream is not None:
+            self._supply.stream.convert(self._supply.device)
         finish_loading(model)
-        self._supply, self._immediate, self.pre_quantized = None, None, True
+        for part in model.children():  # Such as `model.model`, which can be saved by itself.
+            integrations._attach(part)
+        self._supply, self.pre_quantized = None, True
         # A new one, since the caller may use theirs for another model.
         self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
         model.config.quantization_config = self.quantization_config

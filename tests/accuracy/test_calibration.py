@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from qruntime._accuracy import inputs, observe
-from qruntime._model import convert
+from qruntime import _models
+from qruntime._conversion import observe, recording
 from tests.accuracy.models import (
     FAMILIES,
     correlated,
@@ -75,7 +75,7 @@ def test_an_expert_with_few_tokens_falls_back():
 def test_patches_are_what_a_convolution_multiplies(conv, shape):
     x = torch.randn(shape)
     expected = conv(x).movedim(-len(conv.kernel_size) - 1, -1).flatten(0, -2)
-    torch.testing.assert_close(inputs._patches(conv, x) @ conv.weight.flatten(1).T, expected)
+    torch.testing.assert_close(recording._patches(conv, x) @ conv.weight.flatten(1).T, expected)
 
 
 def test_convolutions_gain_and_the_other_kinds_are_searched():
@@ -196,7 +196,7 @@ def test_ctrl_c_changes_nothing(moment, monkeypatch):
     if moment == "run":
         model.model.layers[2].self_attn.register_forward_hook(interrupt)
     else:
-        monkeypatch.setattr(convert, "_attach", interrupt)
+        monkeypatch.setattr(_models, "_attach", interrupt)
     before = state(model), dict(vars(model.config))
     with pytest.raises(KeyboardInterrupt):
         qr.quantize_model(model, "w4a8", calibration=samples, static_inputs=True)

@@ -2,15 +2,16 @@
 
 import json
 import math
+import shutil
 
 import pytest
 import tokenizers
 import torch
 import transformers
 
-from qruntime._accuracy.measure import quality
-from qruntime._cli.conversion import text_windows
+from qruntime._accuracy.quality import quality
 from qruntime._cli.main import main
+from qruntime._conversion.text import text_windows
 from tests.accuracy.models import language_model, quantized
 
 WORDS = ["The", "café", *(f"w{index}" for index in range(126))]
@@ -82,7 +83,7 @@ def test_mistakes_get_one_line(folder, flags, message, capsys):
     assert message in error and error.count("\n") == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_as_editors_save_it(tokenizer, tmp_path, encoding, newline):
     (tmp_path / "text").write_bytes(f"The café{newline}w1 w2{newline}w3".encode(encoding))
@@ -93,3 +94,26 @@ def test_blank_text_is_refused(tokenizer, tmp_path):
     (tmp_path / "text").write_text(" \n\n")
     with pytest.raises(ValueError, match="is empty"):
         text_windows(tmp_path / "text", tokenizer, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_text_in_another_encoding_is_refused(tokenizer, tmp_path, encoding):
+    (tmp_path / "text").write_text("The café w1", encoding)
+    with pytest.raises(ValueError, match="text is not UTF-8"):
+        text_windows(tmp_path / "text", tokenizer, 1)
+
+
+@pytest.mark.parametrize("command", ["compare --windows 1 --no-speed --worst 0", "generate --prompt The"])
+def test_json_files_as_editors_save_them(folder, command, tmp_path, capsys):
+    def run(model):
+        status = main([*command.split(), str(model), "--scheme", "int8", "--json"])
+        output, error = capsys.readouterr()
+        return error if status else {key: json.loads(output).get(key) for key in ("text", "results")}
+
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    for file in copy.glob("*.json"):
+        file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    assert run(copy) == run(folder) and isinstance(run(copy), dict)
+    for file in (copy / "tokenizer_config.json", copy / "config.json"):
+        file.write_text(file.read_text("utf-8-sig"), "utf-16")
+        assert f"{file} is not UTF-8" in run(copy)

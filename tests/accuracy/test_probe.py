@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import qruntime as qr
-from qruntime._accuracy import conversion
-from qruntime._model.convert import convert_model
+from qruntime._conversion import driver
+from qruntime._conversion.driver import convert_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.targets import find_targets
 from tests.accuracy.models import FAMILIES, language_model, methods, output_error, quantized, same_weights, tokens
@@ -17,7 +17,7 @@ def test_the_probe_beats_the_plain_search(family, monkeypatch):
     model, ids = language_model(family), torch.cat(tokens())
     probed, report = quantized(model, "uint4-g64", skip="lm_head")
     assert methods(report) == {"weighted search"} and not report.notes
-    monkeypatch.setattr(conversion, "can_probe", lambda model: False)
+    monkeypatch.setattr(driver, "can_probe", lambda model: False)
     plain, report = quantized(model, "uint4-g64", skip="lm_head")
     assert methods(report) == {"search"}
     assert output_error(model, probed, ids) < output_error(model, plain, ids)

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import qruntime as qr
-from qruntime._checkpoints.plan import Checkpoint, Plan
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader
 from tests.checkpoints.helpers import Plain, files, output, quantized_model
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
@@ -129,7 +129,7 @@ def test_what_cannot_be_saved_is_refused(folder):
 
 def test_a_load_notices_a_save_that_overtakes_it(tmp_path):
     qr.save(quantized_model("plain")[0], tmp_path)
-    plan = Plan(Plain(), Checkpoint.of(Source(tmp_path)))
+    loader = Loader(Plain(), Checkpoint.of(Source(tmp_path)))
     qr.save(Plain(), tmp_path)
     with pytest.raises(qr.CheckpointError, match="changed while it was being read"):
-        plan.load()
+        loader.load()

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from qruntime._checkpoints.entries import PlainEntry, QuantizedEntry, QuantizedWeight
-from qruntime._checkpoints.loading import finish
-from qruntime._checkpoints.plan import Checkpoint, Plan
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.files.entries import PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._model.extras import Extras, set_extras
+from qruntime._models import finish
 from qruntime._tensor.qtensor import canonical
 from tests.checkpoints.helpers import float_model, output, rewrite
 
@@ -55,7 +55,7 @@ def test_each_expert_has_its_own_activation_order(tmp_path):
         values[name] = q.dequantize()[:, order.argsort()]
         weight = QuantizedWeight(canonical(q), extras=Extras(input_permutation=order))
         entries.append(QuantizedEntry(name, stored.file, lambda expected, weight=weight: weight))
-    Plan(model, Checkpoint(source, entries, False)).load()
+    Loader(model, Checkpoint(source, entries, False)).load()
     finish(model)
     rewrite(tmp_path / "float/model.safetensors", lambda tensors: tensors.update(values))
     result = output(model, inputs)

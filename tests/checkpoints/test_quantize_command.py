@@ -96,12 +96,12 @@ def test_granite_in_bounded_memory(tmp_path):
     out, logits = str(tmp_path / "out"), "(torch.arange(100, 116)[None]).logits.detach()"
     idle = peak_bytes("")
     quantizing = peak_bytes(f"""
-import qruntime._checkpoints.saving as saving
-save = saving.save_with
+import qruntime._cli.quantize as command
+save = command.save_with
 def save_and_run(model, *arguments):
     save(model, *arguments)
     torch.save(model{logits}, "{tmp_path}/before.pt")
-saving.save_with = save_and_run
+command.save_with = save_and_run
 assert cli.main(["quantize", "{granite}", "--scheme", "w4a8", "-o", "{out}"]) == 0
 """)
     loading = peak_bytes(f"torch.save(qr.load('{out}'){logits}, '{tmp_path}/after.pt')")

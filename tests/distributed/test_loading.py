@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import qruntime as qr
-from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime.distributed import load, load_into
 
 ATTENTION = {"[qkv]_proj": "colwise", "o_proj": "rowwise"}

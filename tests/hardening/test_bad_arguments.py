@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qruntime as qr
-from qruntime._ops.library import as_arguments
+from qruntime._ops.registration import as_arguments
 
 JUNK = (None, True, -1, 0, 2**70, 1.5, float("nan"), "", "junk", b"int8", [], [1.0], {}, object(), np.ones(3))
 JUNK += (1e300, torch.float64, torch.int32, torch.bool)

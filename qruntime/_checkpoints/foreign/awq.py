@@ -10,11 +10,11 @@ import math
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import as_bytes, from_codes, grouped, read_scale
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.foreign.to_packed import as_bytes, from_codes, grouped, read_scale
 from qruntime._quant.bits import unpack_bits
 
 # transformers writes GPTQ's keys here too.

@@ -11,11 +11,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import as_bytes, check_grid, from_codes, from_stream, swap_nibbles
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source, parse_json
+from qruntime._checkpoints.foreign.to_packed import as_bytes, check_grid, from_codes, from_stream, swap_nibbles
 from qruntime._quant.bits import unpack_bits
 from qruntime._quant.format import Format
 

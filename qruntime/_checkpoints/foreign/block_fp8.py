@@ -10,9 +10,11 @@ import math
 
 import torch
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, EXPONENTS, FLOATS, Catalog, Layer
-from qruntime._checkpoints.foreign.decoding import (
+from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._checkpoints.foreign.to_packed import (
     as_bytes,
     blocked,
     check_grid,
@@ -22,8 +24,6 @@ from qruntime._checkpoints.foreign.decoding import (
     read_scale,
     with_static_inputs,
 )
-from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
 from qruntime._quant.format import Format
 
 _HARMLESS = """

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from qruntime._checkpoints.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._quant.packed import Shape
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

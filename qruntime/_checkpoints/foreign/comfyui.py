@@ -12,9 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Entry, Expected, PlainEntry, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import StoredTensor
+from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, EXPONENTS, FLOAT8, FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import (
+from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._checkpoints.foreign.to_packed import (
     element_of,
     from_codes,
     from_scaled,
@@ -23,9 +27,6 @@ from qruntime._checkpoints.foreign.decoding import (
     swap_nibbles,
     with_static_inputs,
 )
-from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source, parse_json
-from qruntime._checkpoints.tensor_files import StoredTensor
 from qruntime._quant.format import Format
 
 HEADER = "_quantization_metadata"

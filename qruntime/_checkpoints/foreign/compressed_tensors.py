@@ -14,9 +14,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, EXPONENTS, FLOAT8, FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import (
+from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._checkpoints.foreign.to_packed import (
     as_bytes,
     blocked,
     check_grid,
@@ -28,9 +31,6 @@ from qruntime._checkpoints.foreign.decoding import (
     read_static_scale,
     sort_groups,
 )
-from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.tensor_files import StoredTensor
 from qruntime._model.extras import Extras
 from qruntime._quant.bits import pack_bits, unpack_bits
 from qruntime._quant.format import Format

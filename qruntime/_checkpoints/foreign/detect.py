@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from qruntime._checkpoints.entries import Entry, Reader
+from qruntime._checkpoints.files.entries import Entry, Reader
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign import (
     awq,
     bitsandbytes,
@@ -22,7 +23,6 @@ from qruntime._checkpoints.foreign import (
 from qruntime._checkpoints.foreign.catalog import FLOAT8, FLOATS
 from qruntime._checkpoints.foreign.plugins import plugin_reader
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
 
 Read = Callable[[Source, Settings], list[Entry]]
 

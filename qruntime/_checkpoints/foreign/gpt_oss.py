@@ -6,11 +6,11 @@
 
 import torch
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import EXPONENTS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import check_grid, from_stream
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.foreign.to_packed import check_grid, from_stream
 from qruntime._quant.format import Format
 
 _MXFP4 = Format.parse("mxfp4")

@@ -3,11 +3,11 @@
 The files do not name their scheme. A config beside them may, as `dit_quant_scheme`.
 """
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, Catalog, Layer
-from qruntime._checkpoints.foreign.decoding import blocked, check_grid, element_of, from_codes, read_scale
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.foreign.to_packed import blocked, check_grid, element_of, from_codes, read_scale
 from qruntime._quant.format import Format
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import EXPONENTS, FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import check_grid, from_codes, grouped, read_scale
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.foreign.to_packed import check_grid, from_codes, grouped, read_scale
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 

@@ -7,8 +7,8 @@ from importlib.metadata import entry_points
 
 import pluggy
 
-from qruntime._checkpoints.entries import Reader
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints.files.entries import Reader
+from qruntime._checkpoints.files.source import Source
 from qruntime._dispatch import hooks
 from qruntime._errors import CheckpointError
 

@@ -9,12 +9,12 @@ import math
 
 import torch
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import from_codes, from_scaled, grouped, read_scale, read_static_scale
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._checkpoints.foreign.to_packed import from_codes, from_scaled, grouped, read_scale, read_static_scale
 from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed

@@ -14,13 +14,13 @@ import re
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.decoding import from_codes, grouped, read_scale
 from qruntime._checkpoints.foreign.sdnq_codes import NumberType, number_type
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._checkpoints.foreign.to_packed import from_codes, grouped, read_scale
 from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
 from qruntime._tensor.arrangement import Arrangement, Kind

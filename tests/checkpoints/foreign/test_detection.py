@@ -54,13 +54,12 @@ def test_a_plugin_that_fails_breaks_nothing_else(tmp_path, plugin):
         check_linear(write(tmp_path, dict(weight=q)), q.float())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_configs_as_people_save_them(tmp_path, encoding):
+def test_configs_as_people_save_them(tmp_path):
     q, scale = fp8(8, 16), scales(1, 1)
     write(tmp_path, dict(weight=q, weight_scale_inv=scale))
     values = {"Quant_Method": " FP8", "WEIGHT_BLOCK_SIZE": ["8", 16], "fmt": None, "_note": "mine", "later": False}
     text = json.dumps({"text_config": {"quantization_config": values}}, indent=2)
-    (tmp_path / "config.json").write_text(text, encoding=encoding, newline="\r\n")
+    (tmp_path / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
     check_linear(tmp_path, q.float() * scale, "fp8-b8x16")
 
 

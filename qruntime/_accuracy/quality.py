@@ -1,13 +1,11 @@
 """How far one language model's predictions are from another's."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 
 @dataclass(frozen=True)
@@ -19,15 +17,8 @@ class Quality:
     """The share of tokens at which both find the same next token likeliest."""
 
 
-@torch.no_grad()
-def predictions(model: Any, windows: list[Tensor]) -> Iterator[Tensor]:
-    """For each window of tokens `[1, length]`, fp32 log-probabilities `[length, vocabulary]` on the CPU."""
-    for window in tqdm(windows, "evaluating", unit="window", delay=2, leave=False, disable=None):
-        yield model(input_ids=window, use_cache=False).logits[0].float().log_softmax(-1).cpu()
-
-
 def quality(windows: list[Tensor], predicted: Iterable[Tensor], reference: Iterable[Tensor]) -> Quality:
-    """Compare two models' `predictions` for the same windows."""
+    """Compare two models' log-probabilities `[length, vocabulary]` for the same windows of tokens `[1, length]`."""
     kl = surprise = agreed = 0.0
     for window, found, exact in zip(windows, predicted, reference, strict=True):
         kl += torch.where(exact > -math.inf, exact.exp() * (exact - found), 0).sum().item()

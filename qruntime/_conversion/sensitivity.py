@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 
-from qruntime._accuracy.samples import Call, tensors_in
-from qruntime._accuracy.stages import Read, Stage, borrowed, device_of, widened
+from qruntime._conversion.samples import Call, tensors_in
+from qruntime._conversion.stages import Read, Stage, borrowed, device_of, widened
 from qruntime._model.targets import Target
 from qruntime._tensor.qtensor import QTensor
 

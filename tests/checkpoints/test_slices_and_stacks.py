@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import qruntime as qr
-from qruntime._checkpoints.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.building import build_model
+from qruntime._checkpoints.entry_checks import read_quantized
+from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.fusing import join, split
-from qruntime._checkpoints.loading import open_model
-from qruntime._checkpoints.pieces import Slice, slice_packed, stack
-from qruntime._checkpoints.plan import Checkpoint, Plan
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.values import read_quantized
+from qruntime._checkpoints.loader import Checkpoint, Loader
+from qruntime._quant.slicing import Slice, slice_packed, stack
 from qruntime._tensor.qtensor import canonical, wrap
 from tests.checkpoints.helpers import float_model, formats, output, quantized_model
 
@@ -66,8 +66,8 @@ def test_slices_of_a_stored_tensor(tmp_path):
 def test_loading_a_slice_of_each_weight(name, tmp_path):
     model, _ = quantized_model(name, "uint4-g16")
     qr.save(model, tmp_path)
-    plan = open_model(tmp_path, None, torch.device("cpu"))
-    assert plan.formats() == {key: described[:2] for key, described in formats(model).items()}
+    loader = build_model(tmp_path, None, torch.device("cpu"))
+    assert loader.formats() == {key: described[:2] for key, described in formats(model).items()}
     slices = {
         "model.layers.0.mlp.experts.gate_up_proj": (0, 1, 3),
         "model.layers.0.mlp.experts.down_proj": (1, 16, 48),
@@ -75,11 +75,11 @@ def test_loading_a_slice_of_each_weight(name, tmp_path):
         "model.layers.0.self_attn.o_proj.weight": (1, 32, 64),
         "model.norm.weight": (0, 5, 9),
     }
-    plan.load(slices=slices)
+    loader.load(slices=slices)
     for key, part in slices.items():
-        assert torch.equal(plan.model.get_parameter(key), (model.get_parameter(key) + 0)[Slice(*part).index])
+        assert torch.equal(loader.model.get_parameter(key), (model.get_parameter(key) + 0)[Slice(*part).index])
     with pytest.raises(qr.CheckpointError, match="multiple of 16"):
-        plan.read("model.layers.1.self_attn.o_proj.weight", part=Slice(1, 3, 20))
+        loader.read("model.layers.1.self_attn.o_proj.weight", part=Slice(1, 3, 20))
 
 
 def per_expert_checkpoint(folder, format_of):
@@ -101,7 +101,7 @@ def test_quantized_experts_are_stacked(name, tmp_path):
     model, inputs = float_model(name)
     model.save_pretrained(tmp_path)
     checkpoint, dequantized = per_expert_checkpoint(tmp_path, lambda name: "fp8-b32x32")
-    Plan(model, checkpoint).load()
+    Loader(model, checkpoint).load()
     save_file(dequantized, tmp_path / "model.safetensors")
     twin = type(model).from_pretrained(tmp_path)
     assert formats(model) and all(
@@ -116,7 +116,7 @@ def test_experts_that_differ_are_refused(odd_one, cause, tmp_path):
     model.save_pretrained(tmp_path)
     checkpoint, _ = per_expert_checkpoint(tmp_path, lambda name: odd_one if ".experts.2.w2" in name else "int8")
     with pytest.raises(qr.CheckpointError, match=cause):
-        Plan(model, checkpoint).load()
+        Loader(model, checkpoint).load()
 
 
 def test_a_missing_expert_is_named(tmp_path):
@@ -125,7 +125,7 @@ def test_a_missing_expert_is_named(tmp_path):
     checkpoint, _ = per_expert_checkpoint(tmp_path, lambda name: "int8")
     checkpoint.entries[:] = [entry for entry in checkpoint.entries if ".experts.2.w3" not in entry.name]
     with pytest.raises(qr.CheckpointError, match=r"expert 2 of .*gate_up_proj is missing"):
-        Plan(model, checkpoint)
+        Loader(model, checkpoint)
 
 
 def test_experts_one_by_one_fill_our_own_module(tmp_path):

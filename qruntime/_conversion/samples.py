@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qruntime._model.hosts import context_length
+
 _PROBE_TOKENS = 1024
 _PROBE_LENGTH = 256
 _ZIPF_OFFSET = 100
@@ -75,7 +77,7 @@ def can_probe(model: nn.Module) -> bool:
 def probe_samples(model: Any) -> list[Call]:
     """Seeded random tokens. Tokenizers number common pieces first, so Zipf's law over the ids resembles text."""
     config, vocabulary = model.config.get_text_config(), model.get_input_embeddings().num_embeddings
-    context = getattr(config, "max_position_embeddings", None) or 0
+    context = context_length(model) or 0
     length = min(_PROBE_LENGTH, context - 2) if context > 2 else _PROBE_LENGTH  # RoBERTa's positions start at 2.
     generator = torch.Generator().manual_seed(0)
     uniform = torch.rand(_PROBE_TOKENS // length, length, generator=generator, dtype=torch.float64, device="cpu")

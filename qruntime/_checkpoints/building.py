@@ -1,36 +1,36 @@
-"""Build transformers and diffusers models without their weights, and write their configs."""
+"""Build the transformers or diffusers model that a checkpoint describes, without its weights."""
 
+import collections
 import contextlib
 import copy
 import importlib
-import json
+import math
+import os
 import re
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
-from qruntime._checkpoints.source import Source
+from qruntime._checkpoints import native
+from qruntime._checkpoints.files.entries import ExtrasEntry, PlainEntry
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader
+from qruntime._checkpoints.slots import derived_buffers
+from qruntime._errors import CheckpointError
+from qruntime._model.hosts import MODEL_CLASSES, Host, host_of
+from qruntime._tensor.qtensor import SHOWN_DTYPES
 
-Library = Literal["transformers", "diffusers"]
-
-_BASES: dict[Library, str] = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
 # The last of these can name code on the hub, which would then be run.
 _DROPPED_KEYS = re.compile(r"(quantization|compression)_config|auto_map|_?(attn|experts)_implementation.*")
 _COUNTS = re.compile(r".*(layers?|blocks|experts|layers_per_block)")
 _PLAUSIBLE_COUNT = 1024
 
 
-def library_of(model: nn.Module) -> Library | None:
-    """Imports nothing."""
-    bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__}
-    return next((library for library, base in _BASES.items() if (library, base) in bases), None)
-
-
-def _import(library: Library, source: Source) -> Any:
+def _import(library: Host, source: Source) -> Any:
     try:
         return importlib.import_module(library)
     except ImportError as error:
@@ -48,10 +48,10 @@ def _cleaned(config: dict[str, Any], source: Source) -> dict[str, Any]:
     return cleaned
 
 
-def _model_class(library: Library, name: object, source: Source) -> Any:
+def _model_class(library: Host, name: object, source: Source) -> Any:
     package = _import(library, source)
     found = getattr(package, str(name), None)
-    if not (isinstance(found, type) and issubclass(found, getattr(package, _BASES[library]))):
+    if not (isinstance(found, type) and issubclass(found, getattr(package, MODEL_CLASSES[library]))):
         raise source.error(
             f"{library} has no model named {name}, and code from a checkpoint is never run; "
             "build the model yourself and use load_into",
@@ -71,7 +71,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def parameters_on_meta() -> Iterator[None]:
+def _parameters_on_meta() -> Iterator[None]:
     """Modules that this thread builds get real buffers, but parameters without memory."""
     thread = threading.get_ident()
 
@@ -85,7 +85,7 @@ def parameters_on_meta() -> Iterator[None]:
         yield
 
 
-def construct(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+def _construct(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     """A model of either library in `dtype`, except for the layers that it wants in fp32."""
     model: Any
     if hasattr(cls, "_from_config"):
@@ -124,7 +124,7 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
     generation = source.json("generation_config.json")
 
     def build() -> nn.Module:
-        model: Any = construct(cls, config, dtype)
+        model: Any = _construct(cls, config, dtype)
         if generation is not None and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_dict(dict(generation))
         built: nn.Module = model
@@ -133,32 +133,77 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
     return build
 
 
-def builder(source: Source, dtype: torch.dtype) -> Callable[[], nn.Module]:
+def _builder(source: Source, dtype: torch.dtype) -> Callable[[], nn.Module]:
     """A function that constructs the model which config.json describes."""
     values = _cleaned(source.config, source)
     if "_class_name" in values:
         cls = _model_class("diffusers", values["_class_name"], source)
-        return lambda: construct(cls, values, dtype)
+        return lambda: _construct(cls, values, dtype)
     if "model_type" in values:
         return _transformers_builder(source, values, dtype)
     cause = "does not name a transformers or diffusers model" if source.config else "is missing"
     raise source.error(f"this file {cause}; build the model yourself and use load_into", "config.json")
 
 
-def write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None, base: dict[str, Any]) -> None:
-    """config.json, and generation_config.json if there is one. A plain module's config only adds to `base`."""
-    library = library_of(model)
-    if library == "transformers":
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
-        for key in config.sub_configs:
-            vars(getattr(config, key) or config).pop("quantization_config", None)
-        base = json.loads(config.to_json_string())
-        if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    elif library == "diffusers":
-        base = json.loads(model.to_json_string())
-    values = {key: value for key, value in base.items() if key not in ("quantization_config", "transformers_weights")}
-    if quantization is not None:
-        values["quantization_config"] = quantization
-    (folder / "config.json").write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """What the config says, or else the dtype of most of the values."""
+    config = checkpoint.source.config
+    if named := native.FLOAT_DTYPES_BY_NAME.get(str(config.get("dtype") or config.get("torch_dtype")).lower()):
+        return named
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    for entry in checkpoint.entries:
+        if not isinstance(entry, ExtrasEntry) and entry.dtype is not None and entry.dtype in SHOWN_DTYPES:
+            described = entry if isinstance(entry, PlainEntry) else entry.described
+            sizes[entry.dtype] += math.prod(described.shape) if described else 0
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+@contextlib.contextmanager
+def _blaming_the_config(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, ImportError):
+        raise
+    except Exception as error:  # Whatever a model's constructor makes of bad values.
+        cause = " ".join(str(error).split())
+        raise source.error(f"no model can be built from it: {type(error).__name__}: {cause}", "config.json") from error
+
+
+@torch.inference_mode(False)
+def build_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device: torch.device) -> Loader:
+    """The loader of a new model, whose parameters are still on the meta device."""
+    if dtype is not None and dtype not in SHOWN_DTYPES:
+        raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
+    checkpoint = Checkpoint.of(source := Source(path))
+    with _blaming_the_config(source):
+        build = _builder(source, dtype or _saved_dtype(checkpoint))
+    # A trial with no memory at all checks the config's sizes against the files. A constructor that reads a tensor's
+    # values fails it with one of these two errors; any other cause of them shows again in the real build.
+    trial = None
+    with _blaming_the_config(source), contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
+        trial = build()
+    if trial is not None:
+        Loader(trial, checkpoint)
+    with _blaming_the_config(source), _parameters_on_meta(), torch.random.fork_rng(devices=[]):
+        loader = Loader(model := build(), checkpoint)
+    loader.keeps_dtypes = dtype is None and checkpoint.is_native
+    rounded = native.buffer_dtypes(source)
+    for name, owner in derived_buffers(model).items():
+        buffer = getattr(owner.module, owner.attribute)
+        is_as_saved = name in rounded and dtype in (None, rounded[name])
+        setattr(owner.module, owner.attribute, buffer.to(device, rounded[name] if is_as_saved else None))
+    return loader
+
+
+def restore_buffers(model: Any) -> None:
+    """A model that was built on the meta device lacks the tables that no checkpoint holds."""
+    empty = {name: o for name, o in derived_buffers(model).items() if getattr(o.module, o.attribute).is_meta}
+    if empty and host_of(model):
+        with _parameters_on_meta(), torch.random.fork_rng(devices=[]):
+            twin = derived_buffers(_construct(type(model), model.config, model.dtype))
+        for name in empty.keys() & twin.keys():
+            owner = empty.pop(name)
+            dtype = getattr(owner.module, owner.attribute).dtype
+            setattr(owner.module, owner.attribute, getattr(twin[name].module, owner.attribute).to(dtype))
+    if empty:
+        warnings.warn(f"these buffers are in no checkpoint, and stay on the meta device: {list(empty)}", stacklevel=3)

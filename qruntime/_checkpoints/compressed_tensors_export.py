@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qruntime._checkpoints.libraries import library_of
 from qruntime._checkpoints.native import Bundle
-from qruntime._checkpoints.pieces import Slice, by_row, slice_packed
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras
+from qruntime._model.hosts import host_of
 from qruntime._quant.bits import pack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
+from qruntime._quant.slicing import Slice, by_row, slice_packed
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
 _FP8 = "float8_e4m3fn"
@@ -117,7 +117,7 @@ def _encode(packed: Packed, storage: str, dtype: torch.dtype) -> dict[str, Tenso
 
 def _original_names(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """As the model's own publisher stores them: for one, with each expert apart."""
-    if library_of(model) != "transformers":
+    if host_of(model) != "transformers":
         return tensors
     from transformers.core_model_loading import revert_weight_conversion
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.pieces import Slice
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.tensor_files import StoredTensor
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed, Shape
+from qruntime._quant.slicing import Slice
 from qruntime._tensor.arrangement import PLAIN, Arrangement
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from qruntime._api.convert import quantize
-from qruntime._checkpoints.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, supported_extras
 from qruntime._model.targets import Owner

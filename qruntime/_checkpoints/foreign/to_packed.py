@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entries import Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Expected, QuantizedWeight
+from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import check_shape
-from qruntime._checkpoints.tensor_files import StoredTensor
 from qruntime._model.extras import Extras
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
 from qruntime._quant.format import Format

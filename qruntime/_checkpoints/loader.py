@@ -1,4 +1,4 @@
-"""`Plan`: a checkpoint matched to a model. All is checked and read before the model is changed."""
+"""`Loader`: a checkpoint matched to a model. All is checked and read before the model is changed."""
 
 import dataclasses
 import math
@@ -11,21 +11,29 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._checkpoints import native
-from qruntime._checkpoints.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry, QuantizedWeight, read_plain
-from qruntime._checkpoints.libraries import library_of
+from qruntime._checkpoints.entry_checks import blaming, check_shape, entry_error, fitted_extras, read_quantized
+from qruntime._checkpoints.files.entries import (
+    Entry,
+    ExtrasEntry,
+    PlainEntry,
+    QuantizedEntry,
+    QuantizedWeight,
+    read_plain,
+)
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.foreign.detect import find_reader
 from qruntime._checkpoints.naming import match_names
-from qruntime._checkpoints.pieces import Slice, slice_packed
 from qruntime._checkpoints.slots import Slot, find_slots
-from qruntime._checkpoints.source import Source
-from qruntime._checkpoints.values import blaming, check_shape, entry_error, fitted_extras, read_quantized
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, set_extras
+from qruntime._model.hosts import host_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import Owner
 from qruntime._ops.convert import dequantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
+from qruntime._quant.slicing import Slice, slice_packed
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
 
@@ -42,8 +50,6 @@ class Checkpoint:
     def of(source: Source) -> "Checkpoint":
         if native.is_native(source):
             return Checkpoint(source, list(native.read_native(source)), True)
-        from qruntime._checkpoints.foreign import find_reader
-
         return Checkpoint(source, list((find_reader(source) or read_plain)(source)), False)
 
     @property
@@ -83,7 +89,7 @@ def _sliced_extras(extras: Extras, part: Slice, rank: int) -> Extras:
     return extras
 
 
-class Plan:
+class Loader:
     """With `strict`, every tensor of the model must be in the checkpoint, and nothing else."""
 
     def __init__(self, model: nn.Module, checkpoint: Checkpoint, strict: bool = True) -> None:
@@ -137,15 +143,15 @@ class Plan:
                 formats[name] = weight.packed.format, weight.input_format
         return formats
 
-    def entry_name(self, name: str) -> str:
-        """The name under which the checkpoint has this tensor, which differs for a tied one."""
-        return next(each for each in (name, *self.slots[name].owners) if each in self.entries)
+    def _entry(self, name: str) -> PlainEntry | QuantizedEntry:
+        """The checkpoint may have a tied tensor under another of its names."""
+        return next(self.entries[each] for each in (name, *self.slots[name].owners) if each in self.entries)
 
     def read(self, name: str, device: torch.device | None = None, part: Slice | None = None) -> Loaded:
         """One tensor, or a slice along an axis of the layer's own shape. By default it goes where the model's is."""
-        slot, entry = self.slots[name], self.entries[self.entry_name(name)]
+        slot, entry = self.slots[name], self._entry(name)
         device = device or (torch.device("cpu") if slot.tensor.is_meta else slot.tensor.device)
-        dtype = slot.tensor.dtype
+        dtype = (slot.target.weight if slot.target else slot.tensor).dtype  # A host may have replaced the weight since.
         if self.keeps_dtypes and entry.dtype is not None and (dtype.is_floating_point == entry.dtype.is_floating_point):
             dtype = entry.dtype
         with blaming(entry):
@@ -253,7 +259,7 @@ def _by_value(slot: Slot, values: dict[str, Loaded]) -> list[tuple[dict[str, Own
 
 def _forget_tie(model: Any, slot: Slot) -> None:
     """Or transformers would tie them again."""
-    if library_of(model) == "transformers":
+    if host_of(model) == "transformers":
         for name in slot.owners:
             model.all_tied_weights_keys.pop(name, None)
         if slot.target is not None and slot.target.role == "head":

@@ -9,50 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qruntime._accuracy.moments import Moments, lower_products
 from qruntime._model.targets import Target
 from qruntime._ops.activations import gated
 from qruntime.nn import Experts
 
 # Neighbouring patches of an image say nearly the same, so a convolution's are thinned to about this many a call.
 _MAX_PATCHES = 4096
-_STRIP = 192
 
 
 class NonFiniteInputs(ValueError):
     pass
-
-
-class Moments:
-    """Sums over the rows `[K]` that one matrix was multiplied with."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.absmax: Tensor | None = None
-        self.squares: Tensor | None = None  # [K]
-        self.products: Tensor | None = None  # [K, K], of which only the lower triangle counts.
-        self.sequences = 0
-        self.firsts: Tensor | None = None  # [K]: the sum of each sequence's first row.
-
-    def add_firsts(self, rows: Tensor) -> None:
-        self.sequences += len(rows)
-        self.firsts = rows.sum(0) if self.firsts is None else self.firsts + rows.sum(0)
-
-    def add(self, x: Tensor, products: Tensor | None) -> None:
-        absmax, squares = x.abs().amax(), x.square().sum(0)
-        self.rows += len(x)
-        self.absmax = absmax if self.absmax is None else torch.maximum(self.absmax, absmax)
-        self.squares = squares if self.squares is None else self.squares + squares
-        if products is not None:
-            self.products = products.clone() if self.products is None else self.products.add_(products)
-
-
-def _lower_products(x: Tensor) -> Tensor:
-    """`x.T @ x` in strips that stop at the diagonal, which saves nearly half of the work."""
-    products = x.new_zeros(x.shape[1], x.shape[1])
-    for start in range(0, x.shape[1], _STRIP):
-        end = start + _STRIP
-        products[start:end, :end] = x[:, start:end].T @ x[:, :end]
-    return products
 
 
 def can_watch(target: Target) -> bool:
@@ -163,7 +130,7 @@ class Recorder:
         if name in self.with_products:
             # Layers that read one input, as attention's three projections do, come one after another.
             if self._latest is None or self._latest[0].device != x.device or not torch.equal(self._latest[0], x):
-                self._latest = x.clone(), _lower_products(x)
+                self._latest = x.clone(), lower_products(x)
             products = self._latest[1]
         moments.add(x, products)
         assert moments.squares is not None

@@ -1,44 +1,33 @@
-"""`Conversion`: make every new weight of a model, without putting any in place."""
+"""`convert_model`: the one driver, for a model in memory, on disk or being loaded by its host."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from qruntime._accuracy.budget import allocate, packed_bits
-from qruntime._accuracy.fit import MIN_ROWS, fit, is_searchable
-from qruntime._accuracy.inputs import Moments, can_watch
-from qruntime._accuracy.observe import SampleError, observe
-from qruntime._accuracy.samples import Call, calibration_samples, can_probe, probe_samples
-from qruntime._accuracy.sensitivity import sensitivities
-from qruntime._accuracy.stages import Read
+from qruntime._accuracy.fit import MIN_ROWS, is_searchable
+from qruntime._accuracy.moments import Moments
+from qruntime._conversion.budget import allocate, packed_bits
+from qruntime._conversion.observe import SampleError, observe
+from qruntime._conversion.recording import can_watch
+from qruntime._conversion.reporting import warn_of_misses, weight_report
+from qruntime._conversion.samples import Call, calibration_samples, can_probe, probe_samples
+from qruntime._conversion.sensitivity import sensitivities
+from qruntime._conversion.stages import Read, device_of
+from qruntime._conversion.weights import Converted, checked, convert_weight, without_autocast
+from qruntime._model.extras import Extras, set_extras
 from qruntime._model.heap import trim_heap
+from qruntime._model.install import set_weight
 from qruntime._model.recipe import Method, Recipe
+from qruntime._model.report import Report, parameter_bytes
 from qruntime._model.schemes import Scheme
-from qruntime._model.targets import Target, is_gpt2_conv
-from qruntime._quant.format import Format
-from qruntime._tensor.qtensor import QTensor
+from qruntime._model.targets import Target, find_targets, is_gpt2_conv
 
 _SENSITIVITY_SAMPLES = 4
 # The temporaries of this many weights are handed back at a time.
 _TRIM_ELEMENTS = 1 << 24
-
-
-@dataclass(frozen=True)
-class Converted:
-    weight: QTensor
-    methods: list[str]
-    """How each of its matrices was quantized."""
-    input_scale: Tensor | None = None
-
-
-def checked(target: Target, weight: Tensor) -> Tensor:
-    weight = weight.detach()
-    if not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
-        raise ValueError(f"{target.name} holds NaN or Inf; the model was left as it was")
-    return weight
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
@@ -46,26 +35,13 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or is_gpt2_conv(module))
 
 
-def convert_weight(
-    target: Target, weight: Tensor, scheme: Scheme, method: Method, moments: list[Moments] | None = None
-) -> Converted:
-    input_scale = None
-    if scheme.static_inputs and scheme.inputs and moments:
-        absmax = moments[0].absmax
-        if absmax is not None and absmax > 0:
-            input_scale = absmax / scheme.inputs.code_range[1]
-            scheme = replace(scheme, inputs=Format(scheme.inputs.element, "tensor"))
-    if method == "round" or weight.is_meta or not is_searchable(scheme.weights):
-        return Converted(target.rounded(weight, scheme), ["round"], input_scale)
-    packed, methods = fit(target.stored(weight), scheme.weights, moments)
-    return Converted(target.wrap(packed, weight.dtype, scheme.inputs), methods, input_scale)
-
-
 def _first_line(error: BaseException) -> str:
     return (str(error).splitlines() or [type(error).__name__])[0]
 
 
-class Conversion:
+class _Conversion:
+    """Makes the new weights, without putting any in place."""
+
     def __init__(self, model: nn.Module, targets: list[Target], recipe: Recipe, read: Read | None) -> None:
         self.model, self.targets, self.recipe = model, targets, recipe
         self.chosen = [target for target in targets if target.why_left is None]
@@ -184,3 +160,25 @@ class Conversion:
                 cause = _first_line(error)
         self.notes.append(f"the layers' sensitivity is unknown, so the budget went to the smallest ({cause})")
         return dict.fromkeys(names, 1.0)
+
+
+def _install(target: Target, converted: Converted) -> None:
+    set_weight(target.owners, converted.weight)
+    if converted.input_scale is not None:
+        for owner in target.owners:
+            set_extras(owner.module, Extras(input_scale=converted.input_scale.clone()))
+
+
+@torch.inference_mode(False)
+def convert_model(model: nn.Module, recipe: Recipe, read: Read | None = None) -> Report:
+    """Make every new weight, and only then put them in. Weights that `read` fetches may be on the meta device."""
+    targets = find_targets(model, recipe.skip, recipe.embeddings)
+    bytes_before = parameter_bytes(model)
+    warn_of_misses(targets, recipe, bytes_before)
+    conversion = _Conversion(model, targets, recipe, read)
+    with torch.no_grad(), without_autocast(device_of(model)):
+        converted = conversion.run()
+    weights = tuple(weight_report(target, converted.get(target.name)) for target in targets)
+    for target in conversion.chosen:
+        _install(target, converted[target.name])
+    return Report(weights, bytes_before, parameter_bytes(model), tuple(dict.fromkeys(conversion.notes)))

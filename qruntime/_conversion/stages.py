@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qruntime._accuracy.samples import Call
+from qruntime._conversion.samples import Call
 from qruntime._model.snapshot import Snapshot, configs_of
 from qruntime._model.targets import Target
 from qruntime._tensor.qtensor import QTensor
@@ -140,9 +140,7 @@ def borrowed(model: nn.Module, targets: list[Target], read: Read) -> Iterator[li
             if not any(isinstance(owner.module, nn.Embedding) for owner in target.owners):
                 staged.append(target)
             elif target.weight.is_meta:  # Every run starts with the embeddings, so they stay.
-                weight = nn.Parameter(read(target), requires_grad=False)
-                for owner in target.owners:
-                    setattr(owner.module, owner.attribute, weight)
+                target.replace_weight(nn.Parameter(read(target), requires_grad=False))
         # Setting the stance imports the compiler, which is slow, and a compiled model has imported it already.
         eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
         with eager, _own_randomness(device_of(model)):

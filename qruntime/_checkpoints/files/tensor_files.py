@@ -1,7 +1,8 @@
 """Read and write safetensors files a tensor at a time.
 
 The safetensors package maps a file, and mapped pages stay resident. It also wants a whole file's tensors at
-once. Plain reads and writes keep a load or a save at the size of the model.
+once. Plain reads and writes keep a load or a save at the size of the model. Nor does the package serve for headers:
+it tells no tensor's place in the file, and has one error for a file that is cut short and one that is too long.
 """
 
 import ctypes
@@ -141,7 +142,7 @@ def _parse_header(file: Path) -> tuple[dict[str, Any], int, os.stat_result]:
     except OSError as error:
         raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
     try:
-        return json.loads(text), 8 + length, status
+        return json.loads(text.decode()), 8 + length, status
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file}: the header is damaged: {error}") from None
 

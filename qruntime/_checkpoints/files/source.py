@@ -1,7 +1,6 @@
 """`Source`: the files of one checkpoint, whoever wrote it."""
 
 import functools
-import json
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -9,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from qruntime._checkpoints.atomic import recover
-from qruntime._checkpoints.tensor_files import StoredTensor, read_header
+from qruntime._checkpoints.files.atomic import recover
+from qruntime._checkpoints.files.tensor_files import StoredTensor, read_header
+from qruntime._checkpoints.files.text import read_json
 from qruntime._errors import CheckpointError
 
 INDEX_SUFFIX = ".index.json"
@@ -18,27 +18,6 @@ USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 NUMBERED_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})\.safetensors")
 _PICKLE = "a pickled checkpoint can run code, so it is never read; convert it to safetensors"
 _REFUSED_SUFFIXES = {".gguf": "GGUF is not supported", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLE)}
-
-
-def parse_json(text: str | bytes, origin: object) -> dict[str, Any]:
-    """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark. Errors name `origin`."""
-    try:
-        value = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{origin}: not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{origin}: expected a JSON object, got {type(value).__name__}")
-    return value
-
-
-def read_json(file: Path) -> dict[str, Any] | None:
-    """None if there is no such file."""
-    try:
-        return parse_json(file.read_bytes(), file)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
 
 
 def read_weight_map(index: Path) -> dict[str, Path]:

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
-from qruntime._accuracy.inputs import Moments, NonFiniteInputs, Recorder
-from qruntime._accuracy.samples import Call, tensors_in
-from qruntime._accuracy.stages import Read, Stage, borrowed, device_of
+from qruntime._accuracy.moments import Moments
+from qruntime._conversion.recording import NonFiniteInputs, Recorder
+from qruntime._conversion.samples import Call, tensors_in
+from qruntime._conversion.stages import Read, Stage, borrowed, device_of
 from qruntime._model.targets import Target
 
 # A wave is one stage, or as many as have this many bytes of second moments.

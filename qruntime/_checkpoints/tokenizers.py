@@ -1,0 +1,27 @@
+"""The tokenizer beside a checkpoint's weights."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from qruntime._checkpoints.files.text import read_text
+
+TOKENIZER_FILES = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|emoji|tekken|chat_template|\w*processor_config)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.]+\.(model|spm|tiktoken)"
+)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """No code from the folder runs. transformers refuses byte-order marks, so it reads copies that have none."""
+    from transformers import AutoTokenizer
+
+    if not any(any(folder.glob(name)) for name in ("tokenizer*", "vocab*", "*.model", "tekken.json")):
+        raise FileNotFoundError(f"{folder} has no tokenizer files; copy them from the original model")
+    with tempfile.TemporaryDirectory() as copies:
+        for file in folder.iterdir():
+            if file.name == "config.json" or TOKENIZER_FILES.fullmatch(file.name):
+                is_text = file.suffix in (".json", ".txt", ".jinja")
+                Path(copies, file.name).write_bytes(read_text(file).encode() if is_text else file.read_bytes())
+        return AutoTokenizer.from_pretrained(copies, trust_remote_code=False)

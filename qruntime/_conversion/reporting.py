@@ -1,0 +1,49 @@
+"""Tell the caller what a conversion leaves out, and what it did to each weight."""
+
+import warnings
+
+from qruntime._conversion.weights import Converted
+from qruntime._model.recipe import Recipe
+from qruntime._model.report import HEAD_REASON, WeightReport, format_bytes
+from qruntime._model.targets import Target
+
+# A weight that cannot be converted earns a warning from this many elements, or this share of the model's bytes.
+_LARGE_ELEMENTS = 1 << 20
+_LARGE_SHARE = 0.05
+_METHODS_BY_RANK = ("gptq", "weighted search", "search", "round")
+_CALLER = 5  # The stack level of quantize_model's caller, seen from warn_of_misses.
+
+
+def weight_report(target: Target, converted: Converted | None) -> WeightReport:
+    weight, shape = target.weight, tuple(target.weight.shape)
+    if converted is None:
+        return WeightReport(target.name, shape, None, None, target.why_left or "", weight.nbytes, weight.nbytes)
+    q, methods = converted.weight, converted.methods
+    method = min(methods, key=_METHODS_BY_RANK.index)
+    head = HEAD_REASON + (" stays at 8 bits" if q.format.bits == 8 else "")
+    reasons = [{"head": head, "conv": "convolution; its inputs stay float"}.get(target.role, target.role)]
+    if len(target.owners) > 1:
+        reasons.append("tied: " + " = ".join(dict.fromkeys(owner.name for owner in target.owners)))
+    if fewer := len(methods) - methods.count(method):
+        reasons.append(f"{fewer} of {len(methods)} saw too few tokens, and fell back to the search")
+    if converted.input_scale is not None:
+        reasons.append("static input scale")
+    reason = "; ".join(reasons)
+    return WeightReport(target.name, shape, q.format, q.input_format, reason, weight.nbytes, q.nbytes, method)
+
+
+def warn_of_misses(targets: list[Target], recipe: Recipe, model_bytes: int) -> None:
+    if unused := [pattern for pattern in recipe.skip if not any(target.matches([pattern]) for target in targets)]:
+        warnings.warn(f"no weight matches skip={unused}", stacklevel=_CALLER)
+    chosen = [target for target in targets if target.why_left is None]
+    if unused := [pattern for pattern in recipe.overrides if not any(target.matches([pattern]) for target in chosen)]:
+        warnings.warn(f"no weight that is converted matches the overrides {unused}", stacklevel=_CALLER)
+    large = [
+        f"{target.name} ({format_bytes(target.weight.nbytes)}: {target.why_left})"
+        for target in targets
+        if target.is_unsupported
+        and (target.weight.numel() >= _LARGE_ELEMENTS or target.weight.nbytes >= _LARGE_SHARE * model_bytes)
+    ]
+    if large:
+        more = f", and {len(large) - 5} more that the report lists" if len(large) > 5 else ""
+        warnings.warn(f"large weights were left in float: {', '.join(large[:5])}{more}", stacklevel=_CALLER)

@@ -1,0 +1,54 @@
+"""Convert one weight."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qruntime._accuracy.fit import fit, is_searchable
+from qruntime._accuracy.moments import Moments
+from qruntime._model.recipe import Method
+from qruntime._model.schemes import Scheme
+from qruntime._model.targets import Target
+from qruntime._quant.format import Format
+from qruntime._tensor.qtensor import QTensor
+
+
+@dataclass(frozen=True)
+class Converted:
+    weight: QTensor
+    methods: list[str]
+    """How each of its matrices was quantized."""
+    input_scale: Tensor | None = None
+
+
+def checked(target: Target, weight: Tensor) -> Tensor:
+    weight = weight.detach()
+    if not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"{target.name} holds NaN or Inf; the model was left as it was")
+    return weight
+
+
+def convert_weight(
+    target: Target, weight: Tensor, scheme: Scheme, method: Method, moments: list[Moments] | None = None
+) -> Converted:
+    input_scale = None
+    if scheme.static_inputs and scheme.inputs and moments:
+        absmax = moments[0].absmax
+        if absmax is not None and absmax > 0:
+            input_scale = absmax / scheme.inputs.code_range[1]
+            scheme = replace(scheme, inputs=Format(scheme.inputs.element, "tensor"))
+    if method == "round" or weight.is_meta or not is_searchable(scheme.weights):
+        return Converted(target.rounded(weight, scheme), ["round"], input_scale)
+    packed, methods = fit(target.stored(weight), scheme.weights, moments)
+    return Converted(target.wrap(packed, weight.dtype, scheme.inputs), methods, input_scale)
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type if torch.amp.is_autocast_available(device.type) else "cpu", enabled=False)
+
+
+def quantize_weight(target: Target, weight: Tensor, scheme: Scheme, method: Method = "auto") -> QTensor:
+    """Convert one weight with no knowledge of its inputs."""
+    with without_autocast(weight.device):
+        return convert_weight(target, checked(target, weight), scheme, method).weight

@@ -1,0 +1,158 @@
+"""The functions that take or give a whole model. They join the layers below, and attach the integrations."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from qruntime._checkpoints.building import build_model, restore_buffers
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader
+from qruntime._checkpoints.slots import unwrapped
+from qruntime._checkpoints.tokenizers import load_tokenizer
+from qruntime._conversion.driver import convert_model
+from qruntime._conversion.streaming import Stream
+from qruntime._model.heap import trim_heap
+from qruntime._model.install import release_memory
+from qruntime._model.recipe import Method, Recipe
+from qruntime._model.report import Report
+from qruntime._model.snapshot import Snapshot
+from qruntime._quant.format import Format
+from qruntime.integrations import _attach
+
+
+def finish(model: nn.Module) -> None:
+    """The last step for a model that has been given new weights."""
+    _attach(model)
+    release_memory(model)
+
+
+def quantize_model(
+    model: nn.Module,
+    scheme: Format | str,
+    *,
+    input_format: Format | str | None = None,
+    skip: Iterable[str] | str = (),
+    calibration: Iterable[Any] | None = None,
+    embeddings: bool = False,
+    method: Method = "auto",
+    overrides: Mapping[str, Format | str] | None = None,
+    bits_per_weight: float | None = None,
+    static_inputs: bool = False,
+) -> Report:
+    """Quantize a model's linear layers, convolutions and experts in place.
+
+    The new weights are swapped in at the end, so a failure or Ctrl-C leaves the model as it was.
+
+    Args:
+        model: Any module. Its layers stay instances of their classes, and get a QTensor as their weight.
+        scheme: A preset such as "w4a8", a weight format such as "int4-g128", or a LightX2V name.
+        input_format: For the layers' inputs, in place of the scheme's own.
+        skip: Globs of module names to leave in float, such as "lm_head" or "*.attn.*".
+        calibration: Inputs of the model: each is a tensor, a tuple of arguments or a dict of keywords.
+        embeddings: Whether to convert embeddings that are not tied to the output head.
+        method: "auto" is the most accurate that the model and the calibration allow. "search" only looks for each
+            group's best range. "round" is plain rounding, as in `quantize`, and the quickest.
+        overrides: Schemes for some layers, such as `{"*.down_proj": "w8a16"}`. The first glob that matches decides.
+        bits_per_weight: A size budget, scales included. What the scheme leaves of it widens the most sensitive layers.
+        static_inputs: Give each linear layer one fixed input scale, measured on the calibration inputs.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_model takes a torch.nn.Module, got {type(model).__name__}")
+    recipe = Recipe(
+        scheme,
+        input_format=input_format,
+        skip=skip,
+        calibration=calibration,
+        embeddings=embeddings,
+        method=method,
+        overrides=overrides,
+        bits_per_weight=bits_per_weight,
+        static_inputs=static_inputs,
+    )
+    snapshot = Snapshot(model)
+    try:
+        report = convert_model(model, recipe)
+        finish(model)
+    except BaseException:
+        snapshot.restore()
+        raise
+    del snapshot  # It held on to the float weights, whose memory can only now go back.
+    trim_heap()
+    return report
+
+
+class StoredModel:
+    """A checkpoint's model, built but not yet loaded, so that a mistake can be refused before the long work."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    ) -> None:
+        self.device = torch.empty(0, device=device or "cpu").device
+        self.loader = build_model(path, dtype, self.device)
+        self.model: Any = self.loader.model
+        self.source, self.is_quantized = self.loader.checkpoint.source, self.loader.checkpoint.is_quantized
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.source.folder)
+
+    def load(self) -> None:
+        """Fill the model with the weights as they are stored, float or quantized."""
+        self.loader.load(self.device)
+        finish(self.model)
+
+    def load_converting(self, recipe: Recipe) -> Report:
+        """Quantize a float checkpoint as it is read. The float model is never whole in memory."""
+        stream = Stream(self.loader, recipe)
+        self.loader.load(self.device, leave=stream.targets)
+        report = stream.convert(self.device)
+        finish(self.model)
+        return report
+
+
+def open_language_model(path: str, dtype: torch.dtype | None, device: torch.device | str | None) -> StoredModel:
+    stored = StoredModel(path, dtype, device)
+    model = stored.model
+    if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
+        raise ValueError(f"{path} is a {type(model).__name__}, not a causal language model")
+    return stored
+
+
+def load(
+    path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+) -> Any:
+    """Open a transformers or diffusers model, in eval mode. Quantized weights stay packed throughout.
+
+    Args:
+        path: A folder or a hub id, in our format, another library's, or float.
+        dtype: Of activations and float weights; by default as saved.
+        device: By default the CPU.
+
+    Raises:
+        CheckpointError: A file is damaged, does not fit the config, or uses a variant that is not implemented.
+    """
+    stored = StoredModel(path, dtype, device)
+    stored.load()
+    return stored.model
+
+
+def load_into(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """Fill a model that you built, and return it. On any error it is left as it was.
+
+    Each tensor keeps its dtype and device. Build the model on the meta device to spare the memory of its float
+    weights; it then arrives on the CPU.
+
+    Args:
+        model: Any module with the checkpoint's layers, float or already quantized.
+        path: A folder, a hub id or a safetensors file.
+
+    Raises:
+        CheckpointError: A file is damaged, does not fit the model, or uses a variant that is not implemented.
+    """
+    inner = unwrapped(model)
+    Loader(inner, Checkpoint.of(Source(path))).load()
+    restore_buffers(inner)
+    finish(inner)
+    return model
