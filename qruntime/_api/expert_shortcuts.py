@@ -10,15 +10,13 @@ from torch._C import DisableTorchFunctionSubclass, _is_any_autocast_enabled
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose
+from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.groups import check_group_list, validated_group_list
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.products import product_kernel, product_problem
 from qruntime._ops.registration import PLAIN_TYPES, is_intercepted
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor
-
-_MAX_KERNELS = 4096
-_kernels: dict[tuple[Any, ...], Run | None] = {}
 
 
 def _kernel(
@@ -41,7 +39,7 @@ def _kernel(
             with DisableTorchFunctionSubclass():
                 if any(t is not None and t.requires_grad for t in stacks + tensors):
                     return None
-        run = _kernels.get(whole_key := tuple(key), NotImplemented)
+        run = BOUND_CALLS.get(whole_key := tuple(key), NotImplemented)
     except (RuntimeError, TypeError):  # A sparse or nested tensor, or an unhashable option.
         return None
     if run is NotImplemented:
@@ -51,9 +49,7 @@ def _kernel(
             run = None if is_empty else find(*packs, *tensors, *options)
         except (TypeError, ValueError):  # The checked path converts the arguments, or says what is wrong with them.
             return None
-        if len(_kernels) >= _MAX_KERNELS:
-            _kernels.clear()
-        _kernels[whole_key] = run
+        remember(whole_key, run)
     return run
 
 

@@ -14,6 +14,7 @@ from qruntime._dispatch.interface import Run
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose
+from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.products import kernels_take, product_kernel, product_problem
 from qruntime._ops.registration import PLAIN_TYPES, is_intercepted
@@ -32,10 +33,6 @@ class _BoundLinear(NamedTuple):
 
 THE_WEIGHTS_OWN = object()
 """As an input format: the one that the weight carries for its layer."""
-
-_MAX_PLANS = 4096
-_plans: dict[tuple[Any, ...], _BoundLinear] = {}
-"""One for each kind of call that has passed its checks. The key holds all that the checks read, but x's shape."""
 
 
 def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
@@ -75,17 +72,18 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
         sizes = x.shape
         if not sizes or 0 in sizes or not x.is_contiguous() or x.is_neg():
             return None
+        # x's shape is left out, so that one entry serves any number of rows.
         key = (weight_key, x.dtype, x.is_cpu or x.device, bias_key, input_format, out_dtype, thread_choice.backend)
-        plan = _plans.get(key)
+        bound = BOUND_CALLS.get(key)
     except (RuntimeError, TypeError):  # A sparse or nested tensor, or an unhashable option.
         return None
 
-    if plan is None:
+    if bound is None:
         try:
-            plan = _plans[key] = _make_plan(x, w, scale, bias, input_format, out_dtype)
+            bound = remember(key, _bind(x, w, scale, bias, input_format, out_dtype))
         except (TypeError, ValueError):  # The checked path converts the arguments, or says what is wrong with them.
             return None
-    run, ignores_shapes, encoding, shape, scale_shape = plan
+    run, ignores_shapes, encoding, shape, scale_shape = bound
     if sizes[-1] != shape[1]:
         return None
     if scale is None:
@@ -97,7 +95,7 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
     return run(x.view(-1, shape[1]), packed, bias, None).view(*sizes[:-1], shape[0])
 
 
-def _make_plan(
+def _bind(
     x: Tensor,
     w: Tensor,
     scale: Tensor | None,
@@ -121,7 +119,5 @@ def _make_plan(
     )
     choice = choose(problem)
     ignores_shapes = choice.problem == problem and choice.kernel is not None and choice.kernel.ignores_shapes
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()
     scale_shape = packed.format.scale_shape(packed.shape)
     return _BoundLinear(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)

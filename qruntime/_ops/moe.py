@@ -11,10 +11,11 @@ from qruntime._dispatch.interface import Problem
 from qruntime._dispatch.layouts import relayout
 from qruntime._dispatch.selection import Choice, choose
 from qruntime._ops.activations import activation_name, gated
+from qruntime._ops.bound_calls import once_per_signature
 from qruntime._ops.checks import INDEX_DTYPES, check_device, check_dtype, check_inner_size, check_operand, check_rank
 from qruntime._ops.groups import sort_by_expert
 from qruntime._ops.products import packed_grouped_gemm, parse_input_format
-from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op, once_per_signature
+from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op
 from qruntime._quant.packed import Packed
 
 

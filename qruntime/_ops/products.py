@@ -10,10 +10,11 @@ from torch.utils._pytree import tree_leaves
 from qruntime._dispatch.interface import Problem, Run
 from qruntime._dispatch.layouts import relayout
 from qruntime._dispatch.selection import choose
+from qruntime._ops.bound_calls import once_per_signature
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_operand, check_rank
 from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._ops.groups import check_group_list, group_ends, validated_group_list
-from qruntime._ops.registration import LIBRARY, dense, dense_or_none, from_arguments, kernel_op, once_per_signature
+from qruntime._ops.registration import LIBRARY, dense, dense_or_none, from_arguments, kernel_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
 

@@ -9,13 +9,11 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 
 from qruntime._dispatch.layouts import check_parts
-from qruntime._dispatch.registry import installed_backends, thread_choice
+from qruntime._dispatch.registry import installed_backends
 from qruntime._quant.packed import Encoding, Packed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MAX_SIGNATURES = 4096
-_CONSTANT_TYPES = frozenset((type(None), str, int, torch.dtype))
 
 LIBRARY = torch.library.Library("qruntime", "FRAGMENT")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -82,43 +80,6 @@ def composite_op(schema: str) -> Callable[[F], F]:
         return function
 
     return register
-
-
-def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """A compiled model pays for this at every op, so it is one loop, and makes no call for each argument."""
-    key: list[Any] = []
-    for argument in arguments:
-        kind = type(argument)
-        if kind in _CONSTANT_TYPES:
-            key.append(argument)
-        elif kind in PLAIN_TYPES:
-            key += argument.dtype, argument.shape, argument.is_cpu or argument.device, argument.layout
-        elif kind is list or kind is tuple:
-            key.append(_signature(argument))
-        elif isinstance(argument, Tensor):
-            raise TypeError("a tensor subclass may be a tracer's, with symbolic sizes")
-        else:
-            key.append(argument)
-    return tuple(key)
-
-
-def once_per_signature(prepare: F) -> F:
-    """Cache an op's checks and its choice of kernel, which read only the tensors' dtypes, shapes and devices."""
-    prepared: dict[Any, Any] = {}
-
-    def call(*arguments: Any) -> Any:
-        try:
-            key = (thread_choice.backend, _signature(arguments))
-            found = prepared.get(key)
-        except TypeError:
-            return prepare(*arguments)
-        if found is None:
-            if len(prepared) >= _MAX_SIGNATURES:
-                prepared.clear()
-            found = prepared[key] = prepare(*arguments)
-        return found
-
-    return call  # type: ignore[return-value]
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from qruntime._api import shortcut
 from qruntime._dispatch import registry, selection
+from qruntime._ops.bound_calls import BOUND_CALLS
 
 _PRELUDE = '''
 import torch
@@ -54,7 +54,7 @@ _numbers = itertools.count()
 def _forget_choices():
     selection._choose.cache_clear()
     selection._owner_layout.cache_clear()
-    shortcut._plans.clear()
+    BOUND_CALLS.clear()
 
 
 @pytest.fixture
