@@ -1,4 +1,4 @@
-"""Which backends exist, and which one the user has asked for."""
+"""Which plugins and backends exist, and which backend the user has asked for."""
 
 import contextlib
 import os
@@ -35,6 +35,7 @@ class _Discovery:
 
     def __init__(self) -> None:
         self.backends: dict[str, Backend | Unavailable] | None = None
+        self.plugins: list[tuple[str, pluggy.HookRelay]] = []
         self.reset_lock()
 
     def reset_lock(self) -> None:
@@ -48,7 +49,7 @@ class _Discovery:
             if self.backends is None:
                 try:
                     self.is_running = True
-                    self.backends = _load_plugins()
+                    self.plugins, self.backends = _load_plugins()
                 finally:
                     self.is_running = False
             return self.backends
@@ -75,11 +76,15 @@ def _version_mismatch(backend: Backend) -> str | None:
     return f"it was written for plugin API version {backend.api_version}, and this qruntime has version {API_VERSION}"
 
 
-def _ask_plugin(name: str, plugin: Any) -> Backend | Unavailable | None:
-    # Each plugin has a manager of its own, so that a misspelt hook is blamed on the plugin that has it.
+def _manager_of(name: str, plugin: Any) -> pluggy.PluginManager:
+    """Each plugin has a manager of its own, so that a misspelt or failing hook is blamed on the plugin that has it."""
     manager = pluggy.PluginManager("qruntime")
     manager.add_hookspecs(hooks)
     manager.register(plugin, name)
+    return manager
+
+
+def _ask_for_backend(manager: pluggy.PluginManager, plugin: Any) -> Backend | Unavailable | None:
     manager.check_pending()
     if not manager.get_hookcallers(plugin):
         raise TypeError("the plugin has no function qruntime_backend or qruntime_reader marked with @hookimpl")
@@ -91,15 +96,18 @@ def _ask_plugin(name: str, plugin: Any) -> Backend | Unavailable | None:
     return answer
 
 
-def _load_plugins() -> dict[str, Backend | Unavailable]:
+def _load_plugins() -> tuple[list[tuple[str, pluggy.HookRelay]], dict[str, Backend | Unavailable]]:
     from importlib.metadata import entry_points
 
+    plugins = []
     found: dict[str, Backend | Unavailable] = {}
     # Ours come first, so that a stranger's plugin cannot take a built-in name.
     points = sorted(entry_points(group="qruntime"), key=lambda p: (getattr(p.dist, "name", "") != "qruntime", p.name))
     for point in points:
         try:
-            answer = _ask_plugin(point.name, point.load())
+            manager = _manager_of(point.name, plugin := point.load())
+            plugins.append((point.name, manager.hook))
+            answer = _ask_for_backend(manager, plugin)
             if answer is not None and answer.name in found:
                 raise ValueError(f"another plugin already provides the backend {answer.name!r}")
             if isinstance(answer, Backend):
@@ -109,12 +117,18 @@ def _load_plugins() -> dict[str, Backend | Unavailable]:
             answer = Unavailable(name, f"{type(error).__name__}: {error}")
         if answer is not None:
             found[answer.name] = answer
-    return found
+    return plugins, found
 
 
 def installed_backends() -> dict[str, Backend | Unavailable]:
     """What each plugin answered, by name. The plugins are loaded on first use."""
     return _discovery.run() if _discovery.backends is None else _discovery.backends
+
+
+def installed_plugins() -> list[tuple[str, pluggy.HookRelay]]:
+    """The name and the hooks of each plugin that could be imported. `list_backends` reports the others."""
+    installed_backends()
+    return _discovery.plugins
 
 
 def list_backends() -> list[BackendStatus]:

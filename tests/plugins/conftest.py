@@ -64,6 +64,7 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delenv("QRUNTIME_BACKEND", raising=False)
     monkeypatch.setattr(registry._discovery, "backends", None)
+    monkeypatch.setattr(registry._discovery, "plugins", [])
     monkeypatch.setattr(selection, "_warned", {})
     _forget_choices()
     modules = []

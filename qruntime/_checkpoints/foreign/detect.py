@@ -1,6 +1,7 @@
 """Tell which library wrote a checkpoint."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -21,8 +22,9 @@ from qruntime._checkpoints.foreign import (
     sdnq,
 )
 from qruntime._checkpoints.foreign.catalog import FLOAT8, FLOATS
-from qruntime._checkpoints.foreign.plugins import plugin_reader
 from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._dispatch.registry import installed_plugins
+from qruntime._errors import CheckpointError
 
 Read = Callable[[Source, Settings], list[Entry]]
 
@@ -93,9 +95,23 @@ def _by_tensors(source: Source, leaves: set[str]) -> Read | None:
     return comfyui.read if scales or any(tensor.dtype in FLOAT8 for tensor in source.tensors.values()) else None
 
 
+def _plugin_reader(source: Source) -> Reader | None:
+    for name, hooks in installed_plugins():
+        try:
+            reader: Reader | None = hooks.qruntime_reader(source=source)
+        except CheckpointError:
+            raise
+        except Exception as error:  # A broken plugin must break nothing else.
+            warnings.warn(f"the plugin {name} failed to look at {source.path}: {error!r}", stacklevel=2)
+            continue
+        if reader is not None:
+            return reader
+    return None
+
+
 def find_reader(source: Source) -> Reader | None:
     """The reader of another library's checkpoint; None if it is in float. Plugins are asked first."""
-    if reader := plugin_reader(source):
+    if reader := _plugin_reader(source):
         return reader
     # A float model is free to give its own parameters any name.
     has_codes = any(tensor.dtype not in (*FLOATS, torch.int64, torch.bool) for tensor in source.tensors.values())
