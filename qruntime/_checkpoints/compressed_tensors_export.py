@@ -18,7 +18,7 @@ from qruntime._model.hosts import host_of
 from qruntime._quant.bits import pack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
-from qruntime._quant.slicing import Slice, by_row, slice_packed
+from qruntime._quant.slicing import Slice, by_row, scale_span, slice_packed
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
 _FP8 = "float8_e4m3fn"
@@ -138,7 +138,7 @@ def _matrices(model: nn.Module, slot: Slot) -> Iterator[tuple[str, Packed]]:
         if name.rpartition(".")[2] != "weight" or not torch.equal(numbers, row_numbers[first : first + count, None]):
             raise ValueError(f"it has linear layers, and this model stores {name} in another form")
         matrix, start = whole.matrix(first // height) if len(whole.shape) == 3 else whole, first % height
-        if matrix.format.block and start % matrix.format.block[0]:
+        if start % scale_span(matrix.format, -2):
             matrix = by_row(matrix)
         yield (
             name.removesuffix("weight"),

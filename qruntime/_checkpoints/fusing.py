@@ -12,7 +12,7 @@ from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
-from qruntime._quant.slicing import Slice, by_row, join_rows, slice_packed, stack
+from qruntime._quant.slicing import Slice, by_row, join_rows, scale_span, slice_packed, stack
 
 Weight = PlainEntry | QuantizedEntry
 
@@ -114,8 +114,7 @@ def split(whole: QuantizedEntry, shapes: dict[str, Shape]) -> list[QuantizedEntr
     def piece(name: str, rows: Slice) -> QuantizedEntry:
         def read(expected: Expected) -> QuantizedWeight:
             weight = read_quantized(whole, total)
-            block = weight.packed.format.block
-            packed = by_row(weight.packed) if block and rows.start % block[0] else weight.packed
+            packed = by_row(weight.packed) if rows.start % scale_span(weight.packed.format, -2) else weight.packed
             if weight.extras is not None and weight.extras.low_rank_up is not None:
                 weight.extras.low_rank_up = weight.extras.low_rank_up[rows.index].clone()
             return dataclasses.replace(weight, packed=slice_packed(packed, rows))

@@ -70,11 +70,9 @@ def _listed(names: list[str]) -> str:
 
 
 def _stored_slice(part: Slice, arrangement: Arrangement, rank: int) -> Slice:
-    if arrangement == TRANSPOSED and part.axis >= rank - 2:
-        return dataclasses.replace(part, axis=2 * rank - 3 - part.axis)
     if arrangement not in (PLAIN, TRANSPOSED) and (part.axis > 0 or "transposed" in arrangement.kind):
         raise ValueError("a quantized convolution can be sliced only by its outputs")
-    return part
+    return dataclasses.replace(part, axis=rank + arrangement.stored_axis(part.axis - rank))
 
 
 def _sliced_extras(extras: Extras, part: Slice, rank: int) -> Extras:

@@ -31,13 +31,18 @@ class Slice:
         return (*shape[: self.axis], self.stop - self.start, *shape[self.axis + 1 :])
 
 
+def scale_span(format: Format | None, axis: int) -> int:
+    """The size of a group or block along a stored axis, counted from the end: -1 for columns, -2 for rows."""
+    return format.block[axis] if format and format.block and axis >= -2 else 1
+
+
 def read_packed_slice(
     encoding: Encoding, shape: Shape, part: Slice, read: Callable[[str, tuple[slice, ...]], Tensor]
 ) -> Packed:
     """A slice of a stored matrix, where `read(name, index)` fetches only so much of one canonical part."""
     format, axis, start, stop = encoding.format, part.axis, part.start, part.stop
     new_shape, from_end = part.of_shape(shape), axis - len(shape)
-    side = format.block[from_end] if format.block and from_end >= -2 else 1
+    side = scale_span(format, from_end)
     if start % side:
         raise ValueError(f"a slice of {format} has to start at a multiple of {side}, not at {start}")
     parts = []

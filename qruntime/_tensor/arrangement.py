@@ -40,6 +40,10 @@ class Arrangement:
             return shown[0], math.prod(shown[1:])
         return shown[1] * self.groups, shown[0] // self.groups * math.prod(shown[2:])
 
+    def stored_axis(self, axis: int) -> int:
+        """Where an axis of a plain or transposed tensor is stored. Both count from the end, so -1 is the last."""
+        return -3 - axis if self.kind == "transposed" and axis >= -2 else axis
+
     def store(self, shown: Tensor) -> Tensor:
         if self.kind == "plain":
             return shown

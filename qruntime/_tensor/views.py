@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from qruntime._ops.convert import dequantize_packed, has_own_scales, pack_for_device, select_packed
-from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Packed
-from qruntime._quant.values import Quantized, spread, spread_rows, widen
+from qruntime._quant.slicing import Slice, by_row, scale_span, slice_packed
+from qruntime._quant.values import Quantized, spread, widen
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import Contents, QTensor, canonical
 
@@ -125,24 +125,6 @@ def _select(q: QTensor, dim: int, index: int) -> Any:
     return _on_codes(q, lambda codes: codes.select(dim, index))
 
 
-def _aligned_slice(q: QTensor, axis: int, start: int, end: int) -> Any:
-    """A slice of the stored rows or columns that starts on a block's edge."""
-    values = canonical(q).to_quantized()
-    side = values.format.block[axis] if values.format.block else None
-    if side is not None and start % side:
-        return NotImplemented
-    changes: dict[str, Any] = {"codes": values.codes.narrow(axis, start, end - start)}
-    for name in ("scale", "offset", "zero_point") if side else ():
-        if (grid := getattr(values, name)) is not None and side:
-            changes[name] = grid.narrow(axis, start // side, (end + side - 1) // side - start // side)
-    if axis == -2:
-        per_row = ("scale", "offset", "zero_point") if values.format.granularity == "channel" else ()
-        for name in (*per_row, "global_scale"):
-            if (grid := getattr(values, name)) is not None and grid.dim() > 0:
-                changes[name] = grid.narrow(axis, start, end - start)
-    return _derived(q, Packed.from_quantized(dataclasses.replace(values, **changes)), q._arrangement)
-
-
 def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
     dim, size = dim % q.dim(), q.shape[dim]
     if dim < _free_axes(q):
@@ -153,8 +135,10 @@ def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None =
     if step == 1 and (start, end) == (0, size):
         return _whole(q)
     if step == 1 and start < end and q._arrangement in (PLAIN, TRANSPOSED):
-        axis = dim - q.dim()
-        return _aligned_slice(q, -3 - axis if q._arrangement == TRANSPOSED else axis, start, end)
+        axis = q._arrangement.stored_axis(dim - q.dim())
+        if start % scale_span(q.format, axis):
+            return NotImplemented
+        return _derived(q, slice_packed(canonical(q), Slice(q.dim() + axis, start, end)), q._arrangement)
     return _on_codes(q, lambda codes: aten.slice(codes, dim, start, end, step))
 
 
@@ -181,23 +165,12 @@ def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
     return _on_leading(q, lambda part: part.index_select(dim % q.dim(), index), is_view=False)
 
 
-def _by_row(packed: Packed) -> Packed:
-    """The same matrix, with a copy of its scales for each row."""
-    format = packed.format
-    by_row = Format(format.element, "group", (1, format.block[1])) if format.block else Format(format.element)
-    parts = [
-        part if name in ("data", "global_scale") else spread_rows(part, format, packed.shape)
-        for name, part in packed.named_parts().items()
-    ]
-    return Packed(dataclasses.replace(packed.encoding, format=by_row), packed.shape, tuple(parts))
-
-
 def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any) -> Any:
     """Only the rows asked for are dequantized."""
     if weight._arrangement != PLAIN or weight.dim() != 2:
         return NotImplemented
     packed = weight._contents.packed
-    rows = select_packed(packed if has_own_scales(packed) else _by_row(canonical(weight)), ids.reshape(-1))
+    rows = select_packed(packed if has_own_scales(packed) else by_row(canonical(weight)), ids.reshape(-1))
     return dequantize_packed(rows, weight.dtype).view(*ids.shape, weight.shape[1])
 
 
@@ -210,11 +183,8 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     format, dim = first.format, dim % first.dim()
     if len(kinds) > 1 or first._arrangement not in (PLAIN, TRANSPOSED):
         return NotImplemented
-    if first._arrangement == TRANSPOSED and dim >= first.dim() - 2:
-        dim = 2 * first.dim() - 3 - dim
-    axis = dim - first.dim()
-    side = format.block[axis] if format.block and axis >= -2 else 1
-    if any(pack.shape[axis] % side for pack in packs[:-1]):
+    axis = first._arrangement.stored_axis(dim - first.dim())
+    if any(pack.shape[axis] % scale_span(format, axis) for pack in packs[:-1]):
         return NotImplemented
     values = [pack.to_quantized() for pack in packs]
     # Scales with an entry for each stretch of the axis are joined too; the others have to be the same in all.
@@ -226,7 +196,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
             continue
         is_shared = (parts[0].dim() == 0 or axis == -1) if name == "global_scale" else -axis <= shared_axes
         if name == "codes" or not is_shared:
-            joined[name] = torch.cat(parts, dim)
+            joined[name] = torch.cat(parts, axis)
         elif all(_same_numbers(parts[0], part) for part in parts[1:]):
             joined[name] = parts[0].clone()
         else:

@@ -14,7 +14,8 @@ from torch import nn
 from qruntime._model.experts import is_transformers_experts
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._quant.format import Format
-from qruntime.distributed._shards import cut_points, scale_span
+from qruntime._quant.slicing import scale_span
+from qruntime.distributed._shards import cut_points
 from qruntime.nn import Experts
 
 Style = Literal["colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "experts"]

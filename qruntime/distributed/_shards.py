@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from qruntime._ops.checks import check_is_tensor
-from qruntime._quant.format import Format
+from qruntime._quant.slicing import scale_span
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -18,16 +18,10 @@ def cut_points(size: int, unit: int, ranks: int, what: str) -> list[int]:
     return [min(-(-units * rank // ranks) * unit, size) for rank in range(ranks + 1)]
 
 
-def scale_span(format: Format | None, axis: int) -> int:
-    """The size of a group or block along a stored axis, counted from the end: -1 for columns, -2 for rows."""
-    return format.block[axis] if format and format.block and axis >= -2 else 1
-
-
 def _stored_axis(q: QTensor, dim: int) -> int:
-    axis, kind = dim % q.dim() - q.dim(), q._arrangement.kind
-    if kind not in ("plain", "transposed"):
+    if q._arrangement.kind not in ("plain", "transposed"):
         raise ValueError("the quantized weight of a convolution cannot be sharded")
-    return -3 - axis if kind == "transposed" and axis >= -2 else axis
+    return q._arrangement.stored_axis(dim % q.dim() - q.dim())
 
 
 def piece(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
