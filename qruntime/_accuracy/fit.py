@@ -83,8 +83,9 @@ def _joined(slabs: list[Packed], shape: torch.Size) -> Packed:
 def fit(stored: Tensor, format: Format, moments: list[Moments] | None = None) -> Fitted:
     """Quantize a finite matrix `[N, K]` or stack `[E, N, K]`, given the moments of each matrix's inputs or none."""
     global_scale = None
-    if format.element == "nvfp4":  # As in plain rounding, the largest weight gets the largest level and scale.
-        global_scale = (torch.stack(stored.aminmax()).abs().max().float() / (6 * 448)).clamp(min=1e-37)
+    if format.has_global_scale:  # As in plain rounding, the largest weight gets the largest level and scale.
+        largest = format.code_range[1] * torch.finfo(format.scale_dtype).max
+        global_scale = (torch.stack(stored.aminmax()).abs().max().float() / largest).clamp(min=1e-37)
     if stored.dim() == 3 and format.granularity == "tensor":
         matrices, moments = [stored.flatten(0, 1)], None
     else:

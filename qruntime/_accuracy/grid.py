@@ -10,7 +10,7 @@ from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.values import Quantized, code_values, nearest_codes, spread, spread_rows, widen
 
-# Tables are rounded by look-up. e2m1's midpoints fall on the edges of these bins, and nf4's within 0.1% of one.
+# Tables are rounded by look-up. e2m1's midpoints fall on the edges of these bins, and any table's close to one.
 _TABLE_BINS = 1536
 
 
@@ -32,10 +32,13 @@ def snap_(scaled: Tensor, format: Format) -> Tensor:
 
 def storable(step: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
     """The nearest step that the format's scales can hold, in fp32."""
-    if format.element == "mxfp4":
+    if format.scale_dtype == torch.float8_e8m0fnu:
         return torch.where(step > 0, step.log2().round().clamp(-126, 127).exp2(), 0)
     if global_scale is not None:
-        return widen(nearest_codes(step / global_scale, Format("float8_e4m3fn"))) * global_scale
+        return (
+            widen(nearest_codes(step / global_scale, Format(str(format.scale_dtype).removeprefix("torch."))))
+            * global_scale
+        )
     return step.to(format.scale_dtype).float()
 
 
@@ -72,7 +75,8 @@ class Grid:
 
     def pack(self, levels: Tensor) -> Packed:
         format = self.format
-        if format.element == "mxfp4":  # The exponent of an fp32 power of two is its e8m0 code; zero gets the least.
+        if format.scale_dtype == torch.float8_e8m0fnu:
+            # The exponent of an fp32 power of two is its e8m0 code; zero gets the least.
             scale = (self.step.view(torch.int32) >> 23).to(torch.uint8).view(format.scale_dtype)
         else:
             scale = (self.step if self.global_scale is None else self.step / self.global_scale).to(format.scale_dtype)

@@ -32,9 +32,9 @@ def _moves(format: Format, count: int, outward: float, inward: float) -> Moves:
 def _rounds(format: Format, size: int) -> list[Moves]:
     """Each round starts from the best of the one before. More candidates than these gain under 2% of the error."""
     refit = [(0.0, 0.0)]
-    if format.element == "mxfp4":  # Twice the scale, the same, and half.
+    if format.scale_dtype == torch.float8_e8m0fnu:  # Powers of two: twice the scale, the same, and half.
         return [[(-0.5, -0.5), *refit, (0.25, 0.25)]]
-    if format.element == "nvfp4":  # The largest value may be better off at level 4 than at 6.
+    if format.has_global_scale:  # nvfp4's largest value may be better off at level 4 than at 6.
         return [_moves(format, 10, 0.3, 0.12), refit]
     # The longer a group, the more steps its extremes lie beyond the bulk of its values.
     length = max(size / 64, 1)

@@ -195,7 +195,7 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
         if "scale" not in found or (format.kind == "uint" and not found.keys() & {"offset", "zero_point"}):
             raise ValueError(f"the tensor {head.name}.{'offset' if 'scale' in found else 'scale'} is missing")
         shift = found.get("zero_point", found.get("offset")) if format.kind == "uint" else None
-        is_by_row = format.element == "nvfp4" and "global_scale" in found and found["global_scale"].shape != ()
+        is_by_row = format.has_global_scale and "global_scale" in found and found["global_scale"].shape != ()
         encoding = Encoding(format, found["scale"].dtype, shift.dtype if shift else None, is_by_row)
         shape = arrangement.stored_shape(shown)
     except (IndexError, TypeError, ValueError) as error:

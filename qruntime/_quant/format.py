@@ -8,28 +8,11 @@ from typing import Literal
 
 import torch
 
-Kind = Literal["int", "uint", "float8", "table"]
+from qruntime._quant.elements import ELEMENTS, Kind
+
 Granularity = Literal["channel", "tensor", "expert", "group", "block"]
 
-# The sign is bit 3.
-_E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
-# Quantiles of the normal distribution (Dettmers et al., QLoRA).
-_NF4 = (
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
-    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
-    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-)  # fmt: skip
-_TABLES = {"nf4": _NF4, "mxfp4": _E2M1, "nvfp4": _E2M1}
-_DEFAULT_GROUPS = {"nf4": 64, "mxfp4": 32, "nvfp4": 16}
-_FIXED_SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
-_ELEMENTS: dict[str, tuple[Kind, int]] = {
-    **{f"int{bits}": ("int", bits) for bits in range(2, 9)},
-    **{f"uint{bits}": ("uint", bits) for bits in range(1, 9)},
-    **{f"float8_{name}": ("float8", 8) for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")},
-    **dict.fromkeys(_TABLES, ("table", 4)),
-}
 _ALIASES = {"fp8": "float8_e4m3fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "bool": "uint1"}
 _NAMED_GRANULARITIES: dict[str, Granularity] = {
     "channel": "channel",
@@ -52,18 +35,16 @@ class Format:
     name: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.element not in _ELEMENTS:
+        if self.element not in ELEMENTS:
             if isinstance(self.element, str) and (self.element in _ALIASES or "-" in self.element):
                 raise ValueError(f"Format() takes an element's full name; use Format.parse({self.element!r})")
-            raise ValueError(
-                f"unknown element {self.element!r}: expected int2 to int8, uint1 to uint8, fp8, float8_e5m2, "
-                "float8_e4m3fnuz, float8_e5m2fnuz, nf4, mxfp4 or nvfp4"
-            )
+            others = ", ".join(name for name, element in ELEMENTS.items() if element.kind not in ("int", "uint"))
+            raise ValueError(f"unknown element {self.element!r}: expected int2 to int8, uint1 to uint8, fp8, {others}")
         if self.block is not None and not (type(self.block) is tuple and set(map(type, self.block)) == {int}):
             raise TypeError(f"block must be None or a tuple of two ints, got {self.block!r}")
         match self.granularity, self.block:
             case "channel", None:
-                suffix = "-channel" if self.element in _DEFAULT_GROUPS else ""
+                suffix = "-channel" if ELEMENTS[self.element].group_size else ""
             case "tensor" | "expert", None:
                 suffix = f"-{self.granularity}"
             case "group", (1, int(size)):
@@ -96,11 +77,11 @@ class Format:
     @property
     def kind(self) -> Kind:
         """The element's family. Only "uint" is asymmetric."""
-        return _ELEMENTS[self.element][0]
+        return ELEMENTS[self.element].kind
 
     @property
     def bits(self) -> int:
-        return _ELEMENTS[self.element][1]
+        return ELEMENTS[self.element].bits
 
     @property
     def group_size(self) -> int | None:
@@ -110,7 +91,7 @@ class Format:
     @property
     def table(self) -> tuple[float, ...] | None:
         """The value of each code of a table element."""
-        return _TABLES.get(self.element)
+        return ELEMENTS[self.element].table
 
     @property
     def code_dtype(self) -> torch.dtype:
@@ -134,7 +115,11 @@ class Format:
     def scale_dtype(self) -> torch.dtype:
         """The dtype of the scales and offsets that `quantize` chooses."""
         usual = torch.bfloat16 if self.bits < 8 and self.granularity == "group" else torch.float32
-        return _FIXED_SCALE_DTYPES.get(self.element, usual)
+        return ELEMENTS[self.element].scale_dtype or usual
+
+    @property
+    def has_global_scale(self) -> bool:
+        return ELEMENTS[self.element].has_global_scale
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The number of scales along each axis of a tensor of this shape."""
@@ -157,7 +142,7 @@ def _parse(text: str) -> Format:
     element, dash, granularity = text.strip().lower().partition("-")
     element = _ALIASES.get(element, element)
     if not dash:
-        group = _DEFAULT_GROUPS.get(element)
+        group = ELEMENTS[element].group_size if element in ELEMENTS else None
         return Format(element, "group", (1, group)) if group else Format(element)
     if granularity in _NAMED_GRANULARITIES:
         return Format(element, _NAMED_GRANULARITIES[granularity])

@@ -55,7 +55,7 @@ class Encoding:
 
     @property
     def has_global_scale(self) -> bool:
-        return self.format.element == "nvfp4"
+        return self.format.has_global_scale
 
     def in_layout(self, layout: str) -> "Encoding":
         return self if layout == self.layout else replace(self, layout=layout)

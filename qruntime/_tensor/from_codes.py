@@ -75,7 +75,7 @@ def _checked_codes(codes: Tensor, format: Format) -> Tensor:
         check_dtype(f"{format} codes", codes.dtype, (format.code_dtype,))
     elif not (format.element == "uint1" and codes.dtype == torch.bool):
         check_dtype(f"{format} codes", codes.dtype, _INTEGER_DTYPES)
-        low, high = (0, 15) if format.table else format.code_range
+        low, high = (0, len(format.table) - 1) if format.table else format.code_range
         if format.bits < 8 or codes.dtype != format.code_dtype:
             least, greatest = _extremes(codes)
             if least < low or greatest > high:
@@ -96,11 +96,11 @@ def checked_values(
         raise ValueError("give an offset or a zero_point, not both")
     if format.kind != "uint" and (offset is not None or zero_point is not None):
         raise ValueError(f"{format} is symmetric, so it has no offset or zero_point; the uint elements do")
-    if format.element != "nvfp4" and global_scale is not None:
+    if not format.has_global_scale and global_scale is not None:
         raise ValueError(f"{format} has no global_scale; only nvfp4 does")
     codes = _checked_codes(codes, format)
     where = (format, codes.shape, codes.device)
-    if format.element == "mxfp4" and isinstance(scale, Tensor) and scale.dtype == torch.uint8:
+    if format.scale_dtype == torch.float8_e8m0fnu and isinstance(scale, Tensor) and scale.dtype == torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
     scale = as_grid("scale", scale, *where, (*FLOAT_DTYPES, format.scale_dtype)).clone()
     if zero_point is not None:
@@ -114,7 +114,7 @@ def checked_values(
     if format.kind == "uint":
         offset = torch.zeros_like(scale) if offset is None else as_grid("offset", offset, *where).clone()
         return Quantized(format, codes, scale, offset)
-    if format.element != "nvfp4":
+    if not format.has_global_scale:
         return Quantized(format, codes, scale)
     if global_scale is None or isinstance(global_scale, int | float):
         global_scale = as_tensor(
@@ -124,5 +124,5 @@ def checked_values(
     overall = global_scale.detach().to(codes.device, torch.float32)
     if overall.numel() == 1:
         return Quantized(format, codes, scale, global_scale=overall.reshape(()).clone())
-    rows = as_grid("global_scale", overall, Format("nvfp4"), codes.shape, codes.device)
+    rows = as_grid("global_scale", overall, Format(format.element), codes.shape, codes.device)
     return Quantized(format, codes, scale, global_scale=rows.clone())
