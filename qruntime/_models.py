@@ -10,7 +10,6 @@ from torch import nn
 from qruntime._checkpoints.building import build_model, restore_buffers
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
-from qruntime._checkpoints.slots import unwrapped
 from qruntime._checkpoints.tokenizers import load_tokenizer
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
@@ -20,6 +19,7 @@ from qruntime._model.recipe import Method, Recipe
 from qruntime._model.report import Report
 from qruntime._model.snapshot import Snapshot
 from qruntime._quant.format import Format
+from qruntime._torch_internals import unwrapped
 from qruntime.integrations import _attach
 
 

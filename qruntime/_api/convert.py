@@ -11,6 +11,7 @@ from qruntime._ops.registration import composite_op
 from qruntime._quant.format import Format
 from qruntime._tensor.from_codes import static_scale
 from qruntime._tensor.qtensor import FUNCTIONS, SHOWN_DTYPES, QTensor, float_values, wrap
+from qruntime._torch_internals import is_view
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -47,7 +48,7 @@ class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(q: QTensor, dtype: torch.dtype) -> Tensor:
         values = float_values(q, dtype)
-        return values.clone() if values._is_view() else values
+        return values.clone() if is_view(values) else values
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

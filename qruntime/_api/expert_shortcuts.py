@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass, _is_any_autocast_enabled
 
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.registry import thread_choice
@@ -14,16 +13,17 @@ from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.groups import check_group_list, validated_group_list
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.products import product_kernel, product_problem
-from qruntime._ops.registration import PLAIN_TYPES, is_intercepted
+from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor
+from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted
 
 
 def _kernel(
     find: Callable[..., Run | None], stacks: tuple[Any, ...], tensors: tuple[Any, ...], options: tuple[Any, ...]
 ) -> Run | None:
     """`find(*packed stacks, *tensors, *options)`, remembered. None if the call has to take the checked path."""
-    if is_intercepted() or _is_any_autocast_enabled():
+    if is_intercepted() or is_any_autocast_enabled():
         return None
     key: list[Any] = [find, thread_choice.backend, options]
     try:

@@ -19,6 +19,7 @@ from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor
+from qruntime._torch_internals import DisableTorchFunctionSubclass
 
 
 @composite_op(
@@ -40,7 +41,7 @@ def _grouped_gemm(
     check_rank("x", x.shape, "M, K")
     if bias is not None:
         check_is_tensor("bias", bias)
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         x, packed = autocast_input(x), weight_operand(w, scale, "E, N, K")
         tracked = needs_grad(x, w, bias)
     check_group_list(group_list, group_list_type, packed.shape[0], x.device)
@@ -142,7 +143,7 @@ def _moe(
 ) -> Tensor:
     format = None if input_format is None else Format.parse(input_format)
     x = autocast_input(x.dequantize() if isinstance(x, QTensor) else x)
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         first, second = _stack("gate_up", gate_up, "E, 2I, H"), _stack("down", down, "E, H, I")
         tracked = needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias)
     rest = (ids, weights, gate_up_bias, down_bias)

@@ -11,6 +11,7 @@ from qruntime._ops.convert import dequantize_packed, repack
 from qruntime._ops.groups import group_ends
 from qruntime._ops.registration import as_arguments, from_arguments, kernel_op
 from qruntime._quant.packed import Packed
+from qruntime._torch_internals import is_view
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -63,7 +64,7 @@ class Product(torch.autograd.Function):
         run: Callable[[Input, Tensor | None], Tensor],
     ) -> Tensor:
         y = run(operand, bias)
-        return y.clone() if y._is_view() else y
+        return y.clone() if is_view(y) else y
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

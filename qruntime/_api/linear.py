@@ -14,11 +14,12 @@ from qruntime._api.operands import Input, autocast_input, input_operand, weight_
 from qruntime._api.shortcut import THE_WEIGHTS_OWN, try_shortcut
 from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.products import packed_linear
-from qruntime._ops.registration import as_arguments, composite_op, is_intercepted
+from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.format import Format
 from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.qtensor import FUNCTIONS, QTensor
+from qruntime._torch_internals import DisableTorchFunctionSubclass, is_intercepted
 
 
 @composite_op(
@@ -104,7 +105,7 @@ def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None
         y = try_shortcut(input, weight, None, bias, THE_WEIGHTS_OWN, None)
     if y is not None:
         return y
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return _layer_linear(input, weight, bias)
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import DisableTorchFunctionSubclass, _is_any_autocast_enabled
 
 from qruntime._api.operands import input_operand, weight_operand
 from qruntime._dispatch.interface import Run
@@ -17,10 +16,11 @@ from qruntime._dispatch.selection import choose
 from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.products import kernels_take, product_kernel, product_problem
-from qruntime._ops.registration import PLAIN_TYPES, is_intercepted
+from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._tensor.qtensor import QTensor
+from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted
 
 
 class _BoundLinear(NamedTuple):
@@ -37,7 +37,7 @@ THE_WEIGHTS_OWN = object()
 
 def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
     """The product, or None if the call needs gradients, tracing, converted arguments or an error message."""
-    if type(x) is not Tensor or is_intercepted() or _is_any_autocast_enabled():
+    if type(x) is not Tensor or is_intercepted() or is_any_autocast_enabled():
         return None
     try:
         if type(w) is QTensor:

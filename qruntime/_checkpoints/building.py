@@ -21,7 +21,7 @@ from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import MODEL_CLASSES, Host, host_of
+from qruntime._model.hosts import MODEL_CLASSES, Host, config_from_json, host_of, new_model
 from qruntime._tensor.qtensor import SHOWN_DTYPES
 
 # The last of these can name code on the hub, which would then be run.
@@ -30,11 +30,11 @@ _COUNTS = re.compile(r".*(layers?|blocks|experts|layers_per_block)")
 _PLAUSIBLE_COUNT = 1024
 
 
-def _import(library: Host, source: Source) -> Any:
+def _import(host: Host, source: Source) -> Any:
     try:
-        return importlib.import_module(library)
+        return importlib.import_module(host)
     except ImportError as error:
-        raise ImportError(f"{source.path} holds a {library} model, so loading it needs {library}: {error}") from error
+        raise ImportError(f"{source.path} holds a {host} model, so loading it needs {host}: {error}") from error
 
 
 def _cleaned(config: dict[str, Any], source: Source) -> dict[str, Any]:
@@ -48,26 +48,16 @@ def _cleaned(config: dict[str, Any], source: Source) -> dict[str, Any]:
     return cleaned
 
 
-def _model_class(library: Host, name: object, source: Source) -> Any:
-    package = _import(library, source)
+def _model_class(host: Host, name: object, source: Source) -> Any:
+    package = _import(host, source)
     found = getattr(package, str(name), None)
-    if not (isinstance(found, type) and issubclass(found, getattr(package, MODEL_CLASSES[library]))):
+    if not (isinstance(found, type) and issubclass(found, getattr(package, MODEL_CLASSES[host]))):
         raise source.error(
-            f"{library} has no model named {name}, and code from a checkpoint is never run; "
+            f"{host} has no model named {name}, and code from a checkpoint is never run; "
             "build the model yourself and use load_into",
             "config.json",
         )
     return found
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 @contextlib.contextmanager
@@ -87,14 +77,7 @@ def _parameters_on_meta() -> Iterator[None]:
 
 def _construct(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     """A model of either library in `dtype`, except for the layers that it wants in fp32."""
-    model: Any
-    if hasattr(cls, "_from_config"):
-        model = cls._from_config(copy.deepcopy(config), dtype=dtype)
-        in_fp32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    else:
-        with _default_dtype(dtype):
-            model = cls.from_config(config)
-        in_fp32 = [rf"(^|\.){re.escape(word)}(\.|$)" for word in cls._keep_in_fp32_modules or ()]
+    model, in_fp32 = new_model(cls, config, dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32):
             tensor.data = tensor.data.float()
@@ -111,7 +94,7 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
             "config.json",
         )
     config_class = transformers.CONFIG_MAPPING[values["model_type"]]
-    config = config_class.from_dict(config_class._decode_special_floats(values))
+    config = config_from_json(config_class, values)
     config.name_or_path = str(source.folder)
     if config.architectures:
         cls = _model_class("transformers", config.architectures[0], source)

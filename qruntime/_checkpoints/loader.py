@@ -36,6 +36,7 @@ from qruntime._quant.packed import Packed
 from qruntime._quant.slicing import Slice, slice_packed
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
+from qruntime._torch_internals import registers
 
 Formats = dict[str, tuple[Format, Format | None]]
 
@@ -265,7 +266,7 @@ def _forget_tie(model: Any, slot: Slot) -> None:
 
 
 def _put(owners: list[Owner], old: Tensor, new: Tensor, is_sole_heir: bool) -> None:
-    is_parameter = owners[0].attribute in owners[0].module._parameters
+    is_parameter = owners[0].attribute in registers(owners[0].module)[0]
     if is_parameter and isinstance(new, QTensor):
         set_weight(owners, new)
         return

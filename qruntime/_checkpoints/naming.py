@@ -14,7 +14,7 @@ from qruntime._checkpoints import fusing
 from qruntime._checkpoints.entry_checks import entry_error
 from qruntime._checkpoints.files.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry
 from qruntime._checkpoints.slots import Slot, derived_buffers
-from qruntime._model.hosts import host_of
+from qruntime._model.hosts import host_of, ignored_keys, rename_old_keys
 from qruntime._tensor.arrangement import PLAIN
 
 Slots = dict[str, Slot]
@@ -135,12 +135,12 @@ def _for_transformers(model: Any, entries: list[Entry], slots: Slots, has_model_
 
 
 def _translate(model: Any, entries: list[Entry], slots: Slots, has_model_names: bool) -> list[Entry]:
-    library = host_of(model)
-    if library == "transformers":
+    host = host_of(model)
+    if host == "transformers":
         entries = _for_transformers(model, entries, slots, has_model_names)
-    elif library == "diffusers" and not has_model_names:
+    elif host == "diffusers" and not has_model_names:
         by_name = {entry.name: entry for entry in entries}
-        model._fix_state_dict_keys_on_load(by_name)  # The attention blocks of old checkpoints.
+        rename_old_keys(model, by_name)
         entries = [_renamed(entry, name) for name, entry in by_name.items()]
     return _stack_loose_experts(entries, slots)
 
@@ -160,7 +160,7 @@ def _without_leftovers(model: nn.Module, entries: list[Entry], slots: Slots, has
     """Drop what is known to be harmless: tables that the model now computes, and the zero biases of GPTQ."""
     if has_model_names:
         return entries
-    patterns = [_OLD_BUFFERS, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    patterns = [_OLD_BUFFERS, *ignored_keys(model)]
     derived = derived_buffers(model)
 
     def is_harmless(entry: Entry) -> bool:

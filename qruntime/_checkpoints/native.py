@@ -24,7 +24,7 @@ from qruntime._checkpoints.files.entries import (
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import DTYPE_NAMES, StoredTensor
 from qruntime._checkpoints.files.text import parse_json
-from qruntime._checkpoints.slots import derived_buffers, find_slots, plain_name
+from qruntime._checkpoints.slots import derived_buffers, find_slots
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import TENSORS, Extras
 from qruntime._quant.format import Format
@@ -32,6 +32,7 @@ from qruntime._quant.packed import Encoding, Packed, PartSpec
 from qruntime._quant.slicing import Slice, read_packed_slice
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
+from qruntime._torch_internals import plain_name
 
 METHOD = "qruntime"
 VERSION = 1

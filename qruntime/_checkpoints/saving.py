@@ -17,9 +17,9 @@ from qruntime._checkpoints.files.atomic import staged
 from qruntime._checkpoints.files.source import INDEX_SUFFIX
 from qruntime._checkpoints.files.tensor_files import write_file
 from qruntime._checkpoints.files.text import read_json
-from qruntime._checkpoints.slots import unwrapped
 from qruntime._checkpoints.tokenizers import TOKENIZER_FILES
 from qruntime._model.hosts import host_of
+from qruntime._torch_internals import unwrapped
 
 # A previous checkpoint's files, which would otherwise be taken for part of the new one.
 _OBSOLETE = re.compile(
@@ -62,8 +62,8 @@ def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[
 
 def _write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None, base: dict[str, Any]) -> None:
     """config.json, and generation_config.json if there is one. A plain module's config only adds to `base`."""
-    library = host_of(model)
-    if library == "transformers":
+    host = host_of(model)
+    if host == "transformers":
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
         for key in config.sub_configs:
@@ -71,7 +71,7 @@ def _write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None
         base = json.loads(config.to_json_string())
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    elif library == "diffusers":
+    elif host == "diffusers":
         base = json.loads(model.to_json_string())
     values = {key: value for key, value in base.items() if key not in ("quantization_config", "transformers_weights")}
     if quantization is not None:

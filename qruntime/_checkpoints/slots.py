@@ -8,6 +8,7 @@ from qruntime._checkpoints.files.entries import Expected
 from qruntime._model.extras import Extras
 from qruntime._model.targets import Owner, Target, find_targets
 from qruntime._tensor.arrangement import PLAIN
+from qruntime._torch_internals import plain_name, registers, unsaved_buffer_names
 
 
 @dataclass(eq=False)
@@ -27,19 +28,6 @@ class Slot:
         return Expected(tuple(self.tensor.shape), self.target.arrangement if self.target else PLAIN)
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside the wrappers of `torch.compile` and of data parallelism."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
-
-
-def plain_name(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in ("_orig_mod", "_checkpoint_wrapped_module"))
-
-
 def find_slots(model: nn.Module) -> dict[str, Slot]:
     """By name, in the model's order. Tied names share a Slot. Extras are left out, since they come with a weight."""
     targets = {id(target.weight): target for target in find_targets(model)}
@@ -48,8 +36,8 @@ def find_slots(model: nn.Module) -> dict[str, Slot]:
     for module_name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Extras):
             continue
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and attribute not in module._non_persistent_buffers_set:
+        for attribute, tensor in (item for register in registers(module) for item in register.items()):
+            if tensor is not None and attribute not in unsaved_buffer_names(module):
                 owner = Owner(module_name, module, attribute)
                 slot = by_identity.setdefault(id(tensor), Slot(tensor, targets.get(id(tensor))))
                 slot.owners[plain_name(owner.name)] = owner
@@ -62,7 +50,7 @@ def derived_buffers(model: nn.Module) -> dict[str, Owner]:
     owners = (
         Owner(module_name, module, attribute)
         for module_name, module in model.named_modules(remove_duplicate=False)
-        for attribute in module._non_persistent_buffers_set
-        if module._buffers.get(attribute) is not None
+        for attribute in unsaved_buffer_names(module)
+        if getattr(module, attribute, None) is not None
     )
     return {plain_name(owner.name): owner for owner in owners}

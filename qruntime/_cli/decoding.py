@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from qruntime._dispatch.selection import describe
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.products import product_problem
 from qruntime._ops.registration import from_arguments
+from qruntime._torch_internals import TorchDispatchMode
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from qruntime._accuracy.moments import Moments
@@ -19,6 +18,7 @@ from qruntime._conversion.recording import NonFiniteInputs, Recorder
 from qruntime._conversion.samples import Call, tensors_in
 from qruntime._conversion.stages import Read, Stage, borrowed, device_of
 from qruntime._model.targets import Target
+from qruntime._torch_internals import tree_map_only
 
 # A wave is one stage, or as many as have this many bytes of second moments.
 _WAVE_BYTES = 16 << 20

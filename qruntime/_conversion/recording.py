@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._accuracy.moments import Moments, lower_products
+from qruntime._model.hosts import between_products
 from qruntime._model.targets import Target
 from qruntime._ops.activations import gated
+from qruntime._torch_internals import conv_padding
 from qruntime.nn import Experts
 
 # Neighbouring patches of an image say nearly the same, so a convolution's are thinned to about this many a call.
@@ -34,7 +36,7 @@ def _patches(conv: Any, x: Tensor) -> Tensor:
     """Rows `[in * kernel]`, in the order of the stored weight's columns."""
     axes = len(conv.kernel_size)
     mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
-    x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv._reversed_padding_repeated_twice, mode)
+    x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv_padding(conv), mode)
     for axis, (size, stride, dilation) in enumerate(zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)):
         if x.shape[axis + 2] <= dilation * (size - 1):  # A subclass that pads for itself.
             return x.new_empty(0, 0)
@@ -54,9 +56,7 @@ def _expert_hidden(module: Any, expert: int, x: Tensor) -> Tensor:
     name = "gate_up_proj" if module.has_gate else "up_proj"
     weight = getattr(module, name)[expert]
     bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
-    y = F.linear(x, weight.T if module.is_transposed else weight, bias)
-    hidden: Tensor = module._apply_gate(y) if module.has_gate else module.act_fn(y)
-    return hidden
+    return between_products(module, F.linear(x, weight.T if module.is_transposed else weight, bias))
 
 
 def _expert_rows(module: Any, is_down: bool, experts: int, *inputs: Tensor) -> Iterator[Tensor]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qruntime._model.hosts import context_length
+from qruntime._torch_internals import tree_leaves, tree_map_only
 
 _PROBE_TOKENS = 1024
 _PROBE_LENGTH = 256

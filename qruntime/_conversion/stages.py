@@ -3,19 +3,18 @@
 import contextlib
 import functools
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from qruntime._conversion.samples import Call
 from qruntime._model.snapshot import Snapshot, configs_of
 from qruntime._model.targets import Target
 from qruntime._tensor.qtensor import QTensor
+from qruntime._torch_internals import is_compiler_imported, registers, tree_map_only
 
 Read = Callable[[Target], Tensor]
 """Fetches a weight's float values."""
@@ -57,7 +56,7 @@ class Stage:
         slots: list[tuple[Any, ...]] = [
             (register, name, tensor, given.get((id(module), name)))
             for module in self.module.modules()
-            for register in (module._parameters, module._buffers)
+            for register in registers(module)
             for name, tensor in register.items()
             if tensor is not None
         ]
@@ -130,8 +129,9 @@ def borrowed(model: nn.Module, targets: list[Target], read: Read) -> Iterator[li
     try:
         for module in model.modules():
             module.training = False
-            for name, buffer in module._buffers.items():  # Some modules update a buffer even in eval mode.
-                module._buffers[name] = None if buffer is None else buffer.clone()
+            _, buffers = registers(module)
+            for name, buffer in buffers.items():  # Some modules update a buffer even in eval mode.
+                buffers[name] = None if buffer is None else buffer.clone()
         for config in configs_of(model):
             if "use_cache" in config:
                 config["use_cache"] = False
@@ -142,7 +142,7 @@ def borrowed(model: nn.Module, targets: list[Target], read: Read) -> Iterator[li
             elif target.weight.is_meta:  # Every run starts with the embeddings, so they stay.
                 target.replace_weight(nn.Parameter(read(target), requires_grad=False))
         # Setting the stance imports the compiler, which is slow, and a compiled model has imported it already.
-        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+        eager = torch.compiler.set_stance("force_eager") if is_compiler_imported() else contextlib.nullcontext()
         with eager, _own_randomness(device_of(model)):
             yield find_stages(model, staged)
     finally:

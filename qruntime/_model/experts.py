@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import grouped_gemm, moe
+from qruntime._model.hosts import between_products, has_usual_gate, post_expert_norm, set_experts_implementation
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.qtensor import QTensor
 
@@ -43,17 +44,14 @@ class _Adoption:
 
 def _fused_activation(module: Any) -> str | None:
     """The name of the activation, if the module's gate is the usual `activation(gate) * up`."""
-    from transformers.integrations.moe import _default_apply_gate
-
-    is_usual = getattr(module._apply_gate, "__func__", None) is _default_apply_gate
-    if not (is_usual and module.has_gate) or getattr(module, "has_post_expert_norm", False):
+    if not has_usual_gate(module) or getattr(module, "has_post_expert_norm", False):
         return None
     return "silu" if module.act_fn is F.silu else _FUSED_ACTIVATIONS.get(type(module.act_fn).__name__)
 
 
 def adopt_experts(module: Any) -> None:
     module._qruntime = _Adoption(_fused_activation(module))
-    module.config._experts_implementation_internal = _IMPLEMENTATION
+    set_experts_implementation(module, _IMPLEMENTATION)
 
 
 def _expert_of_each(rows: Tensor, ends: Tensor) -> Tensor:
@@ -105,11 +103,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         )
 
     def run_experts(rows: Tensor, ends: Tensor) -> Tensor:
-        hidden = _product(module, first_name, rows, ends)
-        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+        hidden = between_products(module, _product(module, first_name, rows, ends))
         results = _product(module, "down_proj", hidden, ends)
         if getattr(module, "has_post_expert_norm", False):
-            results = module._apply_post_expert_norm(results, _expert_of_each(rows, ends))
+            results = post_expert_norm(module, results, _expert_of_each(rows, ends))
         return results
 
     return routed_sum(hidden_states, top_k_index, top_k_weights, down.shape[0], run_experts)

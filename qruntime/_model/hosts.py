@@ -1,8 +1,16 @@
-"""transformers and diffusers, the libraries that host our weights: which one a model comes from."""
+"""transformers and diffusers, the libraries that host our weights. Imports neither until it is given their models.
 
+Every private name of theirs that we use is here, but for the methods that our quantizer classes override.
+"""
+
+import contextlib
+import copy
+import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Host = Literal["transformers", "diffusers"]
 MODEL_CLASSES: dict[Host, str] = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
@@ -17,3 +25,76 @@ def host_of(model: nn.Module) -> Host | None:
 def context_length(model: Any) -> int | None:
     """The most tokens that a transformers model takes, if its config says."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or None
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def config_from_json(config_class: Any, values: dict[str, Any]) -> Any:
+    return config_class.from_dict(config_class._decode_special_floats(values))
+
+
+def new_model(cls: Any, config: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
+    """A model in `dtype`, and patterns for the names of the tensors that it wants in fp32."""
+    if hasattr(cls, "_from_config"):
+        model = cls._from_config(copy.deepcopy(config), dtype=dtype)
+        return model, [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    with _default_dtype(dtype):
+        return cls.from_config(config), [rf"(^|\.){re.escape(word)}(\.|$)" for word in fp32_module_names(cls)]
+
+
+def fp32_module_names(diffusers_model: Any) -> set[str]:
+    return set(diffusers_model._keep_in_fp32_modules or ())
+
+
+def rename_old_keys(diffusers_model: Any, by_name: dict[str, Any]) -> None:
+    """In place: the attention blocks of old checkpoints."""
+    diffusers_model._fix_state_dict_keys_on_load(by_name)
+
+
+def ignored_keys(model: Any) -> set[str]:
+    """Patterns for the tensors of a checkpoint that the model is known not to need."""
+    return set(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def ignore_keys(model: Any, pattern: str) -> None:
+    model._keys_to_ignore_on_load_unexpected = {*ignored_keys(model), pattern}
+
+
+def save_under_own_names(model: Any) -> None:
+    """transformers would otherwise undo its renamings when it saves. Those also hold on to our loading op."""
+    model._weight_conversions = []
+
+
+def saves_only_an_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def has_offloading_hook(module: nn.Module) -> bool:
+    return hasattr(module, "_hf_hook")
+
+
+def set_experts_implementation(experts: Any, name: str) -> None:
+    experts.config._experts_implementation_internal = name
+
+
+def has_usual_gate(experts: Any) -> bool:
+    """Whether it is `activation(gate) * up`."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    return experts.has_gate and getattr(experts._apply_gate, "__func__", None) is _default_apply_gate
+
+
+def between_products(experts: Any, rows: Tensor) -> Tensor:
+    return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+
+
+def post_expert_norm(experts: Any, rows: Tensor, expert_of_each: Tensor) -> Tensor:
+    return experts._apply_post_expert_norm(rows, expert_of_each)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._model.experts import is_transformers_experts
+from qruntime._model.hosts import has_offloading_hook
 from qruntime._model.schemes import Scheme
 from qruntime._ops.convert import quantize_packed
 from qruntime._quant.format import Format
@@ -161,7 +162,7 @@ def _decide(target: Target, skip: tuple[str, ...], embeddings: bool) -> None:
             target.why_left = f"it is a {type(weight).__name__} of {weight.dtype}, not a plain float parameter"
         elif any(getattr(module, "max_norm", None) is not None for module in modules):
             target.why_left = "max_norm rewrites the embedding on every call"
-        elif weight.is_meta and any(hasattr(module, "_hf_hook") for module in modules):
+        elif weight.is_meta and any(map(has_offloading_hook, modules)):
             target.why_left = "it is offloaded"
         target.is_unsupported = target.why_left is not None
 

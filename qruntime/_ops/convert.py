@@ -13,6 +13,7 @@ from qruntime._ops.checks import check_dtype, check_operand
 from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op, runs_directly
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, Shape
+from qruntime._torch_internals import shares_memory
 
 
 def empty_parts(encoding: Encoding, shape: Shape, device: torch.device) -> list[Tensor]:
@@ -78,7 +79,7 @@ def _repack(parts: Sequence[Tensor], tag: str, shape: Sequence[int], layout: str
     _fake_repack(parts, tag, shape, layout)
     moved = relayout(from_arguments(parts, tag, shape), layout).parts
     # An op may not return its inputs' memory.
-    return [new.clone() if any(torch._C._is_alias_of(new, old) for old in parts) else new for new in moved]  # type: ignore[attr-defined]
+    return [new.clone() if any(shares_memory(new, old) for old in parts) else new for new in moved]
 
 
 def has_own_scales(packed: Packed) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from qruntime._dispatch.interface import Problem, Run
 from qruntime._dispatch.layouts import relayout
@@ -17,6 +16,7 @@ from qruntime._ops.groups import check_group_list, group_ends, validated_group_l
 from qruntime._ops.registration import LIBRARY, dense, dense_or_none, from_arguments, kernel_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
+from qruntime._torch_internals import tree_leaves
 
 
 def kernels_take(input_format: Format) -> bool:

@@ -5,12 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
-from torch.autograd import forward_ad
 
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import installed_backends
 from qruntime._quant.packed import Encoding, Packed
+from qruntime._torch_internals import is_intercepted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,17 +18,6 @@ LIBRARY = torch.library.Library("qruntime", "FRAGMENT")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 """The Python behind each op. Tracing through it, as a decomposition, reaches the chosen kernel's own torch calls."""
-
-
-def is_intercepted() -> bool:
-    """Whether a tracer, mode or transform is watching, and so has to see the op."""
-    return bool(
-        _len_torch_dispatch_stack()
-        or _len_torch_function_stack()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def runs_directly(arguments: Sequence[Any]) -> bool:

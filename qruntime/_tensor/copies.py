@@ -10,6 +10,7 @@ from qruntime._dispatch.selection import preferred_layout
 from qruntime._ops.convert import empty_parts, move, pack_for_device, quantize_packed
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import FUNCTIONS, SHOWN_DTYPES, Contents, QTensor, float_values
+from qruntime._torch_internals import set_data
 
 aten = torch.ops.aten
 
@@ -100,7 +101,7 @@ def _set_data(q: Tensor, value: Tensor) -> Any:
     if not isinstance(value, QTensor):
         packed = pack_for_device(quantize_packed(q._arrangement.store(value.detach().float()), q.format))
         value = QTensor(Contents(packed, q.input_format), value.dtype, q._arrangement, value.shape)
-    torch._C.TensorBase.data.__set__(q, value)  # type: ignore[attr-defined]
+    set_data(q, value)
     if value._contents is not q._contents:
         q._contents = Contents(value._contents.packed, value.input_format or q.input_format)
     q._arrangement, q._dtype, q._is_copied_view = value._arrangement, value._dtype, False

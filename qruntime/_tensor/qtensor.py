@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
 
 from qruntime._ops.convert import dequantize_packed, pack_for_device, repack
 from qruntime._ops.registration import PLAIN_TYPES, from_arguments
@@ -15,6 +14,7 @@ from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.values import FLOAT_DTYPES, widen
 from qruntime._tensor.arrangement import PLAIN, Arrangement
 from qruntime._tensor.from_codes import checked_values
+from qruntime._torch_internals import DisableTorchFunctionSubclass
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""

@@ -13,13 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
-from qruntime._checkpoints.slots import unwrapped
 from qruntime._model.extras import Extras
 from qruntime._model.install import release_memory
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._models import StoredModel, finish
 from qruntime._tensor.qtensor import QTensor
+from qruntime._torch_internals import unwrapped
 from qruntime.distributed._collectives import group_of
 from qruntime.distributed._cuts import Cut, Style, plan_cuts
 from qruntime.distributed._experts import experts_forward

@@ -12,6 +12,7 @@ from torch import Tensor
 from qruntime._checkpoints import native
 from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
+from qruntime._model.hosts import fp32_module_names
 from qruntime._model.install import set_weight
 from qruntime.integrations._shared import (
     Options,
@@ -71,7 +72,7 @@ class _Quantizer(DiffusersQuantizer):
         self, model: Any, value: Tensor, name: str, device: Any, *arguments: Any, dtype: Any = None, **options: Any
     ) -> None:
         assert self._supply is not None and self._slots is not None
-        if dtype is not None and set(name.split(".")) & set(model._keep_in_fp32_modules or ()):
+        if dtype is not None and set(name.split(".")) & fp32_module_names(model):
             self._slots[name].tensor.data = self._slots[name].tensor.data.float()
         device = torch.empty(0, device=device).device
         set_weight(self._slots[name].owners.values(), self._supply.weight(name, value, device))

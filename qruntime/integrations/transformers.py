@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qruntime import integrations
 from qruntime._checkpoints import native
+from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter
 from qruntime.integrations._shared import (
     Options,
     Quantizing,
@@ -87,8 +88,7 @@ class _Quantizer(HfQuantizer):
         with torch.device("cpu"):  # transformers calls this with the meta device as the default.
             self._supply = Reading(model, checkpoint)
         if suffixes := {name.rpartition(".")[2] for name in part_names(checkpoint)}:
-            ignored = rf"\.({'|'.join(map(re.escape, sorted(suffixes)))})$"
-            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), ignored}
+            ignore_keys(model, rf"\.({'|'.join(map(re.escape, sorted(suffixes)))})$")
         self.pre_quantized = False  # Only then is the op below asked for each weight.
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
@@ -116,14 +116,14 @@ class _Quantizer(HfQuantizer):
         # A new one, since the caller may use theirs for another model.
         self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
         model.config.quantization_config = self.quantization_config
-        model._weight_conversions = []  # They hold the op, and our files keep the model's own names.
+        save_under_own_names(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is being saved.
+        if saves_only_an_adapter(model):
             return None, {}
         state = flat_state(native.bundles(model))
         model.config.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
-        model._weight_conversions = []
+        save_under_own_names(model)
         return state, native.header_metadata(model)
 
 

@@ -1,0 +1,86 @@
+"""The private names of torch that we rely on, so that a new release of it breaks this file and no other.
+
+Outside it are only the methods that a subclass of Tensor or Module has to call or override, and `Linear.forward`,
+which has no time for a call.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import (
+    DisableTorchFunctionSubclass,
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["DisableTorchFunctionSubclass", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_view = Tensor._is_view
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, mode or transform is watching, and so has to see the op."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _len_torch_function_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_compiler_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_composite(op: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those of a call that the operator changes in place."""
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return tree_leaves([given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def registers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers. Writing to them skips its checks and hooks."""
+    return module._parameters, module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def conv_padding(conv: Any) -> list[int]:
+    """As `F.pad` takes it."""
+    return list(conv._reversed_padding_repeated_twice)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside the wrappers of `torch.compile` and of data parallelism."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+
+
+def plain_name(name: str) -> str:
+    """Without the words that the wrappers of `torch.compile` and of checkpointing add."""
+    return ".".join(word for word in name.split(".") if word not in ("_orig_mod", "_checkpoint_wrapped_module"))
