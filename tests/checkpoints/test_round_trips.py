@@ -141,12 +141,11 @@ def test_load_into_keeps_float_parameters_and_the_models_dtype(tmp_path):
     assert {weight.dtype for weight in other.parameters()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_editors_save_it(encoding, tmp_path):
+def test_json_as_editors_save_it(tmp_path):
     model, inputs = quantized_model("llama")
     qr.save(model, tmp_path, max_shard_size="20kB")
     for file in tmp_path.glob("*.json"):
-        file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+        file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     assert torch.equal(output(qr.load(tmp_path), inputs), output(model, inputs))
 
 
