@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import moe
+from qruntime._api.operands import as_rows
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.moe import check_routing, routed_sum
 from qruntime._tensor.qtensor import QTensor
@@ -47,7 +48,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """From x `[..., H]`, with ids and weights `[..., k]`, to the weighted sum `[..., H]`."""
-        rows, ids, weights = (t.reshape(t.shape[:-1].numel(), t.shape[-1]) for t in (x, topk_ids, topk_weights))
+        rows, ids, weights = map(as_rows, (x, topk_ids, topk_weights))
         if isinstance(self.gate_up, QTensor) and isinstance(self.down, QTensor):
             y = moe(
                 rows,

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from qruntime._api import experts as local
+from qruntime._api.operands import as_rows
 from qruntime._ops.checks import check_inner_size, check_is_tensor
 from qruntime._ops.moe import check_routing
 from qruntime.distributed._collectives import exchanged, group_of
@@ -43,7 +44,7 @@ def experts_forward(
     forward: RunExperts, points: list[int], group: ProcessGroup, x: Tensor, topk_ids: Tensor, topk_weights: Tensor
 ) -> Tensor:
     """The forward pass of a module of experts that holds only this rank's."""
-    rows, ids, weights = (t.reshape(t.shape[:-1].numel(), t.shape[-1]) for t in (x, topk_ids, topk_weights))
+    rows, ids, weights = map(as_rows, (x, topk_ids, topk_weights))
     check_routing(rows, ids, weights)
     return _dispatch(forward, points, group, rows, ids, weights).view(x.shape)
 

@@ -89,3 +89,12 @@ def test_the_experts_module(activation):
     assert isinstance(experts.down, qr.QTensor)
     torch.testing.assert_close(experts(*inputs), twin(*inputs))
     assert experts(*(t[:, :0] for t in inputs)).shape == (2, 0, 64)
+
+
+def test_our_experts_export_for_any_number_of_tokens():
+    experts = qr.nn.Experts(2, 32, 8)
+    qr.quantize_model(experts, "int8")
+    given = torch.randn(5, 32), torch.randint(0, 2, (5, 2)), torch.rand(5, 2)
+    program = torch.export.export(experts, given, dynamic_shapes=[{0: torch.export.Dim("tokens")}] * 3)
+    fewer = [tensor[:3] for tensor in given]
+    assert torch.equal(program.module()(*fewer), experts(*fewer))
