@@ -75,11 +75,14 @@ def test_a_transformers_model(two_ranks, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "plan"),
-    [("awq_int4", DENSE), ("sdnq_uint4_svd", DENSE), ("ct_nvfp4", DENSE), ("ct_moe_w4a16", {"experts": "experts"})],
+    [("awq", DENSE), ("sdnq", DENSE), ("compressed_tensors_nvfp4", DENSE), ("compressed_tensors_int4", SPARSE)],
 )
 @pytest.mark.full
-def test_checkpoints_of_other_libraries(two_ranks, shared_data, name, plan):
-    two_ranks(logits_match, shared_data / "checkpoints" / name, plan)
+def test_checkpoints_of_other_libraries(two_ranks, tmp_path, name, plan):
+    from tests.checkpoints.foreign.models import write_model  # The ranks import this file, and need none of that.
+
+    write_model(name, tmp_path)
+    two_ranks(logits_match, tmp_path, plan)
 
 
 def test_the_example_starts_with_torchrun():

@@ -14,14 +14,12 @@ from torch import nn
 
 import qruntime as qr
 from qruntime._model.extras import Extras, set_extras
+from tests.checkpoints.foreign.models import FORMATS, write_model
 
 VALUES = [None, True, -1, 0, 1, 3, 7, 2**31, 2**64, 0.5, float("nan"), "", "junk", "a\0(", "int4", "conv", "F32"]
 VALUES += [[], [0], [None], [2**40, 2**40], [[1]], {}, {"a": None}]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.float64]
 DTYPES += [torch.float8_e4m3fn]
-FOREIGN_SAMPLE = ["awq_int4", "bnb_nf4_double", "comfy_nvfp4", "ct_w4a16_asym", "gptq_int4_actorder", "sdnq_uint4_svd"]
-FOREIGN_REST = ["bnb_int8", "comfy_fp8_header", "comfy_fp8_legacy", "ct_fp8_block", "ct_moe_w4a16", "ct_nvfp4"]
-FOREIGN_REST += ["ct_w8a8", "gptoss_mxfp4", "hf_fp8_block_moe", "quanto_int4", "quanto_int8", "sdnq_int8_matmul"]
 
 
 def damaged_json(value, draw):
@@ -75,7 +73,7 @@ def damage_tensor(file, draw):
 
 def damage_settings(file, draw):
     """The quantization settings, wherever the writer keeps them, or the index of the shards."""
-    side = draw.choice(sorted(side for side in file.parent.glob("*.json") if side.name != "origin.json"))
+    side = draw.choice(sorted(file.parent.glob("*.json")))
     values = json.loads(side.read_text())
     if side.name != "config.json":
         values = damaged_json(values, draw)
@@ -127,11 +125,9 @@ def test_our_format(tmp_path, format, shard_size, rounds):
     fuzz(tmp_path / format, tmp_path / "damaged", rounds, lambda path: qr.load_into(Layers(), path), Layers.forward)
 
 
-@pytest.mark.parametrize(
-    ("name", "rounds"),
-    [(name, 25) for name in FOREIGN_SAMPLE]
-    + [pytest.param(name, 200, marks=pytest.mark.full) for name in FOREIGN_SAMPLE + FOREIGN_REST],
-)
-def test_other_libraries_formats(shared_data, tmp_path, name, rounds):
-    source = shared_data / "checkpoints" / name
-    fuzz(source, tmp_path, rounds, qr.load, lambda model: model(torch.arange(3).unsqueeze(0)))
+@pytest.mark.parametrize("rounds", [15, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", FORMATS)
+def test_other_libraries_formats(tmp_path, name, rounds):
+    write_model(name, source := tmp_path / name)
+    (source / "generation_config.json").unlink()
+    fuzz(source, tmp_path / "damaged", rounds, qr.load, lambda model: model(torch.arange(3).unsqueeze(0)))

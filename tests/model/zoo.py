@@ -48,8 +48,12 @@ MOE = {
 }
 
 
-def language_model(name):
-    model = tf.AutoModelForCausalLM.from_config((DENSE | MOE)[name]()).eval()
+def language_model(name, **sizes):
+    config = (DENSE | MOE)[name]()
+    config.update(sizes)
+    if "num_hidden_layers" in sizes and getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[: config.num_hidden_layers]
+    model = tf.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():  # They start at zero, which would hide a bias that went missing.
         for parameter_name, parameter in model.named_parameters():
             if parameter_name.endswith("bias"):

@@ -3,27 +3,8 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from tests.checkpoints.foreign.files import check_linear, codes, fp8, json_tensor, load_layer, nibbles, scales, write
-
-TABLES = {
-    "nf4": torch.tensor(qr.Format.parse("nf4").table),
-    "fp4": torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3]) / 12,
-}
-
-
-def four_bits(kind, shape, block, is_nested):
-    count = shape[0] * shape[1]
-    q, blocks = codes(4, count + count % 2), -(-count // block)
-    state, absmax = dict(quant_type=kind, blocksize=block, dtype="float32", shape=shape), scales(blocks)
-    parts = dict(absmax=absmax, quant_map=TABLES[kind])
-    if is_nested:
-        inner, table, outer = codes(8, blocks), torch.linspace(-1, 1, 256), scales(-(-blocks // 4))
-        absmax = table[inner] * outer.repeat_interleave(4)[:blocks] + 0.2
-        parts |= dict(absmax=inner.to(torch.uint8), nested_quant_map=table, nested_absmax=outer)
-        state |= dict(nested_blocksize=4, nested_dtype="float32", nested_offset=0.2)
-    parts[f"quant_state.bitsandbytes__{kind}"] = json_tensor(**state)
-    tensors = {"weight": nibbles(q, high_first=True)[:, None]} | {f"weight.{name}": t for name, t in parts.items()}
-    return tensors, (TABLES[kind][q[:count]] * absmax.repeat_interleave(block)[:count]).view(shape)
+from tests.checkpoints.foreign.files import check_linear, codes, fp8, json_tensor, load_layer, scales, write
+from tests.checkpoints.foreign.layers import TABLES, four_bits
 
 
 @pytest.mark.parametrize("kind", TABLES)

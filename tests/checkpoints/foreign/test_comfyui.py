@@ -18,6 +18,7 @@ from tests.checkpoints.foreign.files import (
     spread,
     write,
 )
+from tests.checkpoints.foreign.layers import tiled
 from tests.model.zoo import language_model
 
 N, K = 24, 40
@@ -26,14 +27,6 @@ PREFIX = "model.diffusion_model."
 
 def header(name, **values):
     return {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": {name: values}})}
-
-
-def tiled(grid):
-    rows, columns = -(-len(grid) // 128) * 128, -(-grid.shape[1] // 4) * 4
-    r, c = torch.meshgrid(torch.arange(len(grid)), torch.arange(grid.shape[1]), indexing="ij")
-    flat = torch.zeros(rows * columns, dtype=torch.uint8)
-    flat[(r // 128 * columns // 4 + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4] = grid.view(torch.uint8)
-    return flat.view(rows, columns).view(grid.dtype)
 
 
 @pytest.mark.parametrize(

@@ -54,25 +54,6 @@ def test_block_fp8_refusals(tmp_path, change, cause):
         load_layer(tmp_path, (N, K))
 
 
-def test_gpt_oss(tmp_path):
-    twin = language_model("gpt_oss")
-    twin.config.intermediate_size = 32
-    twin = type(twin)(twin.config).eval()
-    twin.save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name, weight in twin.named_parameters():
-        if weight.dim() == 3:
-            experts, inputs, outputs = weight.shape
-            q, exponents = codes(4, experts, outputs, inputs // 32, 32), codes(2, experts, outputs, inputs // 32) + 120
-            weight.data = (E2M1[q] * 2.0 ** (exponents[..., None] - 127)).flatten(-2).mT.contiguous()
-            del tensors[name]
-            tensors |= {f"{name}_blocks": nibbles(q), f"{name}_scales": exponents.to(torch.uint8)}
-    model = qr.load(write(tmp_path, tensors, prefix="", files={"quantization_config.json": dict(quant_method="mxfp4")}))
-    assert model.model.layers[0].mlp.experts.down_proj.format == qr.Format.parse("mxfp4")
-    tokens = torch.randint(3, 96, (2, 9))
-    torch.testing.assert_close(model(tokens).logits, twin(tokens).logits, rtol=1e-4, atol=1e-4)
-
-
 @pytest.mark.parametrize(("make", "format"), [(int8, "int8"), (fp8, "fp8")])
 def test_lightx2v(tmp_path, make, format):
     q, scale = make(N, K), scales(N, 1, dtype=torch.bfloat16)

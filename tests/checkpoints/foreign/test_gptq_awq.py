@@ -5,21 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 import qruntime as qr
-from tests.checkpoints.foreign.files import check_linear, codes, load_layer, scales, streams, write
+from tests.checkpoints.foreign.files import check_linear, load_layer, write
+from tests.checkpoints.foreign.layers import awq, gptq
 from tests.model.zoo import language_model
 
 N, K = 32, 96
-
-
-def gptq(bits, group=32, *, version=1, zeros=None, shuffle=False, shape=(N, K)):
-    rows, columns = shape
-    index = torch.arange(columns) // group
-    index = index[torch.randperm(columns, generator=torch.Generator().manual_seed(int(shuffle)))] if shuffle else index
-    q, scale = codes(bits, columns, rows), scales(-(-columns // group), rows, dtype=torch.float16)
-    zeros = codes(bits, *scale.shape) if zeros is None else torch.full(scale.shape, zeros)
-    stored = (zeros - int(version == 1)) % (1 << bits)
-    tensors = dict(qweight=streams(q.T, bits).T, qzeros=streams(stored, bits), scales=scale, g_idx=index.int())
-    return tensors, ((q - zeros[index]) * scale.float()[index]).T
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
@@ -105,15 +95,6 @@ def test_gptq_with_uneven_groups_is_refused(tmp_path):
     tensors["g_idx"][0] = 7
     with pytest.raises(qr.CheckpointError, match="g_idx"):
         load_layer(write(tmp_path, tensors, dict(quant_method="gptq", group_size=32)), (N, K))
-
-
-def awq(group):
-    def words(values):
-        return streams(values.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
-
-    q, zeros, scale = codes(4, K, N), codes(4, K // group, N), scales(K // group, N, dtype=torch.float16)
-    index = torch.arange(K) // group
-    return dict(qweight=words(q), qzeros=words(zeros), scales=scale), ((q - zeros[index]) * scale.float()[index]).T
 
 
 @pytest.mark.parametrize(

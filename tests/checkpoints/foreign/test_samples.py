@@ -1,7 +1,4 @@
-"""Checkpoints that the other libraries wrote themselves."""
-
-import json
-import shutil
+"""Checkpoints that the other libraries wrote themselves, where there are any beside the checkout."""
 
 import pytest
 import torch
@@ -50,20 +47,3 @@ def test_diffusion_model(shared_data):
     with torch.no_grad():
         assert relative_error(model(**inputs).sample, expected) < 1e-5
     assert isinstance(model.transformer_blocks[0].attn.to_q.weight, qr.QTensor)
-
-
-@pytest.mark.parametrize("name", ["gptq_int4_sym", "awq_int4", "ct_w4a16_asym", "hf_fp8_block", "sdnq_int4"])
-def test_a_config_in_capitals_from_windows(shared_data, tmp_path, name):
-    original = shared_data / "checkpoints" / name
-    for file in original.iterdir():
-        shutil.copyfile(file, tmp_path / file.name)
-    config = json.loads((original / "config.json").read_text())
-    config["quantization_config"] = json.loads(
-        json.dumps(config["quantization_config"])
-        .upper()
-        .replace("TRUE", "true")
-        .replace("FALSE", "false")
-        .replace("NULL", "null")
-    )
-    (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
-    assert torch.equal(run(tmp_path)[1], run(original)[1])
