@@ -59,6 +59,10 @@ class Precision:
     """In each addition along K."""
     sum_length: int | None = None
     """How many terms are added at the precision `sums` before they move into an fp32 sum. None: all of them."""
+    scale_ulps: int = 0
+    """How many fp32 steps a scale that the kernel computes for int8 or fp8 may be from `absmax / largest code`."""
+    tie_width: float = 0.0
+    """How near to a tie `x / scale` must be, as a share of the step between two such codes, to round to either."""
 
 
 class Kernel(ABC):

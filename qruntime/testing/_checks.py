@@ -19,10 +19,11 @@ from qruntime._ops.quant_gmm import quant_gmm_problem
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding
 from qruntime._quant.values import Quantized
+from qruntime.testing import _exact as exact
 from qruntime.testing import _oracle as oracle
+from qruntime.testing._bounds import Bounded, assert_result, assert_within
 from qruntime.testing._cases import Case
 from qruntime.testing._data import Operands
-from qruntime.testing._oracle import Bounded, assert_within
 
 _TOP_K = 2
 _ACT_TYPES = {None: 0, "relu": 1, "gelu_tanh": 2, "quick_gelu": 4, "silu": 5}
@@ -46,14 +47,16 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 class _Run:
-    """One case on one backend. Each op has the method of its name."""
+    """One case on one backend, with random operands. Each op has the method of its name."""
+
+    operands = Operands
 
     def __init__(self, case: Case, backend: Backend, device: torch.device) -> None:
         self.case, self.backend, self.device = case, backend, device
-        self.make = Operands(case)
+        self.make = self.operands(case)
         self.input_format = Format.parse(case.input_format) if case.input_format else None
         self.stack = (case.experts,) if case.experts else ()
-        self.kernel = ""
+        self.kernel, self.precision = "", Precision()
 
     def placed(self, tensor: Tensor | None) -> Any:
         return None if tensor is None else tensor.to(self.device)
@@ -68,36 +71,42 @@ class _Run:
             assert given is None or _same_bits(getattr(q, name), given), f"packing and unpacking changed the {name}"
         return q
 
-    def claim(self, explanation: Explanation) -> Precision:
-        """Make sure that it is the backend under test that runs, and not a fallback."""
+    def claim(self, explanation: Explanation) -> None:
+        """Make sure that it is the backend under test that runs, and not a fallback. Note what it declares."""
         if explanation.backend != self.backend.name:
             raise _NotOfferedError(f"{self.case.op} is not offered for this")
         self.kernel = explanation.kernel + (" (rounded inputs)" if explanation.rounds_input else "")
-        return explanation.precision
+        self.precision = explanation.precision
+        if explanation.rounds_input and self.input_format and self.case.input_mode != "quantized":
+            shape = (self.case.rows, self.case.k)  # The core has the `quantize` op round x, so its leeway counts.
+            quantizer = self._describe_quantize(self.input_format, shape).precision
+            self.precision = dataclasses.replace(
+                self.precision,
+                scale_ulps=max(self.precision.scale_ulps, quantizer.scale_ulps),
+                tie_width=max(self.precision.tie_width, quantizer.tie_width),
+            )
+
+    def _describe_quantize(self, format: Format, shape: tuple[int, ...]) -> Explanation:
+        device, dtype = torch.empty(0, device=self.device).device, self.case.dtype
+        static = self.case.input_mode == "static"
+        return describe(Problem("quantize", device, Encoding.default(format), shape, dtype, dtype, static_scale=static))
 
     def compare(self, call: Callable[[], Tensor], expected: Bounded, dtype: torch.dtype) -> None:
         found = call()
-        assert found.dtype == dtype, f"expected a {dtype} result, got {found.dtype}"
-        assert found.is_contiguous(), "the result is not contiguous"
-        assert_within(found, expected.rounded_to(dtype) if dtype.is_floating_point else expected)
+        assert_result(found, expected, dtype)
         assert _same_bits(found.nan_to_num(), call().nan_to_num()), "the same call gave other bits the second time"
 
     def quantize(self) -> None:
         case, format = self.case, Format.parse(self.case.format)
         x = self.make.floats(*self.stack, case.n, case.k)
-        static = None
-        if case.input_mode == "static":
-            static = self.make.uniform(1, 3, *format.scale_shape(x.shape)) / format.code_range[1]
-        on_device = self.placed(x)
-        problem = Problem("quantize", on_device.device, Encoding.default(format), tuple(x.shape), x.dtype, x.dtype)
-        self.claim(describe(dataclasses.replace(problem, static_scale=static is not None)))
-        q = qr.quantize(on_device, format, scale=self.placed(static))
+        static = self.make.input_scale(format, x.shape)
+        self.claim(self._describe_quantize(format, tuple(x.shape)))
+        q = qr.quantize(self.placed(x), format, scale=self.placed(static))
         parts = (q.codes, q.scale, q.offset, None, q.global_scale)
         found = Quantized(format, *(None if part is None else part.cpu() for part in parts))  # type: ignore[arg-type]
         assert found.scale.dtype == format.scale_dtype, f"the scales are {found.scale.dtype}"
         if format.bits == 8 and format.kind != "uint":
-            expected = oracle.exact_values(oracle.quantize_input(x, format, static))[0]
-            assert_within(oracle.exact_values(found)[0], Bounded(expected, torch.zeros_like(expected)))
+            assert_within(oracle.weight(found).value, oracle.rounded_input(x, format, static, self.precision))
         else:
             _assert_nearest_codes(x.double(), found)
 
@@ -106,28 +115,8 @@ class _Run:
         values = self.make.weight(*self.stack, case.n, case.k)
         q = self.packed(values)
         problem = Problem("dequantize", q.device, q._contents.packed.encoding, tuple(q.shape), case.dtype, case.dtype)
-        precision = self.claim(describe(problem))
-        exact, size = oracle.exact_values(values)
-        self.compare(q.dequantize, Bounded(exact, 3 * precision.operands * size), case.dtype)
-
-    def _input(self) -> tuple[Tensor, dict[str, Any], Bounded]:
-        """x, the options that go with it, and the values that the product must use."""
-        case, format = self.case, self.input_format
-        x = self.make.floats(case.rows, case.k)
-        if format is None:
-            return self.placed(x), {}, Bounded(x.double(), torch.zeros(x.shape).double())
-        static = None
-        if case.input_mode == "static":
-            static = self.make.uniform(1, 3, *format.scale_shape(x.shape)) / format.code_range[1]
-        rounded = oracle.quantize_input(x, format, static)
-        exact = Bounded(oracle.exact_values(rounded)[0], torch.zeros(x.shape).double())
-        if case.input_mode == "quantized":
-            return self.packed(rounded), {}, exact
-        return self.placed(x), {"input_format": format, "input_scale": self.placed(static)}, exact
-
-    def _weight_and_bias(self, n: int, k: int) -> tuple[Quantized, Tensor | None]:
-        bias = self.make.normal(*self.stack, n).to(self.case.dtype) if self.case.bias else None
-        return self.make.weight(*self.stack, n, k), bias
+        self.claim(describe(problem))
+        self.compare(q.dequantize, oracle.dequantized(oracle.weight(values), self.precision), case.dtype)
 
     def _group_list(self) -> tuple[dict[str, Any], Tensor]:
         """The arguments, and each row's expert: E for rows past the last group."""
@@ -137,93 +126,85 @@ class _Run:
         return {"group_list": self.placed(group_list), "group_list_type": self.case.group_list_type}, owners
 
     def linear(self) -> None:
-        case = self.case
-        values, bias = self._weight_and_bias(case.n, case.k)
-        x, options, exact_x = self._input()
+        case, format = self.case, self.input_format
+        values, bias = self.make.weight(*self.stack, case.n, case.k), self.make.bias(*self.stack, case.n)
+        floats = self.make.inputs()
+        static = self.make.input_scale(format, floats.shape) if format else None
+        codes = oracle.quantize_input(floats, format, static) if format and case.input_mode == "quantized" else None
+        x = self.packed(codes) if codes else self.placed(floats)
+        options: dict[str, Any] = {"out_dtype": case.out_dtype}
+        if format and not codes:
+            options |= {"input_format": format, "input_scale": self.placed(static)}
         grid = values.scale.reshape(()) if values.format.granularity == "tensor" else values.scale
         w, scale = (self.placed(values.codes), self.placed(grid)) if case.plain else (self.packed(values), None)
-        precision = self.claim(qr.explain(x, w, scale, out_dtype=case.out_dtype, **options))
+        self.claim(qr.explain(x, w, scale, **options))
+
+        rows = oracle.rounded_input(floats, format, static, Precision() if codes else self.precision)
         if case.op == "linear":
             function: Callable[..., Tensor] = qr.linear
-            expected = oracle.product(exact_x, *oracle.exact_values(values), bias, precision)
+            expected = oracle.product(rows, oracle.weight(values), bias, self.precision)
         else:
             groups, owners = self._group_list()
             function = functools.partial(qr.grouped_gemm, **groups)
-            expected = _grouped_product(exact_x, values, bias, owners, precision)
-        call = functools.partial(function, x, w, scale, self.placed(bias), out_dtype=case.out_dtype, **options)
+            expected = oracle.grouped_product(rows, oracle.weight(values), bias, owners, self.precision)
+        call = functools.partial(function, x, w, scale, self.placed(bias), **options)
         self.compare(call, expected, case.out_dtype or case.dtype)
 
     grouped_gemm = linear
 
     def moe(self) -> None:
-        case, activation = self.case, self.case.activation or "silu"
-        (first, first_bias), (second, second_bias) = (
-            self._weight_and_bias(n, k) for n, k in ((2 * case.n, case.k), (case.k, case.n))
-        )
-        x, _, exact_x = self._input()
-        ids, weights = self.make.routes(_TOP_K), self.make.uniform(0.1, 1, case.rows, _TOP_K).to(case.dtype)
-        gate_up, down, routing = self.packed(first), self.packed(second), (self.placed(ids), self.placed(weights))
+        case, make, activation = self.case, self.make, self.case.activation or "silu"
+        first, first_bias = make.gate_up()
+        second, second_bias = make.weight(case.experts, case.k, case.n), make.bias(case.experts, case.k)
+        floats, ids, weights = make.inputs(), make.routes(_TOP_K), make.route_weights(_TOP_K)
+        x, routing = self.placed(floats), (self.placed(ids), self.placed(weights))
+        gate_up, down = self.packed(first), self.packed(second)
         biases = {"gate_up_bias": self.placed(first_bias), "down_bias": self.placed(second_bias)}
         options = {**biases, "activation": activation, "input_format": case.input_format}
-        stacks = (gate_up._contents.packed, down._contents.packed)
-        precision = self.claim(describe(moe_problem(x, *stacks, *routing, **options)))
+        self.claim(describe(moe_problem(x, gate_up._contents.packed, down._contents.packed, *routing, **options)))
 
-        owners = ids.flatten()
-        rows = Bounded(*(t.repeat_interleave(_TOP_K, 0) for t in (exact_x.value, exact_x.error)))
-        hidden = oracle.gate(_grouped_product(rows, first, first_bias, owners, precision), activation, precision)
-        hidden = oracle.requantize(hidden, self.input_format) if self.input_format else hidden
-        results = _grouped_product(hidden, second, second_bias, owners, precision)
-        error = results.error + (_TOP_K + 1) * precision.operands * (results.value.abs() + results.error)
-        sums = ((t.view(case.rows, _TOP_K, -1) * weights.double().unsqueeze(-1)).sum(1) for t in (results.value, error))
-        self.compare(functools.partial(qr.moe, x, gate_up, down, *routing, **options), Bounded(*sums), case.dtype)
+        operands = (floats, oracle.weight(first), oracle.weight(second), ids, weights, first_bias, second_bias)
+        expected = oracle.moe(*operands, activation, self.input_format, self.precision)
+        self.compare(functools.partial(qr.moe, x, gate_up, down, *routing, **options), expected, case.dtype)
 
     def quant_gmm(self) -> None:
-        case, make, dtype = self.case, self.make, self.case.out_dtype or torch.float16
-        x = make.integers(-128, 127, case.rows, case.k).to(torch.int8)
-        weight = make.integers(-128, 127, case.experts, case.k, case.n).to(torch.int8)
-        scale = make.uniform(0.5, 2, case.experts, case.n) / case.k**0.5 / (64 if dtype == torch.int8 else 4096)
-        tokens = make.uniform(0.5, 2, case.rows) if case.input_mode == "dynamic" else None
-        bias = make.integers(-50_000, 50_000, case.experts, case.n).int() if case.bias else None
+        case, dtype = self.case, self.case.out_dtype or torch.float16
+        x, codes, scale, tokens, bias = self.make.quant_gmm()
         groups, owners = self._group_list()
-        operands = [self.placed(tensor) for tensor in (x, weight, scale)]
+        operands = [self.placed(tensor) for tensor in (x, codes, scale)]
         options = {"per_token_scale": self.placed(tokens), "bias": self.placed(bias), **groups}
         options |= {"output_dtype": dtype, "act_type": _ACT_TYPES[case.activation]}
-        precision = self.claim(describe(quant_gmm_problem(*operands, **options)))
+        self.claim(describe(quant_gmm_problem(*operands, **options)))
 
-        expert, inside = owners.clamp(max=case.experts - 1), (owners < case.experts).unsqueeze(1)
-        sums = torch.einsum("mk,mkn->mn", x.double(), weight.double()[expert]) + (0 if bias is None else bias[expert])
-        y = sums * scale[expert] * (1 if tokens is None else tokens.unsqueeze(1)) * inside
-        expected = Bounded(y, 4 * precision.operands * y.abs())
-        expected = oracle.activate(expected, case.activation) if case.activation else expected
-        if dtype == torch.int8:
-            expected = Bounded(expected.value.clamp(-128, 127), expected.error + 0.5)
+        expected = oracle.quant_gmm(x, codes, scale, tokens, bias, owners, case.activation, dtype, self.precision)
         self.compare(functools.partial(qr.quant_gmm, *operands, **options), expected, dtype)
 
 
-def _grouped_product(x: Bounded, w: Quantized, bias: Tensor | None, owners: Tensor, precision: Precision) -> Bounded:
-    """Rows whose owner is no expert are exactly zero."""
-    exact, size = oracle.exact_values(w)
-    value, error = torch.zeros(2, len(owners), exact.shape[1], dtype=torch.float64)
-    for expert in range(len(exact)):
-        rows = owners == expert
-        part = Bounded(x.value[rows], x.error[rows])
-        y = oracle.product(part, exact[expert], size[expert], None if bias is None else bias[expert], precision)
-        value[rows], error[rows] = y.value, y.error
-    return Bounded(value, error)
+class _ExactRun(_Run):
+    """The same case on operands that leave nothing to round, so that the kernel's precision allows it nothing."""
+
+    operands = exact.ExactOperands
+
+    def claim(self, explanation: Explanation) -> None:
+        super().claim(explanation)
+        self.kernel, self.precision = f"{self.kernel}, on exact operands", Precision()
+
+    def compare(self, call: Callable[[], Tensor], expected: Bounded, dtype: torch.dtype) -> None:
+        assert_within(call(), Bounded.within(expected.value, exact.TOLERANCE))
 
 
 def _assert_nearest_codes(x: Tensor, found: Quantized) -> None:
     """Whatever range was chosen, each code is the nearest for the stored scale, and the range is no wider than x's."""
     format = found.format
-    values, size = oracle.exact_values(found)
+    values, _, size = oracle.weight(found)
     spoiled = oracle.per_element(oracle.block_maximum((~x.isfinite()).double(), format), format, x.shape) > 0
     assert not values[~x.isfinite()].isfinite().any(), "a NaN or Inf became a finite number"
     low, high = (0, 15) if format.table else map(int, format.code_range)
     nearest = torch.full_like(x, torch.inf)
-    first, second = (oracle.exact_values(dataclasses.replace(found, codes=torch.full(x.shape, c)))[0] for c in (0, 1))
+    first, second = (oracle.weight(dataclasses.replace(found, codes=torch.full(x.shape, c))).value for c in (0, 1))
     for code in range(low, high + 1):
         level = dataclasses.replace(found, codes=torch.full(x.shape, code))
-        candidate = oracle.exact_values(level)[0] if format.table else first + code * (second - first)
+        candidate = oracle.weight(level).value if format.table else first + code * (second - first)
         nearest = torch.minimum(nearest, (candidate - x).abs())
     allowed = nearest + 8 * oracle.FP32_ROUNDING * (size + x.abs())
     if format.element != "nvfp4":  # Its scales are relative to the whole tensor, so small blocks may vanish.
@@ -231,7 +212,7 @@ def _assert_nearest_codes(x: Tensor, found: Quantized) -> None:
         # Half the widest gap between levels, as a share of absmax; bf16 scales and offsets stretch it a little.
         half_gap = 0.25 if format.table else (1 if format.kind == "uint" else 0.5) / high
         allowed = torch.minimum(allowed, absmax * half_gap * (1 + 2.0**-5))
-    assert_within(values.masked_fill(spoiled, 0), Bounded(x.masked_fill(spoiled, 0), allowed.masked_fill(spoiled, 0)))
+    assert_within(values.masked_fill(spoiled, 0), Bounded.within(x, allowed).map(lambda t: t.masked_fill(spoiled, 0)))
 
 
 def check(case: Case, backend: str | Backend, device: str | torch.device | None = None) -> Outcome:
@@ -239,14 +220,17 @@ def check(case: Case, backend: str | Backend, device: str | torch.device | None 
     if not __debug__:
         raise RuntimeError("the contract suite is made of assertions, which python -O removes")
     backend = backend if isinstance(backend, Backend) else get_backend(backend)
-    run = _Run(case, backend, torch.device(device or backend.device_type or "cpu"))
+    run = first = _Run(case, backend, torch.device(device or backend.device_type or "cpu"))
     try:
         with qr.use_backend(backend), torch.no_grad():
             getattr(run, case.op)()
+            if exact.is_needed(case, run.precision):
+                run = _ExactRun(case, backend, run.device)
+                getattr(run, case.op)()
     except (qr.BackendError, _NotOfferedError) as reason:
         return Outcome("declined", str(reason))
     except AssertionError as error:
         return Outcome("failed", f"{run.kernel}: {error}" if str(error) else traceback.format_exc())
     except Exception:
         return Outcome("failed", traceback.format_exc())
-    return Outcome("passed", run.kernel)
+    return Outcome("passed", first.kernel)

@@ -38,6 +38,15 @@ class Operands:
                 rows[4] *= 1e-25
         return x.to(self.case.dtype)
 
+    def inputs(self) -> Tensor:
+        return self.floats(self.case.rows, self.case.k)
+
+    def input_scale(self, format: Format, shape: torch.Size) -> Tensor | None:
+        """None where the scales come from x. Static ones are small enough that some values are clipped."""
+        if self.case.input_mode != "static":
+            return None
+        return self.uniform(1, 3, *format.scale_shape(shape)) / format.code_range[1]
+
     def weight(self, *shape: int) -> Quantized:
         """Every code occurs, -128 too, and the values are about `1 / sqrt(K)`."""
         case, format = self.case, Format.parse(self.case.format)
@@ -60,6 +69,24 @@ class Operands:
             return Quantized(format, codes, scale, zero_point=self.integers(0, int(high), *grid).to(torch.uint8))
         return Quantized(format, codes, scale, (-self.uniform(0.3, 0.7, *grid) * high * scale.float()).to(dtype))
 
+    def bias(self, *shape: int) -> Tensor | None:
+        return self.normal(*shape).to(self.case.dtype) if self.case.bias else None
+
+    def gate_up(self) -> tuple[Quantized, Tensor | None]:
+        """moe's first stack, and its bias."""
+        case = self.case
+        return self.weight(case.experts, 2 * case.n, case.k), self.bias(case.experts, 2 * case.n)
+
+    def quant_gmm(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+        """x, the weight, its scales, the scales of the tokens and the bias."""
+        case = self.case
+        x = self.integers(-128, 127, case.rows, case.k).to(torch.int8)
+        codes = self.integers(-128, 127, case.experts, case.k, case.n).to(torch.int8)
+        scale = self.uniform(0.5, 2, case.experts, case.n) / case.k**0.5
+        tokens = self.uniform(0.5, 2, case.rows) if case.input_mode == "dynamic" else None
+        bias = self.integers(-50_000, 50_000, case.experts, case.n).int() if case.bias else None
+        return x, codes, scale / (64 if case.out_dtype == torch.int8 else 4096), tokens, bias
+
     def group_sizes(self) -> Tensor:
         """Rows for each expert. With three or more, the second has none."""
         case = self.case
@@ -76,3 +103,6 @@ class Operands:
             return torch.full((case.rows, top_k), case.experts - 1)
         margin = 2 if case.routing == "short" else 0
         return self.integers(-margin, case.experts - 1 + margin, case.rows, top_k)
+
+    def route_weights(self, top_k: int) -> Tensor:
+        return self.uniform(0.1, 1, self.case.rows, top_k).to(self.case.dtype)
