@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qruntime.backend import Kernel, Op, Packed, Precision, Problem, Run
-from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8
+from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8, with_quantizer
 from qruntime_ascend.layout import Storage, Weight, first_columns, pad_columns
 from qruntime_ascend.limits import BFLOAT16, MAX_SIDE, is_integer_pair, why_not_weight, why_not_weight_only
 
@@ -60,6 +60,9 @@ class IntegerLinear(Kernel):
     def why_not(self, problem: Problem) -> str | None:
         return why_not_weight(problem.format, problem.shape)
 
+    def precision(self, problem: Problem) -> Precision:
+        return with_quantizer(Precision(), problem)
+
     def bind(self, problem: Problem) -> Run:
         storage, format = Storage(problem.encoding, problem.shape), problem.input_format
         assert format is not None
@@ -81,7 +84,7 @@ class WeightOnlyLinear(Kernel):
         return why_not_weight_only(problem)
 
     def precision(self, problem: Problem) -> Precision:
-        return BFLOAT16
+        return with_quantizer(BFLOAT16, problem)
 
     def bind(self, problem: Problem) -> Run:
         storage = Storage(problem.encoding, problem.shape)

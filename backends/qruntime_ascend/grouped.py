@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qruntime.backend import Op, Packed, Precision, Problem, Run, group_ends
 from qruntime_ascend import dense
-from qruntime_ascend.inputs import bfloat16_rows, integer_rows
+from qruntime_ascend.inputs import bfloat16_rows, integer_rows, with_quantizer
 from qruntime_ascend.layout import Storage, Weight, first_columns, pad_columns
 
 ONE_OUTPUT, SPLIT_ROWS = 3, 0  # The vendor's `split_item` and `group_type`.
@@ -101,7 +101,7 @@ class IntegerGroupedGemm(dense.IntegerLinear):
 
     def precision(self, problem: Problem) -> Precision:
         # bf16 output has bf16 scales, and a bias is added to a result that is rounded already.
-        return Precision(operands=torch.finfo(problem.out_dtype).eps / 2)
+        return with_quantizer(Precision(operands=torch.finfo(problem.out_dtype).eps / 2), problem)
 
     def bind(self, problem: Problem) -> Run:
         storage, format, dtype = Storage(problem.encoding, problem.shape), problem.input_format, problem.out_dtype

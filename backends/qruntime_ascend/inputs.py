@@ -1,10 +1,28 @@
 """int8 quantization by `npu_dynamic_quant` and `npu_quantize`: the `quantize` op, and the inputs of products."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
-from qruntime.backend import Format, Kernel, Op, Packed, Problem, Quantized, Run
+from qruntime.backend import Format, Kernel, Op, Packed, Precision, Problem, Quantized, Run
 from qruntime_ascend.layout import first_columns, pad_columns
+
+
+def _vendor_finds_scales(format: Format, dtype: torch.dtype, static_scale: bool) -> bool:
+    return not static_scale and format.granularity != "tensor" and dtype != torch.float32
+
+
+def with_quantizer(precision: Precision, problem: Problem) -> Precision:
+    """Add how the vendor's dynamic quantizers differ from the rule, if one of them runs in this problem.
+
+    They multiply by `127 / absmax` or divide by `absmax * (1 / 127)`, and routing may round ties away from zero. Their
+    quotient and the rule's are then five roundings of fp32 apart at most, which at 127 is under 2**-14 of a step.
+    """
+    format = problem.format if problem.op == "quantize" else problem.input_format
+    if format is None or not _vendor_finds_scales(format, problem.x_dtype, problem.static_scale):
+        return precision
+    return dataclasses.replace(precision, scale_ulps=2, tie_width=2.0**-14)
 
 
 def _codes_at(blocks: Tensor, scales: Tensor) -> Tensor:
@@ -20,7 +38,7 @@ def quantize_int8(x: Tensor, format: Format, scale: Tensor | None = None) -> tup
     width = min(format.group_size, inner) if format.group_size else inner
     padded = pad_columns(x, grid[-1] * width)
     blocks = padded.view(-1, width)
-    if scale is None and format.granularity != "tensor" and x.dtype != torch.float32:
+    if _vendor_finds_scales(format, x.dtype, scale is not None):
         codes, scale = torch.ops.npu.npu_dynamic_quant(blocks)
     else:
         if scale is None:
@@ -33,7 +51,7 @@ def quantize_int8(x: Tensor, format: Format, scale: Tensor | None = None) -> tup
 
 def integer_rows(x: Tensor, format: Format, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """x `[M, K]`, in float or as codes already, as int8 codes and fp32 scales `[M]`."""
-    if scale is None and format.granularity != "tensor" and x.dtype != torch.float32:
+    if _vendor_finds_scales(format, x.dtype, scale is not None):
         rows: tuple[Tensor, Tensor] = torch.ops.npu.npu_dynamic_quant(x)
         return rows
     if scale is None or x.dtype != torch.int8:
@@ -64,6 +82,9 @@ class Quantize(Kernel):
 
     def why_not(self, problem: Problem) -> None:
         return None
+
+    def precision(self, problem: Problem) -> Precision:
+        return with_quantizer(Precision(), problem)
 
     def bind(self, problem: Problem) -> Run:
         return lambda x, scale: Packed(problem.encoding, problem.shape, quantize_int8(x, problem.format, scale))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qruntime.backend import ACTIVATIONS, Kernel, Op, Packed, Precision, Problem, Run
 from qruntime_ascend.grouped import Groups, integer_product, weight_only_product
-from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8
+from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8, with_quantizer
 from qruntime_ascend.layout import Storage
 from qruntime_ascend.limits import BFLOAT16, is_integer_pair, why_not_weight
 
@@ -65,7 +65,7 @@ class RoutedMoe(Kernel):
         return why_not_weight(problem.format, problem.shape) or down_reason
 
     def precision(self, problem: Problem) -> Precision:
-        return BFLOAT16
+        return with_quantizer(BFLOAT16, problem)
 
     def bind(self, problem: Problem) -> Run:
         assert problem.down_encoding and problem.down_shape and problem.activation

@@ -1,7 +1,9 @@
 """CPU models of the vendor's operators on Atlas A2 and A3, written from torch-npu's and CANN's documentation.
 
-They stand behind the real `npu::` schemas. Each refuses what the documentation excludes, and fills what it leaves
-undefined with NaN or junk. Their numbers are ours: no NPU has confirmed them.
+The quantizers follow CANN's kernels: ops-nn's `quant/dynamic_quant` and ops-transformer's `moe/moe_init_routing_v3`.
+
+The models stand behind the real `npu::` schemas. Each refuses what the documentation excludes, and fills what it
+leaves undefined with NaN or junk. Their numbers are ours: no NPU has confirmed them.
 """
 
 import collections
@@ -94,17 +96,43 @@ def _antiquant_product(x, codes, scale, offset, bias, group):
     return x.float() @ (weight * scale.view(-1, columns)[rows]).float() + (0 if bias is None else bias)
 
 
-def _quantize_rows(x):
+def _in_general(x, absmax):
+    factor = torch.full_like(absmax, 127) / absmax
+    return (x * factor).round(), 1 / factor
+
+
+def _in_many_rows(x, absmax):
+    return _in_general(x, absmax)[0], absmax * (1 / 127)
+
+
+def _on_the_950(x, absmax):
+    scale = absmax * (1 / 127)
+    return (x / scale).round(), scale
+
+
+def _in_routing(x, absmax):
+    """Long rows are truncated to fp16, and then rounded with ties away from zero. Short ones have ties go to even."""
+    scale = absmax / 127
+    truncated = ((x / scale).view(I32) & -(1 << 13)).view(F32)  # fp16 has 13 bits fewer.
+    return (truncated + 0.5 * truncated.sign()).trunc(), scale
+
+
+# `npu_dynamic_quant` has a kernel for each chip and kind of shape. None of them follows qruntime's rule to the bit.
+DYNAMIC_QUANT_KERNELS = (_in_general, _in_many_rows, _on_the_950)
+dynamic_quant_kernel = _in_general
+
+
+def _quantize_rows(x, kernel):
     """Nothing is promised of the codes where the quotient is NaN, as in a row of zeros."""
-    scale = x.float().abs().amax(-1) / 127
-    return (x.float() / scale.unsqueeze(-1)).round().clamp(-128, 127).nan_to_num(JUNK).to(I8), scale
+    codes, scale = kernel(x.float(), x.float().abs().amax(-1, keepdim=True))
+    return codes.clamp(-128, 127).nan_to_num(JUNK).to(I8), scale.squeeze(-1)
 
 
 @_model
 def npu_dynamic_quant(x):
     _need(x.dtype in (F16, BF16), f"x cannot be {x.dtype}")
     _need(x.dim() >= 2 and x.numel(), "x needs two axes, and values")
-    return _quantize_rows(x)
+    return _quantize_rows(x, dynamic_quant_kernel)
 
 
 @_model
@@ -247,7 +275,7 @@ def npu_moe_init_routing_v2(
     rows = _unwritten((len(flat), x.shape[1]), I8 if quant_mode == 1 else x.dtype)
     scales, row_of_slot = _unwritten((len(flat),), F32), torch.full((len(flat),), -1, dtype=I32)
     if quant_mode == 1:
-        values, scales[:routed] = _quantize_rows(values)
+        values, scales[:routed] = _quantize_rows(values, _in_routing)
     rows[:routed], row_of_slot[slots] = values, torch.arange(routed, dtype=I32)
     return rows, row_of_slot, flat.bincount(minlength=expert_num)[start:end], scales
 

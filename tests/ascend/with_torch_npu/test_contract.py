@@ -5,7 +5,11 @@ import pytest
 import torch
 
 from qruntime import Format
-from qruntime.testing import cases, check
+from qruntime.backend import Encoding, Precision, Problem
+from qruntime.testing import Case, cases, check
+from qruntime.testing._bounds import assert_within
+from qruntime.testing._oracle import rounded_input
+from qruntime_ascend.moe import RoutedMoe, _route
 from tests.ascend import vendor_models
 
 PRODUCTS = ("linear", "grouped_gemm", "moe")
@@ -64,3 +68,33 @@ def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, 
         ):
             wrong.append(f"{case}: no vendor op ran")
     assert not wrong, f"{len(wrong)} cases, the first:\n" + "\n".join(wrong[:5])
+
+
+# 16-bit values often fall on ties, and fp32 results hide nothing.
+QUANTIZING = [
+    *(Case("quantize", format, n=70, k=576, dtype=torch.bfloat16) for format in ("int8", "int8-g32")),
+    Case("linear", "int8", 300, 48, 576, torch.bfloat16, "int8", out_dtype=torch.float32),
+    Case("grouped_gemm", "int8", 300, 48, 576, torch.bfloat16, "int8", experts=3, out_dtype=torch.float32),
+]
+
+
+@pytest.mark.parametrize("kernel", vendor_models.DYNAMIC_QUANT_KERNELS)
+@pytest.mark.parametrize("case", QUANTIZING, ids=str)
+def test_each_of_the_vendors_quantizers_passes_only_because_it_is_declared(backend, monkeypatch, kernel, case):
+    monkeypatch.setattr(vendor_models, "dynamic_quant_kernel", kernel)
+    assert check(case, backend).status == "passed"
+    for ours in backend.kernels:
+        monkeypatch.setattr(ours, "precision", lambda problem: Precision())
+    assert "values are wrong" in check(case, backend).detail
+
+
+def test_routing_rounds_within_what_moe_declares(calls):
+    x, ids = torch.randn(200, 576, dtype=torch.bfloat16), torch.zeros(200, 1, dtype=torch.int64)
+    x[::2, 0] = 127 / 16  # The scale is then 1 / 16, and many values are ties.
+    codes, scales, _, _ = _route(x, ids, 1, quant_mode=1)
+    int8 = Format("int8")
+    problem = Problem("moe", x.device, Encoding.default(int8), (1, 2, 576), x.dtype, x.dtype, int8)
+    values = codes.double() * scales.unsqueeze(1)
+    assert_within(values, rounded_input(x, int8, None, RoutedMoe().precision(problem)))
+    with pytest.raises(AssertionError, match="values are wrong"):
+        assert_within(values, rounded_input(x, int8, None, Precision()))

@@ -1,4 +1,4 @@
-"""What the contract suite leaves open: its worst-case bounds are wide at 8 bits of precision, and its sizes small."""
+"""What the contract suite leaves open: weights as `quantize` makes them, large sizes, limits and traced graphs."""
 
 import pytest
 import torch
