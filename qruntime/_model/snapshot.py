@@ -13,6 +13,10 @@ def configs_of(model: nn.Module) -> list[dict[str, Any]]:
     return [attributes for attributes in found if isinstance(attributes, dict)]
 
 
+def _identities(container: dict[Any, Any] | set[Any]) -> object:
+    return container if isinstance(container, set) else [(key, id(value)) for key, value in container.items()]
+
+
 class Snapshot:
     """Every module's class, parameters, buffers, hooks, mode and config. No tensor's values are copied."""
 
@@ -30,5 +34,6 @@ class Snapshot:
             for module, cls in self._classes:
                 module.__class__ = cls
             for container, contents in self._saved:
-                container.clear()
-                container.update(contents)
+                if _identities(container) != _identities(contents):  # diffusers' frozen config refuses to be refilled.
+                    container.clear()
+                    container.update(contents)

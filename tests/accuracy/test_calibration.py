@@ -20,6 +20,7 @@ from tests.accuracy.models import (
     same_weights,
     tokens,
 )
+from tests.model.zoo import diffusion_model
 
 
 class Blocks(nn.Module):
@@ -239,3 +240,14 @@ def test_experts_keep_dynamic_scales_and_the_report_says_so():
     assert "input scales stay dynamic" in report.summary()
     assert str(model.model.layers[0].block_sparse_moe.experts.down_proj.input_format) == "int8"
     assert str(model.model.layers[0].self_attn.q_proj.weight.input_format) == "int8-tensor"
+
+
+@pytest.mark.parametrize("name", ["unet", "dit"])
+def test_a_diffusers_model_is_calibrated_and_keeps_its_config(name):
+    model, inputs = diffusion_model(name)
+    config = dict(model.config)
+    with pytest.raises(ValueError, match="calibration input 0"):
+        qr.quantize_model(model, "w4a16", calibration=[torch.ones(3)])
+    assert dict(model.config) == config
+    assert "gptq" in methods(qr.quantize_model(model, "w4a16", calibration=[inputs] * 2))
+    assert config.items() <= model.config.items()
