@@ -1,7 +1,5 @@
 """Quantize one weight as well as what is known of its inputs allows."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -21,12 +19,6 @@ _LOUD = 10
 # Weights that are in fp32 at once. Compensation pays for each column of each slab, so it takes larger ones.
 _SEARCH_SLAB = 1 << 21
 _COMPENSATION_SLAB = 1 << 25
-
-
-class Fitted(NamedTuple):
-    packed: Packed
-    methods: list[str]
-    """How each matrix was quantized."""
 
 
 def is_searchable(format: Format) -> bool:
@@ -80,8 +72,11 @@ def _joined(slabs: list[Packed], shape: torch.Size) -> Packed:
     return Packed(encoding, tuple(shape), tuple(parts))
 
 
-def fit(stored: Tensor, format: Format, moments: list[Moments] | None = None) -> Fitted:
-    """Quantize a finite matrix `[N, K]` or stack `[E, N, K]`, given the moments of each matrix's inputs or none."""
+def fit(stored: Tensor, format: Format, moments: list[Moments] | None = None) -> tuple[Packed, list[str]]:
+    """Quantize a finite matrix `[N, K]` or stack `[E, N, K]`, given the moments of each matrix's inputs or none.
+
+    Also returns how each matrix was quantized.
+    """
     global_scale = None
     if format.has_global_scale:  # As in plain rounding, the largest weight gets the largest level and scale.
         largest = format.code_range[1] * torch.finfo(format.scale_dtype).max
@@ -95,4 +90,4 @@ def fit(stored: Tensor, format: Format, moments: list[Moments] | None = None) ->
         packed, method = _fit_matrix(matrix, format, moments[index] if moments else None, global_scale)
         slabs += packed
         methods.append(method)
-    return Fitted(_joined(slabs, stored.shape), methods)
+    return _joined(slabs, stored.shape), methods

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.values import Quantized, code_values, nearest_codes, spread, spread_rows, widen
@@ -35,10 +36,7 @@ def storable(step: Tensor, format: Format, global_scale: Tensor | None) -> Tenso
     if format.scale_dtype == torch.float8_e8m0fnu:
         return torch.where(step > 0, step.log2().round().clamp(-126, 127).exp2(), 0)
     if global_scale is not None:
-        return (
-            widen(nearest_codes(step / global_scale, Format(str(format.scale_dtype).removeprefix("torch."))))
-            * global_scale
-        )
+        return widen(nearest_codes(step / global_scale, Format(dtype_name(format.scale_dtype)))) * global_scale
     return step.to(format.scale_dtype).float()
 
 
@@ -68,10 +66,6 @@ class Grid:
     def nearest_levels(self, weight: Tensor) -> Tensor:
         step, offset = self.per_weight(weight.shape)
         return snap_((weight - offset).mul_(reciprocal(step)), self.format)
-
-    def values(self, levels: Tensor) -> Tensor:
-        step, offset = self.per_weight(levels.shape)
-        return torch.addcmul(offset, levels, step)
 
     def pack(self, levels: Tensor) -> Packed:
         format = self.format

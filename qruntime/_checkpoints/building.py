@@ -81,8 +81,7 @@ def _construct(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32):
             tensor.data = tensor.data.float()
-    built: nn.Module = model.eval()
-    return built
+    return model.eval()
 
 
 def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.dtype) -> Callable[[], nn.Module]:
@@ -110,8 +109,7 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
         model: Any = _construct(cls, config, dtype)
         if generation is not None and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_dict(dict(generation))
-        built: nn.Module = model
-        return built
+        return model
 
     return build
 
@@ -172,21 +170,19 @@ def build_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device:
     loader.keeps_dtypes = dtype is None and checkpoint.is_native
     rounded = native.buffer_dtypes(source)
     for name, owner in derived_buffers(model).items():
-        buffer = getattr(owner.module, owner.attribute)
         is_as_saved = name in rounded and dtype in (None, rounded[name])
-        setattr(owner.module, owner.attribute, buffer.to(device, rounded[name] if is_as_saved else None))
+        owner.put(owner.tensor.to(device, rounded[name] if is_as_saved else None))
     return loader
 
 
 def restore_buffers(model: Any) -> None:
     """A model that was built on the meta device lacks the tables that no checkpoint holds."""
-    empty = {name: o for name, o in derived_buffers(model).items() if getattr(o.module, o.attribute).is_meta}
+    empty = {name: o for name, o in derived_buffers(model).items() if o.tensor.is_meta}
     if empty and host_of(model):
         with _parameters_on_meta(), torch.random.fork_rng(devices=[]):
             twin = derived_buffers(_construct(type(model), model.config, model.dtype))
         for name in empty.keys() & twin.keys():
             owner = empty.pop(name)
-            dtype = getattr(owner.module, owner.attribute).dtype
-            setattr(owner.module, owner.attribute, getattr(twin[name].module, owner.attribute).to(dtype))
+            owner.put(twin[name].tensor.to(owner.tensor.dtype))
     if empty:
         warnings.warn(f"these buffers are in no checkpoint, and stay on the meta device: {list(empty)}", stacklevel=3)

@@ -1,6 +1,7 @@
 """Read one entry, and check that what comes out fits its layer."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,7 @@ from qruntime._model.extras import Extras, supported_extras
 from qruntime._model.targets import Owner
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
+from qruntime._quant.slicing import Slice, slice_packed
 from qruntime._quant.values import FLOAT_DTYPES
 
 
@@ -44,7 +46,10 @@ def check_shape(entry: PlainEntry | QuantizedEntry, expected: Expected) -> None:
         _compare(entry, entry.stored_shape, expected.stored_shape)
 
 
-def read_quantized(entry: QuantizedEntry, expected: Expected) -> QuantizedWeight:
+def read_quantized(entry: QuantizedEntry, expected: Expected, part: Slice | None = None) -> QuantizedWeight:
+    """The whole weight, or a slice along an axis of its stored shape."""
+    if part is not None and entry.read_slice is not None:
+        return entry.read_slice(part)
     check_shape(entry, expected)
     with blaming(entry):
         weight = entry.read(expected)
@@ -53,7 +58,7 @@ def read_quantized(entry: QuantizedEntry, expected: Expected) -> QuantizedWeight
     needed = list(packed.encoding.canonical_parts(packed.shape).values())
     if (found := [(tuple(part.shape), part.dtype) for part in packed.parts]) != needed:
         raise entry_error(entry, f"{packed.format} of the shape {packed.shape} needs the parts {needed}, not {found}")
-    return weight
+    return weight if part is None else dataclasses.replace(weight, packed=slice_packed(packed, part))
 
 
 def _check_extras(extras: Extras, shape: Shape, input_format: Format | None) -> None:

@@ -17,7 +17,6 @@ from qruntime._checkpoints.files.entries import (
     ExtrasEntry,
     PlainEntry,
     QuantizedEntry,
-    QuantizedWeight,
     read_plain,
 )
 from qruntime._checkpoints.files.source import Source
@@ -29,16 +28,18 @@ from qruntime._model.extras import Extras, set_extras
 from qruntime._model.hosts import host_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
+from qruntime._model.report import listed
 from qruntime._model.targets import Owner
 from qruntime._ops.convert import dequantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
-from qruntime._quant.slicing import Slice, slice_packed
+from qruntime._quant.slicing import Slice
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
 from qruntime._torch_internals import registers
 
 Formats = dict[str, tuple[Format, Format | None]]
+"""The format of each quantized parameter, by name, and that of its inputs."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Checkpoint:
         return Checkpoint(source, list((find_reader(source) or read_plain)(source)), False)
 
     @property
+    def part_names(self) -> set[str]:
+        """The tensors that the reader consumes itself, and that a model has no place for."""
+        return self.source.tensors.keys() - {entry.name for entry in self.entries}
+
+    @property
     def is_quantized(self) -> bool:
         return any(isinstance(entry, QuantizedEntry) for entry in self.entries)
 
@@ -64,10 +70,6 @@ class Loaded:
 
     tensor: Tensor
     extras: dict[str, Extras] = dataclasses.field(default_factory=dict)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _stored_slice(part: Slice, arrangement: Arrangement, rank: int) -> Slice:
@@ -116,9 +118,9 @@ class Loader:
     def _check_names(self, unknown: list[Entry]) -> None:
         slots = dict.fromkeys(self.slots.values())
         missing = [slot.name for slot in slots if self.entries.keys().isdisjoint(slot.owners)]
-        lack = f"missing keys, which the model needs: {_listed(missing)}" if missing else ""
+        lack = f"missing keys, which the model needs: {listed(missing)}" if missing else ""
         if unknown:
-            excess = f"unknown keys, which the model has no place for: {_listed([entry.name for entry in unknown])}"
+            excess = f"unknown keys, which the model has no place for: {listed([entry.name for entry in unknown])}"
             raise CheckpointError(f"{unknown[0].file}: {excess}{'; ' if lack else ''}{lack}")
         if missing:
             raise self.checkpoint.source.error(lack)
@@ -154,38 +156,21 @@ class Loader:
         if self.keeps_dtypes and entry.dtype is not None and (dtype.is_floating_point == entry.dtype.is_floating_point):
             dtype = entry.dtype
         with blaming(entry):
-            shape = slot.expected.shape if part is None else part.of_shape(slot.expected.shape)
             if isinstance(entry, QuantizedEntry):
-                return self._read_quantized(slot, entry, shape, dtype, device, part)
+                return self._read_quantized(slot, entry, dtype, device, part)
             if part is None:
                 values = entry.read()
             else:
+                part.of_shape(entry.shape)  # Refuses one that lies outside.
                 values = entry.read_slice(part) if entry.read_slice else entry.read()[part.index].clone()
         return Loaded(values.to(dtype).to(device))
 
-    def _read_weight(
-        self, slot: Slot, entry: QuantizedEntry, part: Slice | None
-    ) -> tuple[QuantizedWeight, Slice | None]:
-        """Also the slice in terms of the stored matrix."""
-        rank, arrangement = slot.tensor.dim(), (entry.described or slot.expected).arrangement
-        if part is None:
-            return read_quantized(entry, slot.expected), None
-        part = _stored_slice(part, arrangement, rank)
-        if entry.read_slice is not None:
-            return entry.read_slice(part), part
-        weight = read_quantized(entry, slot.expected)
-        return dataclasses.replace(weight, packed=slice_packed(weight.packed, part)), part
-
     def _read_quantized(
-        self,
-        slot: Slot,
-        entry: QuantizedEntry,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        part: Slice | None,
+        self, slot: Slot, entry: QuantizedEntry, dtype: torch.dtype, device: torch.device, part: Slice | None
     ) -> Loaded:
-        weight, stored_part = self._read_weight(slot, entry, part)
+        shape = slot.expected.shape if part is None else part.of_shape(slot.expected.shape)
+        stored_part = part and _stored_slice(part, (entry.described or slot.expected).arrangement, len(shape))
+        weight = read_quantized(entry, slot.expected, stored_part)
         arrangement, packed = weight.arrangement or slot.expected.arrangement, weight.packed
         is_matrix = slot.target is not None and (slot.target.role != "other" or len(shape) == 2)
         if not (is_matrix or self.checkpoint.is_native):  # Some writers cast norms and biases to fp8 too.
@@ -276,4 +261,4 @@ def _put(owners: list[Owner], old: Tensor, new: Tensor, is_sole_heir: bool) -> N
         return
     value = nn.Parameter(new, old.requires_grad and new.is_floating_point()) if is_parameter else new
     for owner in owners:
-        setattr(owner.module, owner.attribute, value)
+        owner.put(value)

@@ -6,7 +6,7 @@ and so on. A program that knows nothing of this fails on the record's shape, and
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.slots import derived_buffers, find_slots
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import TENSORS, Extras
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, PartSpec
 from qruntime._quant.slicing import Slice, read_packed_slice
@@ -41,10 +42,6 @@ METADATA = {"format": "pt", _VERSION_KEY: str(VERSION)}
 _BUFFERS_KEY = "qruntime_buffer_dtypes"
 _PARTS = ("data", "scale", "offset", "zero_point", "global_scale")
 _MAX_RECORD_BYTES = 1 << 16
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 FLOAT_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in SHOWN_DTYPES}
@@ -120,10 +117,14 @@ def bundles(model: nn.Module) -> list[Bundle]:
     return found
 
 
+def flat_state(bundles: Iterable[Bundle]) -> dict[str, Tensor]:
+    return {name: tensor for bundle in bundles for name, tensor in bundle.make().items()}
+
+
 def header_metadata(model: nn.Module) -> dict[str, str]:
     metadata = dict(METADATA)
     # `model.bfloat16()` rounds rotary tables too. A reloaded model has to do the same to give the same results.
-    dtypes = {name: getattr(owner.module, owner.attribute).dtype for name, owner in derived_buffers(model).items()}
+    dtypes = {name: owner.tensor.dtype for name, owner in derived_buffers(model).items()}
     if rounded := {name: dtype_name(d) for name, d in dtypes.items() if d in (torch.float16, torch.bfloat16)}:
         metadata[_BUFFERS_KEY] = json.dumps(rounded, sort_keys=True)
     return metadata

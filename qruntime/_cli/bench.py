@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 import qruntime as qr
 from qruntime._cli.common import add_device_arguments, device_and_dtype, positive_int, table
 from qruntime._model.schemes import parse_scheme
+from qruntime._quant.elements import dtype_name
 
 _SCHEMES = ("w4a8", "w4a16", "w8a8", "w8a16")
 _ROUNDS = 5
@@ -76,7 +77,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                     "error": ((product(q).float() - exact).norm() / exact.norm()).item(),
                 }
             )
-    setting = {"device": str(device), "dtype": str(dtype).removeprefix("torch."), "threads": torch.get_num_threads()}
+    setting = {"device": str(device), "dtype": dtype_name(dtype), "threads": torch.get_num_threads()}
     return setting | {"shape": [n, k], "results": results}
 
 

@@ -14,12 +14,13 @@ from qruntime._accuracy.quality import quality
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._cli.decoding import generate
-from qruntime._conversion.evaluation import predictions, sharing_weights, worst_layers
-from qruntime._conversion.text import WINDOW, own_text, text_windows
+from qruntime._comparison import own_text, predictions, sharing_weights, worst_layers
+from qruntime._conversion.text import WINDOW, text_windows
 from qruntime._model.hosts import context_length
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._models import open_language_model
+from qruntime._quant.elements import dtype_name
 
 _SCHEMES = ("w8a8", "w4a8")
 _PROMPT_TOKENS = 256
@@ -121,7 +122,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "model": arguments.model,
         "text": arguments.text and str(arguments.text),
         "tokens": sum(window.numel() for window in windows),
-        "float": measured(str(dtype).removeprefix("torch."), model, 8 * dtype.itemsize),
+        "float": measured(dtype_name(dtype), model, 8 * dtype.itemsize),
         "results": [converted(scheme) for scheme in schemes],
     }
     if arguments.plot:

@@ -21,7 +21,7 @@ from qruntime._model.extras import Extras, set_extras
 from qruntime._model.heap import trim_heap
 from qruntime._model.install import set_weight
 from qruntime._model.recipe import Method, Recipe
-from qruntime._model.report import Report, parameter_bytes
+from qruntime._model.report import Report, listed, parameter_bytes
 from qruntime._model.schemes import Scheme
 from qruntime._model.targets import Target, find_targets, is_gpt2_conv
 
@@ -74,8 +74,7 @@ class _Conversion:
 
     def _note(self, targets: list[Target], what: str) -> None:
         if targets:
-            more = f" and {len(targets) - 1} more" if len(targets) > 1 else ""
-            self.notes.append(f"for {targets[0].name}{more}, {what}")
+            self.notes.append(f"for {listed([target.name for target in targets], 1)}, {what}")
 
     def _scheme(self, target: Target) -> Scheme:
         scheme = self.recipe.scheme_for(target)

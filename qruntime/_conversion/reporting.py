@@ -4,7 +4,7 @@ import warnings
 
 from qruntime._conversion.weights import Converted
 from qruntime._model.recipe import Recipe
-from qruntime._model.report import HEAD_REASON, WeightReport, format_bytes
+from qruntime._model.report import HEAD_REASON, WeightReport, format_bytes, listed
 from qruntime._model.targets import Target
 
 # A weight that cannot be converted earns a warning from this many elements, or this share of the model's bytes.
@@ -45,5 +45,4 @@ def warn_of_misses(targets: list[Target], recipe: Recipe, model_bytes: int) -> N
         and (target.weight.numel() >= _LARGE_ELEMENTS or target.weight.nbytes >= _LARGE_SHARE * model_bytes)
     ]
     if large:
-        more = f", and {len(large) - 5} more that the report lists" if len(large) > 5 else ""
-        warnings.warn(f"large weights were left in float: {', '.join(large[:5])}{more}", stacklevel=_CALLER)
+        warnings.warn(f"large weights were left in float: {listed(large)}", stacklevel=_CALLER)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._model.hosts import context_length
+from qruntime._quant.elements import dtype_name
 from qruntime._torch_internals import tree_leaves, tree_map_only
 
 _PROBE_TOKENS = 1024
@@ -35,7 +36,7 @@ class Call:
         return tensors_in((self.args, self.kwargs))
 
     def __str__(self) -> str:
-        return ", ".join(f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}" for t in self.tensors())
+        return ", ".join(f"{dtype_name(t.dtype)} {list(t.shape)}" for t in self.tensors())
 
 
 def _as_call(index: int, item: Any) -> Call:

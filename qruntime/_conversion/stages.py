@@ -33,8 +33,8 @@ def widened(tensor: Tensor) -> Tensor:
 class Stage:
     """A module with weights to convert. The model's own calls of it go to `intercept`."""
 
-    def __init__(self, name: str, module: nn.Module, targets: list[Target]) -> None:
-        self.name, self.module, self.targets = name or type(module).__name__, module, targets
+    def __init__(self, module: nn.Module, targets: list[Target]) -> None:
+        self.module, self.targets = module, targets
         self.dtype = targets[0].weight.dtype
         self.forward = module.forward
 
@@ -82,19 +82,19 @@ def find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
     limit = max(_LARGE_STAGE, sum(target.weight.numel() for target in targets) // 3)
     stages: dict[int, Stage] = {}
 
-    def visit(name: str, module: nn.Module, is_item: bool) -> None:
+    def visit(module: nn.Module, is_item: bool) -> None:
         inside = list({t.name: t for part in module.modules() for t in owned.get(id(part), ())}.values())
         if not inside:
             return
         is_callable = type(module).forward is not nn.Module.forward
         is_block = is_item and is_callable and sum(target.weight.numel() for target in inside) <= limit
         if is_block or id(module) in owned:
-            stages.setdefault(id(module), Stage(name, module, inside))
+            stages.setdefault(id(module), Stage(module, inside))
             return
-        for child_name, child in module.named_children():
-            visit(f"{name}.{child_name}".removeprefix("."), child, isinstance(module, _CONTAINERS))
+        for child in module.children():
+            visit(child, isinstance(module, _CONTAINERS))
 
-    visit("", model, False)
+    visit(model, False)
     return list(stages.values())
 
 

@@ -23,16 +23,3 @@ def text_windows(path: Path, tokenizer: Any, count: int, length: int = WINDOW) -
     if len(ids) < 2:
         raise ValueError(f"{path} is empty, or holds fewer than 2 tokens")
     return [window for window in torch.tensor([ids]).split(length, 1) if window.shape[1] > 1]
-
-
-@torch.no_grad()
-def own_text(model: Any, tokenizer: Any, count: int, length: int) -> list[Tensor]:
-    """Seeded samples from the model itself."""
-    start = tokenizer("The", return_tensors="pt").input_ids.to(model.device).expand(count, -1)
-    torch.manual_seed(0)
-    new = max(length - start.shape[1], 1)
-    options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "pad_token_id": 0}
-    ids = model.generate(
-        start, attention_mask=torch.ones_like(start), min_new_tokens=new, max_new_tokens=new, **options
-    )
-    return list(ids.split(1))

@@ -3,10 +3,8 @@
 Every private name of theirs that we use is here, but for the methods that our quantizer classes override.
 """
 
-import contextlib
 import copy
 import re
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -27,16 +25,6 @@ def context_length(model: Any) -> int | None:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or None
 
 
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
-
-
 def config_from_json(config_class: Any, values: dict[str, Any]) -> Any:
     return config_class.from_dict(config_class._decode_special_floats(values))
 
@@ -46,8 +34,12 @@ def new_model(cls: Any, config: Any, dtype: torch.dtype) -> tuple[Any, list[str]
     if hasattr(cls, "_from_config"):
         model = cls._from_config(copy.deepcopy(config), dtype=dtype)
         return model, [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    with _default_dtype(dtype):
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
         return cls.from_config(config), [rf"(^|\.){re.escape(word)}(\.|$)" for word in fp32_module_names(cls)]
+    finally:
+        torch.set_default_dtype(previous)
 
 
 def fp32_module_names(diffusers_model: Any) -> set[str]:

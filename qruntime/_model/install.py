@@ -16,7 +16,7 @@ def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
     """Give every owner one frozen parameter, so that tied weights stay tied."""
     parameter = nn.Parameter(weight, requires_grad=False)
     for owner in owners:
-        setattr(owner.module, owner.attribute, parameter)
+        owner.put(parameter)
         if type(owner.module) is nn.Linear and isinstance(weight, QTensor):
             owner.module.__class__ = Linear
         elif is_transformers_experts(owner.module):

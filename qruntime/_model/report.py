@@ -76,3 +76,7 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.{2 if unit == 'GB' else 1}f} {unit}"
     return f"{count} B"
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -37,6 +37,14 @@ class Owner:
     def name(self) -> str:
         return f"{self.module_name}.{self.attribute}".removeprefix(".")
 
+    @property
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.attribute)
+        return tensor
+
+    def put(self, tensor: Tensor) -> None:
+        setattr(self.module, self.attribute, tensor)
+
 
 @dataclass
 class Target:
@@ -56,12 +64,11 @@ class Target:
 
     @property
     def weight(self) -> Tensor:
-        weight: Tensor = getattr(self.owners[0].module, self.owners[0].attribute)
-        return weight
+        return self.owners[0].tensor
 
     def replace_weight(self, weight: nn.Parameter) -> None:
         for owner in self.owners:
-            setattr(owner.module, owner.attribute, weight)
+            owner.put(weight)
 
     def matches(self, patterns: Iterable[str]) -> bool:
         return any(matches(owner.name, pattern) for pattern in patterns for owner in self.owners)

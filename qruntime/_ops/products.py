@@ -108,18 +108,9 @@ def _prepare(
     return None if x.shape[0] == 0 or 0 in w.shape else product_kernel(problem), w.encoding, w.shape
 
 
-def _fake_linear(
-    x: Tensor,
-    parts: Sequence[Tensor],
-    tag: str,
-    shape: Sequence[int],
-    bias: Tensor | None,
-    input_format: str | None,
-    input_scale: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    product_problem(x, from_arguments(parts, tag, shape), bias, input_format, input_scale, out_dtype)
-    return x.new_empty((x.shape[0], shape[0]), dtype=out_dtype)
+def _fake_linear(x: Tensor, parts: Sequence[Tensor], tag: str, shape: Sequence[int], *options: Any) -> Tensor:
+    problem = product_problem(x, from_arguments(parts, tag, shape), *options)
+    return x.new_empty((x.shape[0], shape[-2]), dtype=problem.out_dtype)
 
 
 _WEIGHT_AND_INPUT = (
@@ -162,21 +153,11 @@ def _batched_linear(info: Any, batch_axes: tuple[Any, ...], x: Tensor, *rest: An
 torch.library.register_vmap("qruntime::packed_linear", _batched_linear, lib=LIBRARY)
 
 
-def _fake_grouped_gemm(
-    x: Tensor,
-    parts: Sequence[Tensor],
-    tag: str,
-    shape: Sequence[int],
-    bias: Tensor | None,
-    input_format: str | None,
-    input_scale: Tensor | None,
-    out_dtype: torch.dtype,
-    group_list: Tensor,
-    group_list_type: int,
-) -> Tensor:
-    product_problem(x, from_arguments(parts, tag, shape), bias, input_format, input_scale, out_dtype, group_list_type)
+def _fake_grouped_gemm(x: Tensor, parts: Sequence[Tensor], tag: str, shape: Sequence[int], *rest: Any) -> Tensor:
+    *options, group_list, group_list_type = rest
+    y = _fake_linear(x, parts, tag, shape, *options, group_list_type)
     check_group_list(group_list, group_list_type, shape[0], x.device)
-    return x.new_empty((x.shape[0], shape[1]), dtype=out_dtype)
+    return y
 
 
 @kernel_op(

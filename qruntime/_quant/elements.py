@@ -8,6 +8,11 @@ import torch
 Kind = Literal["int", "uint", "float8", "table"]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Such as "bfloat16". For the dtype of 8-bit codes, this is also the name of their element."""
+    return str(dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True)
 class Element:
     kind: Kind

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.values import FLOAT_DTYPES, Quantized
 
@@ -17,7 +18,7 @@ SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu, torch.float8_e4m3fn)
 Shape = tuple[int, ...]
 PartSpec = tuple[Shape, torch.dtype]
 
-_DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in (*SCALE_DTYPES, torch.uint8)}
+_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in (*SCALE_DTYPES, torch.uint8)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES_BY_NAME.items()}
 
 
@@ -134,19 +135,11 @@ class Packed:
         """Pack into the canonical layout."""
         format, codes = quantized.format, quantized.codes
         shift = quantized.offset if quantized.zero_point is None else quantized.zero_point
-        overall = quantized.global_scale
-        encoding = Encoding(
-            format,
-            quantized.scale.dtype,
-            None if shift is None else shift.dtype,
-            overall is not None and overall.dim() > 0,
-        )
         data = codes
         if format.bits < 8:
             unsigned = (codes + (1 << (format.bits - 1))).to(torch.uint8) if format.kind == "int" else codes
             data = pack_bits(unsigned, format.bits)
-        parts = (part.contiguous() for part in (data, quantized.scale, shift, overall) if part is not None)
-        return Packed(encoding, tuple(codes.shape), tuple(parts))
+        return from_parts(format, codes.shape[-1], data, quantized.scale, shift, quantized.global_scale)
 
     def to_quantized(self) -> Quantized:
         """Unpack from the canonical layout."""
@@ -158,3 +151,13 @@ class Packed:
             if format.kind == "int":
                 codes = codes.to(torch.int8) - (1 << (format.bits - 1))
         return Quantized(format, codes, **parts)
+
+
+def from_parts(
+    format: Format, columns: int, data: Tensor, scale: Tensor, shift: Tensor | None, global_scale: Tensor | None
+) -> Packed:
+    """From parts in the canonical layout, which tell their own encoding. `shift` is an offset or a zero point."""
+    is_by_row = global_scale is not None and global_scale.dim() > 0
+    encoding = Encoding(format, scale.dtype, None if shift is None else shift.dtype, is_by_row)
+    parts = (part.contiguous() for part in (data, scale, shift, global_scale) if part is not None)
+    return Packed(encoding, (*data.shape[:-1], columns), tuple(parts))

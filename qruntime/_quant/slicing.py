@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Encoding, Packed, Shape
+from qruntime._quant.packed import Encoding, Packed, Shape, from_parts
 from qruntime._quant.values import spread_rows, widen
 
 
@@ -96,14 +96,8 @@ def join_rows(matrices: Sequence[Packed]) -> Packed:
     if "global_scale" in named[0]:
         rows = torch.cat([each["global_scale"].expand(len(each["data"]), 1) for each in named])
         parts["global_scale"] = rows[0, 0].clone() if (rows == rows[0]).all() else rows
-    shift = parts.get("zero_point", parts.get("offset"))
-    encoding = Encoding(
-        matrices[0].format,
-        parts["scale"].dtype,
-        None if shift is None else shift.dtype,
-        "global_scale" in parts and parts["global_scale"].dim() > 0,
-    )
-    return Packed(encoding, (len(parts["data"]), matrices[0].shape[1]), tuple(parts.values()))
+    shift, overall = parts.get("zero_point", parts.get("offset")), parts.get("global_scale")
+    return from_parts(matrices[0].format, matrices[0].shape[1], parts["data"], parts["scale"], shift, overall)
 
 
 def stack(experts: Sequence[Sequence[Packed]]) -> Packed:

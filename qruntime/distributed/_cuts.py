@@ -11,16 +11,14 @@ from typing import Any, Literal
 
 from torch import nn
 
+from qruntime._checkpoints.loader import Formats
 from qruntime._model.experts import is_transformers_experts
 from qruntime._model.targets import is_gpt2_conv
-from qruntime._quant.format import Format
 from qruntime._quant.slicing import scale_span
 from qruntime.distributed._shards import cut_points
 from qruntime.nn import Experts
 
 Style = Literal["colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "experts"]
-Formats = Mapping[str, tuple[Format, Format | None]]
-"""The format of each quantized parameter, by name, and that of its inputs."""
 
 _EXPERT_PARAMETERS = ("gate_up", "down", "gate_up_proj", "up_proj", "down_proj")
 

@@ -81,9 +81,7 @@ class Quantizing:
         self.stream: Stream | None = None
         targets = find_targets(model, recipe.skip, recipe.embeddings)
         self.targets = {owner.name: t for t in targets if t.why_left is None for owner in t.owners}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.targets
+        self.formats = {name: recipe.scheme_for(target).weights for name, target in self.targets.items()}
 
     def try_streaming(self, first_file: str) -> None:
         """Possible if the files hold each weight once, under names that we can follow."""
@@ -102,9 +100,6 @@ class Quantizing:
             raise ValueError(f"{name} has the shape {tuple(arrived.shape)}, not {tuple(target.weight.shape)}")
         return quantize_weight(target, arrived.to(device), self.recipe.scheme_for(target), self.recipe.method)
 
-    def format(self, name: str) -> Format:
-        return self.recipe.scheme_for(self.targets[name]).weights
-
 
 class Reading:
     """Supplies quantized weights from our files. The library reads their records, which only mark their turn."""
@@ -112,29 +107,18 @@ class Reading:
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         # Like the library itself, allow a head to be added or left off.
         self.loader = Loader(model, checkpoint, strict=False)
-        self.formats = self.loader.formats()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.formats
+        self.formats = {name: format for name, (format, _) in self.loader.formats().items()}
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
         loaded = self.loader.read(name, device)
         install_extras(self.loader.slots[name].owners, loaded)
         return loaded.tensor
 
-    def format(self, name: str) -> Format:
-        return self.formats[name][0]
-
 
 def open_native(first_file: str) -> Checkpoint | None:
     """None for a float model that only took its config from a quantized one."""
     source = Source(first_file)
     return Checkpoint.of(source) if native.is_native(source) else None
-
-
-def part_names(checkpoint: Checkpoint) -> set[str]:
-    """The tensors that we read ourselves, and that the library has no place for."""
-    return checkpoint.source.tensors.keys() - {entry.name for entry in checkpoint.entries}
 
 
 def refuse_disk(device_map: Any) -> None:
@@ -149,7 +133,3 @@ def finish_loading(model: Any) -> None:
     # Both libraries refuse to change the dtype of a model that is marked so, and a QTensor can.
     model.is_quantized = False
     release_memory(model)
-
-
-def flat_state(bundles: Iterable[native.Bundle]) -> dict[str, Tensor]:
-    return {name: tensor for bundle in bundles for name, tensor in bundle.make().items()}

@@ -14,16 +14,7 @@ from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._model.hosts import fp32_module_names
 from qruntime._model.install import set_weight
-from qruntime.integrations._shared import (
-    Options,
-    Quantizing,
-    Reading,
-    finish_loading,
-    flat_state,
-    open_native,
-    part_names,
-    refuse_disk,
-)
+from qruntime.integrations._shared import Options, Quantizing, Reading, finish_loading, open_native, refuse_disk
 
 __all__ = ["QRuntimeConfig"]
 
@@ -55,7 +46,7 @@ class _Quantizer(DiffusersQuantizer):
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         self._checkpoint = open_native(checkpoint_files[0]) if self.pre_quantized else None
-        parts = part_names(self._checkpoint) if self._checkpoint else set()
+        parts = self._checkpoint.part_names if self._checkpoint else set()
         return [key for key in loaded_keys if key not in parts]
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
@@ -66,7 +57,7 @@ class _Quantizer(DiffusersQuantizer):
             self._supply = Quantizing(model, self.quantization_config.recipe())
 
     def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *arguments: Any, **options: Any) -> bool:
-        return self._supply is not None and name in self._supply
+        return self._supply is not None and name in self._supply.formats
 
     def create_quantized_param(
         self, model: Any, value: Tensor, name: str, device: Any, *arguments: Any, dtype: Any = None, **options: Any
@@ -92,7 +83,7 @@ class _Quantizer(DiffusersQuantizer):
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         if not safe_serialization:
             raise ValueError("qruntime saves only safetensors; leave safe_serialization=True")
-        state = flat_state(native.tensor_bundle(name, tensor) for name, tensor in state_dict.items())
+        state = native.flat_state(native.tensor_bundle(name, tensor) for name, tensor in state_dict.items())
         return state | self.extras_records, dict(native.METADATA)
 
 

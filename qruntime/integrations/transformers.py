@@ -12,16 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from qruntime import integrations
 from qruntime._checkpoints import native
 from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter
-from qruntime.integrations._shared import (
-    Options,
-    Quantizing,
-    Reading,
-    finish_loading,
-    flat_state,
-    open_native,
-    part_names,
-    refuse_disk,
-)
+from qruntime.integrations._shared import Options, Quantizing, Reading, finish_loading, open_native, refuse_disk
 
 __all__ = ["QRuntimeConfig"]
 
@@ -41,7 +32,7 @@ class _Supply(ConversionOps):
         results = {}
         for name, value in input_dict.items():
             tensor = value[0] if isinstance(value, list) else value
-            if name in self.supply:
+            if name in self.supply.formats:
                 tensor = nn.Parameter(self.supply.weight(name, tensor, tensor.device), requires_grad=False)
             results[name] = tensor
         return results
@@ -87,7 +78,7 @@ class _Quantizer(HfQuantizer):
             return
         with torch.device("cpu"):  # transformers calls this with the meta device as the default.
             self._supply = Reading(model, checkpoint)
-        if suffixes := {name.rpartition(".")[2] for name in part_names(checkpoint)}:
+        if suffixes := {name.rpartition(".")[2] for name in checkpoint.part_names}:
             ignore_keys(model, rf"\.({'|'.join(map(re.escape, sorted(suffixes)))})$")
         self.pre_quantized = False  # Only then is the op below asked for each weight.
 
@@ -95,12 +86,12 @@ class _Quantizer(HfQuantizer):
         return [] if isinstance(self._supply, Reading) else weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
-        return self._supply is not None and param_name in self._supply
+        return self._supply is not None and param_name in self._supply.formats
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if self._supply is None or param_name not in self._supply:
+        if self._supply is None or param_name not in self._supply.formats:
             return param.element_size()
-        return (self._supply.format(param_name).bits + 0.5) / 8  # Half a bit for the scales.
+        return (self._supply.formats[param_name].bits + 0.5) / 8  # Half a bit for the scales.
 
     def get_quantize_ops(self) -> ConversionOps:
         assert self._supply is not None
@@ -121,7 +112,7 @@ class _Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if saves_only_an_adapter(model):
             return None, {}
-        state = flat_state(native.bundles(model))
+        state = native.flat_state(native.bundles(model))
         model.config.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
         save_under_own_names(model)
         return state, native.header_metadata(model)

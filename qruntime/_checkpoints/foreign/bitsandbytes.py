@@ -13,7 +13,6 @@ from torch import Tensor
 
 from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
-from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import as_bytes, check_grid, from_codes, from_stream, swap_nibbles
@@ -53,14 +52,9 @@ def _absmax_reader(layer: Layer, state: Settings, blocks: int) -> Callable[[], T
 
 
 def _offer_4_bits(layer: Layer) -> None:
-    record = layer.take(next(name for name in STATES if name in layer), (torch.uint8,))
-    origin = f"{record.file}: {record.name}"
-    state = Settings(parse_json(record.read().numpy().tobytes(), origin), origin)
-    kind, block, shape = (
-        state.text("quant_type", "", _TABLES),
-        state.integer("blocksize", None, _SIZES),
-        state.get("shape"),
-    )
+    state = layer.record(next(name for name in STATES if name in layer))
+    kind, block = state.text("quant_type", "", _TABLES), state.integer("blocksize", None, _SIZES)
+    shape = state.get("shape")
     if not (isinstance(shape, list) and len(shape) > 1 and all(type(size) is int and size > 0 for size in shape)):
         raise state.error(f"shape must be that of a matrix, got {shape!r:.60}")
     count, columns = math.prod(shape), shape[-1]

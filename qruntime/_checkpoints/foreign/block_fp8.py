@@ -18,12 +18,12 @@ from qruntime._checkpoints.foreign.to_packed import (
     as_bytes,
     blocked,
     check_grid,
-    element_of,
     from_codes,
     from_stream,
     read_scale,
     with_static_inputs,
 )
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 
 _HARMLESS = """
@@ -38,7 +38,7 @@ _SCALES = ("_scale_inv", "_scale")
 def _offer(layer: Layer, name: str, block: tuple[int, int] | None, is_static: bool) -> None:
     weight = layer.take(name, BYTE_CODES, rank=2 if name == "weight" else 3)
     scale = layer.take(next(name + end for end in _SCALES if name + end in layer), (*FLOATS, *EXPONENTS))
-    shape, element, count = weight.shape, element_of(weight.dtype), math.prod(scale.shape)
+    shape, element, count = weight.shape, dtype_name(weight.dtype), math.prod(scale.shape)
     if weight.dtype == torch.int8:
         format, shape = Format.parse("mxfp4"), (*shape[:-1], shape[-1] * 2)
     elif block is not None:

@@ -8,6 +8,9 @@ import torch
 from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import StoredTensor
+from qruntime._checkpoints.files.text import parse_json
+from qruntime._checkpoints.foreign.settings import Settings
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.packed import Shape
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -17,7 +20,7 @@ EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def _dtype_names(*dtypes: torch.dtype) -> str:
-    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+    return " or ".join(map(dtype_name, dtypes))
 
 
 def check_shape(tensor: StoredTensor, shape: Shape, reason: str) -> None:
@@ -79,6 +82,12 @@ class Layer:
 
     def optional(self, suffix: str, dtypes: Collection[torch.dtype] = FLOATS) -> StoredTensor | None:
         return self.take(suffix, dtypes) if suffix in self else None
+
+    def record(self, suffix: str) -> Settings:
+        """Take a uint8 tensor that holds JSON."""
+        tensor = self.take(suffix, (torch.uint8,))
+        origin = f"{tensor.file}: {tensor.name}"
+        return Settings(parse_json(tensor.read().numpy().tobytes(), origin), origin)
 
     def discard(self, *suffixes: str) -> None:
         for suffix in suffixes:

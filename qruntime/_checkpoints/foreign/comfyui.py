@@ -19,7 +19,6 @@ from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, EXPONENTS, FLOAT8, FLOATS, Catalog, Layer, check_shape
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import (
-    element_of,
     from_codes,
     from_scaled,
     from_stream,
@@ -27,6 +26,7 @@ from qruntime._checkpoints.foreign.to_packed import (
     swap_nibbles,
     with_static_inputs,
 )
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 
 HEADER = "_quantization_metadata"
@@ -40,7 +40,7 @@ def _offer_scaled(
     def read(expected: Expected) -> QuantizedWeight:
         is_calibrated = input_scale and len(expected.shape) == 2 and read_static_scale(input_scale) != 1
         packed = from_scaled(weight, scale, expected)
-        return with_static_inputs(packed, element_of(weight.dtype), input_scale if is_calibrated else None)
+        return with_static_inputs(packed, dtype_name(weight.dtype), input_scale if is_calibrated else None)
 
     layer.offer(weight, read)
 
@@ -77,8 +77,7 @@ def _offer_tiled(layer: Layer, format: Format) -> None:
     layer.offer(weight, read)
 
 
-def _offer_current(layer: Layer, values: Any, origin: str) -> None:
-    settings = Settings({"format": values} if isinstance(values, str) else values, origin)
+def _offer_current(layer: Layer, settings: Settings) -> None:
     kind = settings.text("format", "", (*_SCALED, *_TILED))
     keeps_float_inputs = settings.flag("full_precision_matrix_mult")
     if size := kind in _TILED and _TILED[kind].group_size:
@@ -129,11 +128,10 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     catalog = Catalog(source)
     for prefix, values in _header_layers(source).items():
         if "comfy_quant" not in (layer := Layer(catalog, prefix)):
-            _offer_current(layer, values, f"{source[f'{prefix}weight'].file}: {HEADER}: {layer.name}")
+            origin = f"{source[f'{prefix}weight'].file}: {HEADER}: {layer.name}"
+            _offer_current(layer, Settings({"format": values} if isinstance(values, str) else values, origin))
     for layer in catalog.layers("comfy_quant"):
-        record = layer.take("comfy_quant", (torch.uint8,))
-        origin = f"{record.file}: {record.name}"
-        _offer_current(layer, parse_json(record.read().numpy().tobytes(), origin), origin)
+        _offer_current(layer, layer.record("comfy_quant"))
 
     float_input_prefixes: tuple[str, ...] = ()
     for model in catalog.layers("scaled_fp8"):

@@ -23,7 +23,6 @@ from qruntime._checkpoints.foreign.to_packed import (
     as_bytes,
     blocked,
     check_grid,
-    element_of,
     from_codes,
     from_stream,
     grouped,
@@ -33,6 +32,7 @@ from qruntime._checkpoints.foreign.to_packed import (
 )
 from qruntime._model.extras import Extras
 from qruntime._quant.bits import pack_bits, unpack_bits
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed, Shape
 
@@ -177,7 +177,7 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
         layer.discard("input_scale", "input_zero_point", "input_global_scale")
 
     def read_floats(shape: Shape) -> Packed:
-        element = element_of(weight.dtype) if bits == 8 else "nvfp4" if overall else "mxfp4"
+        element = dtype_name(weight.dtype) if bits == 8 else "nvfp4" if overall else "mxfp4"
         format = weights.format(element, shape[1])
         check_shape(weight, (shape[0], math.ceil(shape[1] * bits / 8)), f"a weight {list(shape)} in {format}")
         grid = check_grid(scale, format, shape)

@@ -7,7 +7,8 @@ from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, Catalog, Layer
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.foreign.to_packed import blocked, check_grid, element_of, from_codes, read_scale
+from qruntime._checkpoints.foreign.to_packed import blocked, check_grid, from_codes, read_scale
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 
 
@@ -15,7 +16,7 @@ def _offer(layer: Layer, has_blocks: bool) -> None:
     if "weight_global_scale" in layer:
         raise layer.take("weight_global_scale").error("LightX2V's nvfp4 is not supported")
     weight, scale = layer.take("weight", BYTE_CODES, rank=2), layer.take("weight_scale")
-    element = element_of(weight.dtype)
+    element = dtype_name(weight.dtype)
     format = blocked(element, (128, 128)) if has_blocks else Format(element)
     input_format = blocked(element, (1, 128)) if has_blocks else format
     grid = check_grid(scale, format, weight.shape)

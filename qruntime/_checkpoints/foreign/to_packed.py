@@ -10,14 +10,10 @@ from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import check_shape
 from qruntime._model.extras import Extras
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
+from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Encoding, Packed, Shape
+from qruntime._quant.packed import Packed, Shape, from_parts
 from qruntime._quant.values import Quantized
-
-
-def element_of(dtype: torch.dtype) -> str:
-    """The element of 8-bit codes."""
-    return str(dtype).removeprefix("torch.")
 
 
 def grouped(element: str, size: int | None, columns: int) -> Format:
@@ -87,9 +83,7 @@ def from_stream(
         data = (data ^ 0x80).view(torch.int8)
     if used := columns * format.bits % 8:
         data[..., -1] &= (1 << used) - 1
-    encoding = Encoding(format, scale.dtype, None if shift is None else shift.dtype)
-    parts = (part.contiguous() for part in (data, scale, shift, global_scale) if part is not None)
-    return Packed(encoding, (*data.shape[:-1], columns), tuple(parts))
+    return from_parts(format, columns, data, scale, shift, global_scale)
 
 
 def from_codes(format: Format, codes: Tensor, scale: Tensor, shift: Tensor | None = None) -> Packed:
@@ -106,7 +100,7 @@ def from_scaled(weight: StoredTensor, scale: StoredTensor | None, expected: Expe
     is_single = scale is None or math.prod(scale.shape) == 1
     if not is_single and shape[0] != expected.shape[0]:
         raise weight.error("scales along the inputs of a transposed weight are not supported")
-    format = Format(element_of(weight.dtype), "tensor" if is_single else "channel")
+    format = Format(dtype_name(weight.dtype), "tensor" if is_single else "channel")
     grid = format.scale_shape(shape) if scale is None else check_grid(scale, format, shape)
     codes = expected.arrangement.store(weight.read().view(expected.shape))
     return from_codes(format, codes, torch.ones(grid) if scale is None else read_scale(scale).view(grid))

@@ -36,3 +36,16 @@ def worst_layers(model: Any, converted: Any, window: Tensor, count: int) -> list
     total = sum(losses.values())
     names = sorted((name for name in losses if losses[name] > 0), key=losses.__getitem__, reverse=True)
     return [{"name": name, "share": losses[name] / total} for name in names[:count]]
+
+
+@torch.no_grad()
+def own_text(model: Any, tokenizer: Any, count: int, length: int) -> list[Tensor]:
+    """Seeded samples from the model itself."""
+    start = tokenizer("The", return_tensors="pt").input_ids.to(model.device).expand(count, -1)
+    torch.manual_seed(0)
+    new = max(length - start.shape[1], 1)
+    options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "pad_token_id": 0}
+    ids = model.generate(
+        start, attention_mask=torch.ones_like(start), min_new_tokens=new, max_new_tokens=new, **options
+    )
+    return list(ids.split(1))
