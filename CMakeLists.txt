@@ -22,8 +22,9 @@ set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/backends/qruntime_cpu/csrc)
 include_directories(${csrc})
 
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
-add_library(drivers OBJECT ${csrc}/layout.cpp ${csrc}/moe.cpp ${csrc}/plan.cpp ${csrc}/product.cpp
-                           ${csrc}/quant_gmm.cpp ${csrc}/quantize.cpp ${csrc}/threads.cpp ${csrc}/isa.cpp)
+set(drivers attention isa layout moe plan product projection quant_gmm quantize threads transformer)
+list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
+add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)
 
 # Compiles the kernels once more, with the compiler flags that follow `vnni`.
@@ -69,7 +70,7 @@ if(QRUNTIME_CHECK)
   target_link_libraries(check PRIVATE Threads::Threads)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  add_library(binding OBJECT ${csrc}/module.cpp)
+  add_library(binding OBJECT ${csrc}/python/module.cpp ${csrc}/python/blocks.cpp)
   target_include_directories(binding SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
   target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030B0000)
   add_library(_native MODULE $<TARGET_OBJECTS:binding> ${objects})

@@ -4,6 +4,7 @@ ROUNDS ?= 60
 
 check-cpu-kernels: ## Run the C++ kernels alone: under sanitizers, with emulated AVX-512 and VNNI, and on emulated Arm
 	ci/cpu_check.sh sanitized $(ROUNDS)
+	ci/cpu_check.sh threads $(ROUNDS)
 	ci/cpu_check.sh emulated $(ROUNDS)
 	ci/cpu_check.sh arm $(ROUNDS)
 

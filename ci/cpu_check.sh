@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Builds and runs the standalone check of the CPU kernels: cpu_check.sh sanitized|emulated|arm [ROUNDS]
+# Builds and runs the standalone check of the CPU kernels: cpu_check.sh sanitized|threads|emulated|arm [ROUNDS]
 set -euo pipefail
 kind=$1
 rounds=${2:-100}
 folder=${BUILD_DIR:-build}/cpu-check-$kind
-runner=()
+runner=() only=()
 
 # Installs Debian packages unless a test for them passes.
 need() {
@@ -18,7 +18,7 @@ need() {
   fi
 }
 
-if [[ $kind != sanitized && $(uname -m) != x86_64 ]]; then
+if [[ $kind != sanitized && $kind != threads && $(uname -m) != x86_64 ]]; then
   echo "Skipping the $kind check: it is for x86-64 hosts."
   exit 0
 fi
@@ -33,6 +33,12 @@ case $kind in
     grep -qw avx512_vnni /proc/cpuinfo && isas+=";avx512vnni"
     options=("-DQRUNTIME_ISAS=$isas")
     ;;
+  threads) # Threads are the drivers' business, so one instruction set will do.
+    flags="-O1 -fsanitize=thread"
+    options=(-DQRUNTIME_ISAS=scalar)
+    only=(blocks)
+    runner=(setarch -R) # Older sanitizers fail where addresses are randomized too widely.
+    ;;
   emulated)
     need "c++ -E -x c++ -include simde/x86/avx512/dpbusd.h /dev/null" libsimde-dev
     flags="-O1 -fsanitize=address"
@@ -46,11 +52,11 @@ case $kind in
     runner=(qemu-aarch64 -cpu max)
     ;;
   *)
-    echo "usage: $0 sanitized|emulated|arm [ROUNDS]" >&2
+    echo "usage: $0 sanitized|threads|emulated|arm [ROUNDS]" >&2
     exit 2
     ;;
 esac
 
 cmake -S . -B "$folder" -DQRUNTIME_CHECK=ON "-DCMAKE_CXX_FLAGS=$flags" "${options[@]}" >/dev/null
 cmake --build "$folder" --parallel "${JOBS:-$(nproc)}" >/dev/null
-"${runner[@]}" "$folder/check" "$rounds"
+"${runner[@]}" "$folder/check" "$rounds" "${only[@]}"

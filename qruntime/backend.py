@@ -1,13 +1,26 @@
 """Everything that a backend may import. docs/backends.md is the guide."""
 
+from qruntime._dispatch.blocks import (
+    Attention,
+    BlocksKernel,
+    FeedForward,
+    Norm,
+    Projection,
+    Residual,
+    RunStep,
+    Step,
+    Transformer,
+)
 from qruntime._dispatch.hooks import hookimpl
 from qruntime._dispatch.interface import API_VERSION, Backend, Kernel, Layout, Op, Precision, Problem, Run, Unavailable
+from qruntime._dispatch.tiles import Tiles
 from qruntime._ops.activations import ACTIVATIONS
 from qruntime._ops.groups import group_ends, sort_by_expert
 from qruntime._ops.registration import IMPLEMENTATIONS
 from qruntime._quant.bits import pack_bits, unpack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape
+from qruntime._quant.rotation import rotate
 from qruntime._quant.values import Quantized, nearest_codes, spread, spread_rows, widen
 
 __all__ = [
@@ -15,24 +28,35 @@ __all__ = [
     "API_VERSION",
     "CANONICAL",
     "IMPLEMENTATIONS",
+    "Attention",
     "Backend",
+    "BlocksKernel",
     "Encoding",
+    "FeedForward",
     "Format",
     "Kernel",
     "Layout",
+    "Norm",
     "Op",
     "Packed",
     "PartSpec",
     "Precision",
     "Problem",
+    "Projection",
     "Quantized",
+    "Residual",
     "Run",
+    "RunStep",
     "Shape",
+    "Step",
+    "Tiles",
+    "Transformer",
     "Unavailable",
     "group_ends",
     "hookimpl",
     "nearest_codes",
     "pack_bits",
+    "rotate",
     "sort_by_expert",
     "spread",
     "spread_rows",

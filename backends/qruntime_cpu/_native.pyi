@@ -1,4 +1,4 @@
-"""The extension built from csrc/module.cpp. Tensors are contiguous and on the CPU; nothing here checks them."""
+"""The extension built from csrc/python/. Tensors are contiguous and on the CPU; nothing here checks them."""
 
 from collections.abc import Sequence
 from typing import NewType, TypeAlias
@@ -39,18 +39,20 @@ def plan_moe(
 ) -> Plan: ...
 def moe(
     plan: Plan,
+    gate_up: Parts,
+    gate_up_bias: Tensor | None,
+    down: Parts,
+    down_bias: Tensor | None,
     x: Tensor,
     tokens: int,
     top_k: int,
-    gate_up: Parts,
-    down: Parts,
     ids: Tensor,
     weights: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
     out: Tensor,
     /,
 ) -> None: ...
+def plan_blocks(kernels: Kernels, model: tuple[object, ...], /) -> Plan: ...
+def blocks(plan: Plan, step: tuple[object, ...], /) -> None: ...
 def quant_gmm(
     kernels: Kernels,
     x: Tensor,

@@ -7,6 +7,7 @@ import torch
 
 from qruntime.backend import Backend
 from qruntime_cpu import _native
+from qruntime_cpu.blocks import Blocks
 from qruntime_cpu.handoff import Bf16Linear
 from qruntime_cpu.kernels import Dequantize, Moe, Product, QuantGmm, Quantize
 from qruntime_cpu.layout import Panels
@@ -39,4 +40,12 @@ def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
         Dequantize("dequantize", isa, native),
     ]
     note = isa if _borrow_torch_threads() else f"{isa}, on one thread: this torch does not export torch_parallel_for"
-    return Backend("cpu", api_version=1, device_type="cpu", kernels=kernels, layouts=[_PANELS], note=note)
+    return Backend(
+        "cpu",
+        api_version=1,
+        device_type="cpu",
+        kernels=kernels,
+        layouts=[_PANELS],
+        note=note,
+        blocks=Blocks(isa, native),
+    )

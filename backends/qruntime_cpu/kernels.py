@@ -122,7 +122,7 @@ class Moe(NativeKernel):
         ) -> Tensor:
             tokens, top_k = ids.shape
             out = torch.empty(tokens, hidden, dtype=dtype, device=CPU)
-            _native.moe(plan, x, tokens, top_k, gate_up.parts, down.parts, ids, weights, gate_up_bias, down_bias, out)
+            _native.moe(plan, gate_up.parts, gate_up_bias, down.parts, down_bias, x, tokens, top_k, ids, weights, out)
             return out
 
         return run

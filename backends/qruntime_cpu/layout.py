@@ -1,4 +1,4 @@
-"""The layout of weights under 8 bits. csrc/encoding.h describes it bit by bit."""
+"""The layout of integer and table codes. csrc/encoding.h describes it bit by bit."""
 
 from collections.abc import Sequence
 
@@ -42,12 +42,15 @@ def _select_lanes(part: Tensor, index: Tensor) -> Tensor:
 
 
 class Panels(Layout):
-    """The same for every instruction set. 8-bit weights stay canonical, so plain tensors need no packing."""
+    """The same for every instruction set. fp8 weights stay canonical."""
 
     name = "cpu-panels"
 
     def accepts(self, encoding: Encoding, shape: Shape, device: torch.device) -> bool:
-        return encoding.format.bits < 8
+        return encoding.format.kind != "float8"
+
+    def is_optional(self, encoding: Encoding) -> bool:
+        return encoding.format.bits == 8
 
     def part_specs(self, encoding: Encoding, shape: Shape) -> Sequence[PartSpec]:
         *stack, rows, columns = shape

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qruntime.backend import Backend, Kernel, Op, Problem, Run, hookimpl
+from qruntime_reference.blocks import Blocks
 from qruntime_reference.products import dequantize, grouped_gemm, linear, moe, quant_gmm
 from qruntime_reference.rounding import quantize
 
@@ -34,4 +35,11 @@ def qruntime_backend() -> Backend:
         "quant_gmm": quant_gmm,
     }
     kernels = [ReferenceKernel(op, op, function) for op, function in functions.items()]
-    return Backend("reference", api_version=1, device_type=None, kernels=kernels, note="plain torch, on any device")
+    return Backend(
+        "reference",
+        api_version=1,
+        device_type=None,
+        kernels=kernels,
+        note="plain torch, on any device",
+        blocks=Blocks(),
+    )

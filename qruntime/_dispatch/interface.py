@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import torch
 
+from qruntime._dispatch.blocks import BlocksKernel
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape
 
 API_VERSION = 1
 
-Op = Literal["quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm"]
+Op = Literal["quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "blocks"]
 Run = Callable[..., Any]
 
 
@@ -66,7 +67,7 @@ class Precision:
 
 
 class Kernel(ABC):
-    """One implementation of one op.
+    """One implementation of one op, other than "blocks", which has a `BlocksKernel`.
 
     The function that `bind` returns is called with checked, contiguous tensors on `problem.device`, none of them
     empty except in quantize and dequantize, and returns new memory:
@@ -121,6 +122,10 @@ class Layout(ABC):
     def accepts(self, encoding: Encoding, shape: Shape, device: torch.device) -> bool:
         """Whether to hold this matrix `[N, K]` or stack `[E, N, K]`. Empty tensors and other ranks stay canonical."""
 
+    def is_optional(self, encoding: Encoding) -> bool:
+        """Whether the backend's kernels also take such a weight in the canonical layout, as a plain tensor comes."""
+        return False
+
     @abstractmethod
     def part_specs(self, encoding: Encoding, shape: Shape) -> Sequence[PartSpec]:
         """The shape and dtype of each part, up to 8. Ops refuse parts that differ. Sizes may be symbolic."""
@@ -160,6 +165,8 @@ class Backend:
     """Whether inputs that the core rounds through a format should come back in 16 bits, where the call has them."""
     note: str = ""
     """One line for `qruntime doctor`."""
+    blocks: BlocksKernel | None = None
+    """The optional op behind `optimize`, which runs a whole transformer."""
 
     def layout_for(self, encoding: Encoding, shape: Shape, device: torch.device) -> str:
         if len(shape) in (2, 3) and all(size != 0 for size in shape):

@@ -88,9 +88,18 @@ def _backends(device_type: str | None) -> list[Backend]:
     return sorted(found, key=lambda backend: -backend.priority)
 
 
+def backend_for(device: torch.device) -> Backend | None:
+    """The one that is asked first about this device's tensors."""
+    return thread_choice.backend or environment_choice() or next(iter(_backends(device.type)), None)
+
+
 def _as_packed_by(backend: Backend, problem: Problem) -> Problem:
     def placed(encoding: Encoding, shape: Shape) -> Encoding:
-        return encoding.in_layout(backend.layout_for(encoding.in_layout(CANONICAL), shape, problem.device))
+        name = backend.layout_for(encoding.in_layout(CANONICAL), shape, problem.device)
+        stays = encoding.layout == CANONICAL and any(
+            x.name == name and x.is_optional(encoding) for x in backend.layouts
+        )
+        return encoding if stays else encoding.in_layout(name)
 
     if problem.op in ("quantize", "quant_gmm"):
         return problem

@@ -47,7 +47,7 @@ _ROWS = (1, 2, 3, 7, 16, 33, 70)
 
 @dataclass(frozen=True)
 class Case:
-    """One call. For moe, `k` is the hidden size and `n` the intermediate one; for quantize, x is `[n, k]`."""
+    """One call. For moe and blocks, `k` is the hidden size and `n` the inner one; for quantize, x is `[n, k]`."""
 
     op: Op
     format: str
@@ -70,6 +70,8 @@ class Case:
     out_dtype: torch.dtype | None = None
     hard_values: bool = False
     """Zeros, NaN, Inf and extreme magnitudes among the inputs."""
+    block: str | None = None
+    """For blocks: the kind, and perhaps "+float" weights or "+transforms". Its cache has the `out_dtype`."""
 
     def __str__(self) -> str:
         changed = ((f.name, getattr(self, f.name)) for f in fields(self)[5:] if getattr(self, f.name) != f.default)
@@ -161,6 +163,29 @@ def _quant_gmms(draw: random.Random, full: bool) -> Iterator[Case]:
         )
 
 
+def _blocks(draw: random.Random, full: bool) -> Iterator[Case]:
+    kinds = ("llama", "gemma", "gpt2", "gpt-oss", "encoder")
+    pairs = (("uint4-g64", "int8-g64"), ("int8", None), ("int8", "int8"), ("fp8", "fp8-tensor"), ("nvfp4", "nvfp4"))
+    for kind, features, _ in itertools.product(kinds, ("", "+float", "+transforms"), range(8 if full else 1)):
+        format, input_format = ("int8", None) if features == "+float" else draw.choice(pairs)
+        n, k = draw.choice(((64, 128), (37, 203), (130, 72)))
+        yield Case(
+            "blocks",
+            format,
+            draw.choice((1, 9, 70, 150, 270) if full else (70, 150)),
+            n,
+            k,
+            draw.choice(_DTYPES),
+            input_format,
+            input_mode=draw.choice(("dynamic", "dynamic", "static")) if input_format == "int8" else "dynamic",
+            bias=draw.random() < 0.5,
+            experts=draw.choice((0, 5)) if kind in ("llama", "gpt-oss") else 0,
+            activation=draw.choice(("silu", "gelu", "gelu_tanh", "quick_gelu", "relu")),
+            out_dtype=draw.choice((*_DTYPES, torch.int8)),
+            block=kind + features,
+        )
+
+
 def cases(full: bool = False) -> list[Case]:
     """A representative sample, or with `full` every element at every granularity. Always the same list."""
     draw = random.Random(0)
@@ -171,5 +196,6 @@ def cases(full: bool = False) -> list[Case]:
         *_products(draw, "grouped_gemm", full),
         *_products(draw, "moe", full),
         *_quant_gmms(draw, full),
+        *_blocks(draw, full),
     ]
     return list(dict.fromkeys(found))

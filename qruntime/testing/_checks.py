@@ -21,6 +21,7 @@ from qruntime._quant.packed import Encoding
 from qruntime._quant.values import Quantized
 from qruntime.testing import _exact as exact
 from qruntime.testing import _oracle as oracle
+from qruntime.testing._blocks import check_blocks
 from qruntime.testing._bounds import Bounded, assert_result, assert_within
 from qruntime.testing._cases import Case
 from qruntime.testing._data import Operands
@@ -95,6 +96,11 @@ class _Run:
         found = call()
         assert_result(found, expected, dtype)
         assert _same_bits(found.nan_to_num(), call().nan_to_num()), "the same call gave other bits the second time"
+
+    def blocks(self) -> None:
+        self.kernel = self.backend.blocks.name if self.backend.blocks else ""
+        if reason := check_blocks(self.case, self.backend, torch.empty(0, device=self.device).device):
+            raise _NotOfferedError(reason)
 
     def quantize(self) -> None:
         case, format = self.case, Format.parse(self.case.format)

@@ -18,9 +18,18 @@ def test_the_table_has_each_op_and_element(install_backend, capsys):
     install_backend("narrow")
     assert main(["check-backend", "narrow", "--element", "int8", "--element", "NF4"]) == 0
     header, int8, nf4, *_, total = capsys.readouterr().out.splitlines()
-    assert header.split() == ["weights", "quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm"]
+    assert header.split() == [
+        "weights",
+        "quantize",
+        "dequantize",
+        "linear",
+        "grouped_gemm",
+        "moe",
+        "quant_gmm",
+        "blocks",
+    ]
     assert int8.startswith("int8") and int8.count("passed") == 1
-    assert nf4.split() == ["nf4", *["declined"] * 5, "-"]
+    assert nf4.split() == ["nf4", *["declined"] * 5, "-", "-"]
     assert total.endswith(" 0 failed")
 
 

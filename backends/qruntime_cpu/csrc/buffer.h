@@ -12,7 +12,7 @@ namespace qruntime {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : memory_(new uint8_t[count * sizeof(T) + kLineBytes - 1]) {}
+  explicit Buffer(int64_t count) : memory_(count ? new uint8_t[count * sizeof(T) + kLineBytes - 1] : nullptr) {}
 
   T* get() const {
     const uintptr_t misalignment = -reinterpret_cast<uintptr_t>(memory_.get()) % kLineBytes;

@@ -8,7 +8,7 @@ namespace qruntime {
 
 // These three are numbered as in describe.py.
 enum class DType { kFloat32, kFloat16, kBFloat16, kInt8, kUInt8, kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz, kE8M0, kNone };
-enum class Kind { kInt, kUInt, kFloat8, kNF4, kMXFP4, kNVFP4 };
+enum class Kind { kInt, kUInt, kFloat, kNF4, kMXFP4, kNVFP4 };
 enum class Sharing { kRow, kMatrix, kStack };  // What the values that share a scale stay within.
 
 constexpr int64_t size_of(DType type) { return type == DType::kFloat32 ? 4 : type <= DType::kBFloat16 ? 2 : 1; }
@@ -17,15 +17,15 @@ constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value,
 
 constexpr int64_t kLineBytes = 64;
 
-// Codes under 8 bits are held in panels of 16 rows, and a panel is a sequence of blocks of 32 columns.
+// Integer and table codes are held in panels of 16 rows, and a panel is a sequence of blocks of 32 columns.
 // A block is `bits` cache lines, and a line has one 32-bit word for each row. Four consecutive columns make a quad,
 // and byte j of a word always belongs to column j of a quad, so a shift and a mask leave one code in every byte.
 constexpr int64_t kPanelRows = 16;
 constexpr int64_t kBlockColumns = 32;
 constexpr int kBlockQuads = 8;
 
-// A code is cut into planes of 4, 2 and 1 bits, from its low end: 7 bits have all three, and 5 bits have 4 and 1.
-// A plane of `width` bits takes `width` lines, and each of its bytes serves 8 / width quads, the first lowest.
+// A code is cut into planes of 8, 4, 2 and 1 bits, from its low end: 7 bits have the last three, and 5 bits have 4
+// and 1. A plane of `width` bits takes `width` lines, and each of its bytes serves 8 / width quads, the first lowest.
 struct PlanePlace {
   int line;
   int bit;       // Where the piece is in its byte.
@@ -62,14 +62,16 @@ struct Element {
 
   // The value of each code, or null.
   const float* table() const { return kind == Kind::kNF4 ? kNF4Values : kind >= Kind::kMXFP4 ? kE2M1Values : nullptr; }
-  // Signed codes under 8 bits are stored with this added.
-  int stored_zero() const { return kind == Kind::kInt && bits < 8 ? 1 << (bits - 1) : 0; }
+  // Signed codes are stored with this added, unless they are bytes in canonical rows.
+  int stored_zero(bool in_panels = false) const {
+    return kind == Kind::kInt && (bits < 8 || in_panels) ? 1 << (bits - 1) : 0;
+  }
 
   // The greatest number that a code stands for, before scaling.
   float greatest() const {
     if (kind == Kind::kInt) return (1 << (bits - 1)) - 1;
     if (kind == Kind::kUInt) return (1 << bits) - 1;
-    if (kind == Kind::kFloat8) return code == DType::kE4M3 ? 448 : code == DType::kE4M3Fnuz ? 240 : 57344;
+    if (kind == Kind::kFloat) return code == DType::kE4M3 ? 448 : code == DType::kE4M3Fnuz ? 240 : 57344;
     return kind == Kind::kNF4 ? 1 : 6;
   }
 };
@@ -84,9 +86,12 @@ struct Encoding {
   int64_t groups;             // Along a row.
   Sharing sharing;
   bool row_global_scale;
-  bool in_panels;  // Otherwise canonical: rows of codes, and a row-major grid of scales.
+  bool in_panels;           // Otherwise canonical: rows of codes, and a row-major grid of scales.
+  bool transposed = false;  // Unquantized weights alone may lie as [columns][rows].
 
   bool one_scale() const { return sharing == Sharing::kStack; }
+
+  int stored_zero() const { return element.stored_zero(in_panels); }
 
   int64_t panels() const { return ceil_div(rows, kPanelRows); }
   int64_t panel_bytes() const { return ceil_div(columns, kBlockColumns) * element.bits * kLineBytes; }
@@ -100,6 +105,24 @@ struct Encoding {
   }
   // Where a row's scales begin in a row-major grid.
   int64_t first_scale(int64_t row) const { return (sharing == Sharing::kRow ? row : row / block_rows) * groups; }
+};
+
+// Unquantized weights are floats of 16 or 32 bits that all have this scale.
+inline constexpr float kUnitScale = 1;
+
+constexpr Encoding float_encoding(DType type, int64_t matrices, int64_t rows, int64_t columns, bool transposed) {
+  const Element element = {Kind::kFloat, static_cast<int>(8 * size_of(type)), type};
+  return {element, DType::kFloat32, DType::kNone, matrices, rows,      columns, rows, columns,
+          1,       Sharing::kStack, false,        false,    transposed};
+}
+
+// Floats of any of the three types, such as a bias. Null stands for none.
+struct Values {
+  const uint8_t* memory;
+  DType type;
+
+  explicit operator bool() const { return memory; }
+  Values from(int64_t index) const { return {memory ? memory + index * size_of(type) : nullptr, type}; }
 };
 
 // The memory of a quantized tensor. Parts that the encoding lacks are null.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "encoding.h"
@@ -48,6 +49,15 @@ struct Plan {
   int64_t direct_rows;  // Up to so many rows, weights go straight from memory to the multipliers.
   // A prepared row of x is its values, padded with zeros to a whole block, and then its runs.
   int64_t runs_offset, row_bytes;
+
+  // Whether one prepared row serves both plans.
+  bool prepares_like(const Plan& other) const {
+    const auto key = [](const Plan& p) {
+      return std::tuple(p.input.source, p.input.code, p.input.group, p.input.one_scale, p.arithmetic, p.run, p.excess,
+                        p.run && p.weight.element.table());
+    };
+    return key(*this) == key(other);
+  }
 };
 
 // The limits of a strip.
@@ -63,10 +73,10 @@ struct Strip {
   int64_t first_column, columns;
   bool direct;
   const uint8_t* next_codes;  // What this thread is likely to need next.
-  const uint8_t* bias;        // [N], or null.
-  DType bias_type;
-  uint8_t* out;  // [rows, N]
+  Values bias;                // [N]
+  uint8_t* out;               // [rows][out_stride]
   DType out_type;
+  int64_t out_stride;
 };
 
 constexpr int64_t kGmmStripRows = 96;
@@ -89,6 +99,44 @@ struct GmmStrip {
 
 // Columns that `dequantize_panel` takes at once.
 constexpr int64_t kDequantizeColumns = 256;
+
+// (x - mean) / sqrt(variance + epsilon) * (weight + weight_offset) + bias, over `size` values.
+struct Norm {
+  int64_t size;
+  Values weight, bias;  // Of one type.
+  float epsilon, weight_offset;
+  bool centered;  // Otherwise the mean is taken as zero.
+
+  explicit operator bool() const { return size; }
+};
+
+constexpr int64_t kTilePositions = 64, kHeadPadding = 16;
+constexpr float kLog2E = 1.44269504f;
+
+// The cache of one KV head is a sequence of tiles. Each has keys [padded size][kTilePositions], so that a vector holds
+// scores; then values [kTilePositions][padded size]; and for int8, the fp32 scales of the keys and of the values.
+struct TileLayout {
+  DType type;
+  int64_t head_size;
+
+  int64_t padded_size() const { return round_up(head_size, kHeadPadding); }
+  int64_t values_offset() const { return padded_size() * kTilePositions * size_of(type); }
+  int64_t scales_offset() const { return 2 * values_offset(); }
+  int64_t bytes() const { return scales_offset() + (type == DType::kInt8 ? 2 * kTilePositions * sizeof(float) : 0); }
+  // Floats in a query's result for a span: weighted sums of values, the greatest score, and the sum of the weights.
+  int64_t partial_size() const { return padded_size() + kHeadPadding; }
+};
+
+// The limits of one call of `attend`, and of `merge_spans`.
+constexpr int64_t kQueryRows = 48, kMostSpans = 64;
+
+// One head of one token. Positions count from the first tile.
+struct Query {
+  const float* values;
+  const float* bias;   // For each position, or null.
+  int64_t begin, end;  // The positions that it sees.
+  float* partial;
+};
 
 struct Kernels {
   const char* name;
@@ -115,10 +163,27 @@ struct Kernels {
   void (*multiply_strip)(const Strip& strip);
   void (*multiply_gmm_strip)(const GmmStrip& strip);
 
-  // gate = activation(gate) * up
+  // gate = activation(gate) * up. `up` may be null.
   void (*gate)(Activation activation, float* gate, const float* up, int64_t count);
   // sums += values * factor
   void (*add_scaled)(float* sums, const float* values, float factor, int64_t count);
+  // values *= factor, and then cap * tanh(values / cap) unless the cap is zero.
+  void (*scale_and_cap)(float* values, int64_t count, float factor, float cap);
+
+  // These three may work in place.
+  void (*normalize)(const Norm& norm, const float* from, float* to);
+  void (*scale_channels)(const float* from, Values scales, float* to, int64_t count);
+  void (*rotate)(const float* from, float* to, int64_t count, int64_t block_size);
+
+  // The rotary embedding, then a factor. Values i and `pairs + i` of a head make a pair; `angles` has the cosines
+  // first.
+  void (*turn_heads)(float* values, int64_t heads, int64_t head_size, const float* angles, int64_t pairs, float factor);
+  void (*store_position)(const float* key, const float* value, const TileLayout& layout, uint8_t* tiles,
+                         int64_t position);
+  // Scores are powers of two. `mask` is zero for padding, or null.
+  void (*attend)(const Query* queries, int count, const TileLayout& layout, const uint8_t* tiles, const uint8_t* mask);
+  // From [heads][spans] partial results to [heads][head_size].
+  void (*merge_spans)(const float* partials, int64_t heads, int64_t spans, int64_t head_size, Values sinks, float* out);
 };
 
 // Every instruction set in this build that the processor can run, best first.

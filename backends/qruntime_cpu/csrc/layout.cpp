@@ -18,6 +18,7 @@ constexpr uint64_t low_bits(int count, int field) {
 // Eight codes at a time: neighbours close ranks in pairs, then fours, then eights.
 template <int Bits>
 void pack_eights(const uint8_t* codes, int64_t eights, uint8_t* stream) {
+  if (Bits == 8) return void(std::memcpy(stream, codes, 8 * eights));
   for (int64_t i = 0; i < eights; ++i) {
     uint64_t v;
     std::memcpy(&v, codes + 8 * i, 8);
@@ -30,6 +31,7 @@ void pack_eights(const uint8_t* codes, int64_t eights, uint8_t* stream) {
 
 template <int Bits>
 void unpack_eights(const uint8_t* stream, int64_t eights, uint8_t* codes) {
+  if (Bits == 8) return void(std::memcpy(codes, stream, 8 * eights));
   for (int64_t i = 0; i < eights; ++i) {
     uint64_t v = 0;
 #pragma GCC unroll 8
@@ -44,8 +46,8 @@ void unpack_eights(const uint8_t* stream, int64_t eights, uint8_t* codes) {
 // Calls move(quad, line, mask, bit, code_bit) for each piece of each quad of a block.
 template <int Bits, class Move>
 void for_each_piece(Move move) {
-#pragma GCC unroll 3
-  for (int width = 4; width >= 1; width /= 2) {
+#pragma GCC unroll 4
+  for (int width = 8; width >= 1; width /= 2) {
     if (!(Bits & width)) continue;
 #pragma GCC unroll 8
     for (int quad = 0; quad < kBlockQuads; ++quad) move(quad, plane_place(Bits, width, quad), low_bits(width, 8));
@@ -86,7 +88,15 @@ struct Movers {
 template <int... Bits>
 constexpr Movers kMovers[] = {{pack_eights<Bits>, unpack_eights<Bits>, scatter_row<Bits>, gather_row<Bits>}...};
 
-const Movers& movers(int bits) { return kMovers<1, 2, 3, 4, 5, 6, 7>[bits - 1]; }
+const Movers& movers(int bits) { return kMovers<1, 2, 3, 4, 5, 6, 7, 8>[bits - 1]; }
+
+// Between bytes in a canonical row and in a panel. It goes on to the end of a block.
+void flip_signs(const Encoding& e, uint8_t* codes, int64_t count) {
+  if (e.element.code != DType::kInt8 || e.element.bits < 8) return;
+  for (int64_t i = 0; i < count; i += kBlockColumns) {
+    for (int j = 0; j < kBlockColumns; ++j) codes[i + j] ^= 0x80;
+  }
+}
 
 // Moves one row's scales or offsets. A row of padding gets zeros.
 void move_scales(const uint8_t* from, uint8_t* to, DType type, const Encoding& e, int64_t row, bool packing) {
@@ -142,9 +152,11 @@ void change_layout(const Weight& from, const WritableWeight& to) {
         const int64_t count = row < e.rows ? e.columns : 0;
         if (count) unpack_bits(source.data + in_rows, count, bits, codes);
         std::fill(codes + count, codes + blocks * kBlockColumns, 0);
+        flip_signs(e, codes, count);
         movers(bits).scatter_row(codes, blocks, target.data + in_panel);
       } else {
         movers(bits).gather_row(source.data + in_panel, blocks, codes);
+        flip_signs(e, codes, e.columns);
         pack_bits(codes, e.columns, bits, target.data + in_rows);
       }
       if (e.scales_in_panels()) {

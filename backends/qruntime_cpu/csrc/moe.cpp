@@ -1,9 +1,7 @@
 #include "moe.h"
 
+#include <cmath>
 #include <cstring>
-
-#include "product.h"
-#include "threads.h"
 
 namespace qruntime {
 namespace {
@@ -40,79 +38,107 @@ Routes sort_by_expert(const int64_t* borrowed_ids, int64_t count, int64_t expert
 
 class Layer {
  public:
-  Layer(const Kernels& kernels, const MoePlan& plan, const MoeCall& call, int64_t wave_rows)
+  Layer(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,
+        const MoeCall& call, int64_t wave_rows)
       : kernels_(kernels),
-        plan_(plan),
+        gate_(gate),
         call_(call),
-        hidden_size_(plan.down.weight.rows),
-        inner_size_(plan.down.weight.columns),
-        tokens_(plan.gate_up, call.tokens),
-        gathered_(wave_rows),
-        gated_(plan.down, wave_rows),
-        products_(wave_rows * std::max(2 * inner_size_, hidden_size_)) {
-    tokens_.fill(kernels, call.x, call.tokens, nullptr);
+        hidden_size_(down.outputs()),
+        inner_size_(down.inputs()),
+        wide_size_(gate_up.outputs()),
+        token_bytes_(hidden_size_ * size_of(gate_up.plan.input.source)),
+        shares_tokens_(gate_up.prepares_rows_alone()),
+        inputs_(kernels, gate_up, shares_tokens_ ? call.tokens : wave_rows),
+        gated_(kernels, down, wave_rows),
+        owners_(2 * wave_rows),
+        products_(wave_rows * std::max(wide_size_, hidden_size_)) {
+    if (shares_tokens_) inputs_.fill(call.tokens, 0, nullptr, [&](int64_t row, float*) { return token(row); });
   }
 
   // Adds the weighted outputs of these slots, whose groups count rows from the first of them.
   void add_wave(const int64_t* slots, int64_t rows, const std::vector<RowGroup>& groups, float* sums) {
-    for (int64_t row = 0; row < rows; ++row) gathered_[row] = tokens_.rows()[slots[row] / call_.top_k];
-    multiply(kernels_, plan_.gate_up, call_.gate_up, gathered_.get(), groups,
-             {products_.get(), DType::kFloat32, call_.gate_up_bias, plan_.bias_type});
-    apply_gate(rows);
-    multiply(kernels_, plan_.down, call_.down, gated_.rows(), groups,
-             {products_.get(), DType::kFloat32, call_.down_bias, plan_.bias_type});
-    add_weighted(slots, rows, sums);
-  }
-
- private:
-  void apply_gate(int64_t rows) {
-    const int threads = threads_for(1.0 * rows * inner_size_);
-    const ThreadBuffers<float> scratch(threads, inner_size_);
-    parallel_for(threads, rows, [&](int64_t row, int thread) {
-      float* gate = products_.get() + row * 2 * inner_size_;
-      kernels_.gate(plan_.activation, gate, gate + inner_size_, inner_size_);
-      kernels_.prepare_row(plan_.down, gate, nullptr, scratch[thread], gated_.rows()[row]);
+    int64_t *tokens = owners_.get(), *experts = tokens + rows;
+    for (int64_t row = 0; row < rows; ++row) tokens[row] = slots[row] / call_.top_k;
+    for (const RowGroup& group : groups) std::fill_n(experts + group.first, group.count, group.matrix);
+    if (!shares_tokens_) inputs_.fill(rows, 0, experts, [&](int64_t row, float*) { return token(tokens[row]); });
+    inputs_.multiply(groups, shares_tokens_ ? tokens : nullptr, products_.get());
+    gated_.fill(rows, 0.7 * inner_size_, experts, [&](int64_t row, float* scratch) {
+      return gate_.apply(kernels_, &products_[row * wide_size_], inner_size_, scratch);
     });
-  }
+    gated_.multiply(groups, nullptr, products_.get());
 
-  // Threads share out the tokens, so each token's terms are added in the order of its experts.
-  void add_weighted(const int64_t* slots, int64_t rows, float* sums) {
+    // Threads share out the tokens, so each token's terms are added in the order of its experts.
     const int threads = std::min<int64_t>(call_.tokens, threads_for(0.2 * rows * hidden_size_));
     parallel_for(threads, threads, [&](int64_t share, int) {
       for (int64_t row = 0; row < rows; ++row) {
-        const int64_t token = slots[row] / call_.top_k;
-        if (token % threads != share) continue;
-        kernels_.add_scaled(sums + token * hidden_size_, products_.get() + row * hidden_size_,
+        if (tokens[row] % threads != share) continue;
+        kernels_.add_scaled(sums + tokens[row] * hidden_size_, &products_[row * hidden_size_],
                             call_.weights[slots[row]], hidden_size_);
       }
     });
   }
 
+ private:
+  const void* token(int64_t index) const { return static_cast<const uint8_t*>(call_.x) + index * token_bytes_; }
+
   const Kernels& kernels_;
-  const MoePlan& plan_;
+  const Gate& gate_;
   const MoeCall& call_;
-  const int64_t hidden_size_, inner_size_;
-  PreparedRows tokens_;
-  Buffer<const uint8_t*> gathered_;
-  PreparedRows gated_;
+  const int64_t hidden_size_, inner_size_, wide_size_, token_bytes_;
+  const bool shares_tokens_;  // Whether each token is prepared once, for all its experts.
+  Operand inputs_, gated_;
+  Buffer<int64_t> owners_;  // Each row's token, and then each row's expert.
   Buffer<float> products_;
 };
 
 }  // namespace
 
-void moe(const Kernels& kernels, const MoePlan& plan, const MoeCall& call) {
-  const Routes routes = sort_by_expert(call.ids, call.tokens * call.top_k, plan.down.weight.matrices);
-  const int64_t outputs = call.tokens * plan.down.weight.rows;
-  const bool in_place = plan.out_type == DType::kFloat32;
+const float* Gate::apply(const Kernels& kernels, float* y, int64_t width, float* scratch) const {
+  if (gating != Gating::kPairs) {
+    kernels.gate(activation, y, gating == Gating::kHalves ? y + width : nullptr, width);
+    return y;
+  }
+  for (int64_t i = 0; i < width; ++i) {
+    scratch[i] = std::min(y[2 * i], limit);
+    y[i] = std::clamp(y[2 * i + 1], -limit, limit) + 1;
+  }
+  kernels.gate(activation, scratch, y, width);
+  return scratch;
+}
+
+void choose_experts(const float* scores, int64_t count, int64_t top_k, bool renormalizes, int64_t* ids,
+                    float* weights) {
+  for (int64_t expert = 0; expert < count; ++expert) {  // Keeps the best so far in order.
+    int64_t place = std::min(expert, top_k);
+    for (; place > 0 && !(scores[expert] <= weights[place - 1]); --place) {
+      if (place < top_k) ids[place] = ids[place - 1], weights[place] = weights[place - 1];
+    }
+    if (place < top_k) ids[place] = expert, weights[place] = scores[expert];
+  }
+  const float greatest = weights[0];
+  float total = 0;
+  for (int64_t i = 0; !renormalizes && i < count; ++i) total += std::exp(scores[i] - greatest);
+  for (int64_t i = 0; i < top_k; ++i) {
+    weights[i] = std::exp(weights[i] - greatest);
+    if (renormalizes) total += weights[i];
+  }
+  for (int64_t i = 0; i < top_k; ++i) weights[i] /= total;
+}
+
+void moe(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,
+         const MoeCall& call) {
+  const Routes routes = sort_by_expert(call.ids, call.tokens * call.top_k, down.plan.weight.matrices);
+  const int64_t outputs = call.tokens * down.outputs();
+  const bool in_place = call.out_type == DType::kFloat32;
   const Buffer<float> wide(in_place ? 0 : outputs);
   float* sums = in_place ? static_cast<float*>(call.out) : wide.get();
   std::memset(sums, 0, outputs * sizeof(float));
 
-  Layer layer(kernels, plan, call, std::min<int64_t>(routes.slots.size(), kWaveRows));
+  Layer layer(kernels, gate_up, gate, down, call, std::min<int64_t>(routes.slots.size(), kWaveRows));
   for_each_wave(routes.groups, kWaveRows, [&](int64_t first, int64_t rows, const std::vector<RowGroup>& groups) {
     layer.add_wave(&routes.slots[first], rows, groups, sums);
   });
-  if (!in_place) kernels.narrow(sums, call.out, plan.out_type, outputs);
+  if (!in_place) kernels.narrow(sums, call.out, call.out_type, outputs);
 }
 
 }  // namespace qruntime

@@ -1,28 +1,40 @@
-// A whole mixture-of-experts layer in one call.
+// A whole mixture-of-experts layer in one call, and the gate that it shares with a dense feed-forward layer.
 #pragma once
 
-#include "kernels.h"
+#include "projection.h"
 
 namespace qruntime {
 
-struct MoePlan {
-  Plan gate_up;
-  Plan down;  // Its input is fp32.
-  Activation activation;
-  DType bias_type, out_type;
+// Numbered as in describe.py.
+enum class Gating {
+  kNone,    // activation(y)
+  kHalves,  // activation(gate) * up, with the gate first.
+  kPairs,   // gpt-oss's: gate and up alternate, both are clamped, and one is added to up.
 };
+
+struct Gate {
+  Activation activation;
+  Gating gating;
+  float limit;
+
+  // Gives `width` values, in y or in `scratch`. It may overwrite y.
+  const float* apply(const Kernels& kernels, float* y, int64_t width, float* scratch) const;
+};
+
+// The `top_k` greatest scores, weighted by a softmax over those alone if it `renormalizes`, and otherwise over all.
+void choose_experts(const float* scores, int64_t count, int64_t top_k, bool renormalizes, int64_t* ids, float* weights);
 
 struct MoeCall {
   const void* x;  // [tokens, H]
   int64_t tokens, top_k;
-  Weight gate_up, down;
   const int64_t* ids;    // [tokens, top_k]
   const float* weights;  // [tokens, top_k]
-  const void *gate_up_bias, *down_bias;
-  void* out;  // [tokens, H]
+  void* out;             // [tokens, H]
+  DType out_type;
 };
 
-// Neither plan's input may have one scale for all rows.
-void moe(const Kernels& kernels, const MoePlan& plan, const MoeCall& call);
+// `down` takes fp32. A scale that spans rows spans those of one wave.
+void moe(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,
+         const MoeCall& call);
 
 }  // namespace qruntime

@@ -14,7 +14,7 @@ int64_t aligned_run(int64_t group, int64_t columns, int64_t limit) {
 void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan& plan) {
   const Encoding& weight = plan.weight;
   const Element element = weight.element;
-  if (plan.input.code != DType::kInt8 || element.kind == Kind::kFloat8 || element.kind == Kind::kNF4) return;
+  if (plan.input.code != DType::kInt8 || element.kind == Kind::kFloat || element.kind == Kind::kNF4) return;
 
   Arithmetic arithmetic = Arithmetic::kDot;
   if (!kernels.has_dot && element.bits == 8) arithmetic = Arithmetic::kWide;
@@ -32,18 +32,19 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
 
   plan.arithmetic = arithmetic;
   plan.run = run;
-  plan.center = element.table() || element.code == DType::kInt8 ? element.stored_zero() : half_range;
-  plan.excess = element.bits < 8 || (kernels.has_dot && kernels.unsigned_dot) ? half_range : 0;
+  plan.center = element.table() || element.code == DType::kInt8 ? weight.stored_zero() : half_range;
+  plan.excess = element.bits < 8 || (kernels.unsigned_dot && (kernels.has_dot || weight.in_panels)) ? half_range : 0;
 }
 
 // Staging costs a pass over the weights, which pays once enough rows share it. These crossings were measured with
 // AVX2. That of VNNI, whose direct kernel for 8-bit weights runs at half its rate, comes from counting instructions.
 int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
   const Encoding& weight = plan.weight;
+  if (weight.transposed) return 0;
   if (plan.arithmetic == Arithmetic::kFloat) {
     const int64_t unit = weight.in_panels ? kBlockColumns / 2 : kBlockColumns;
     if (aligned_run(weight.group, weight.columns, unit) < unit) return 0;
-    return weight.in_panels ? 4 : weight.element.kind == Kind::kFloat8 ? 9 : 24;
+    return weight.in_panels ? 4 : weight.element.kind == Kind::kFloat ? 9 : 24;
   }
   if (plan.run < kBlockColumns) return 0;
   return weight.in_panels ? 12 : kernels.has_dot && kernels.unsigned_dot ? 4 : 33;

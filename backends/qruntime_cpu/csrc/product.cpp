@@ -21,39 +21,21 @@ int threads_for_rows(int64_t rows, int64_t columns) {
   return std::min<int64_t>(rows, threads_for(0.3 * rows * columns));
 }
 
-// The dynamic scale that all of x shares.
-float tensor_scale(const Kernels& kernels, const Plan& plan, const uint8_t* x, int64_t rows) {
-  const InputFormat& input = plan.input;
-  const int64_t columns = plan.weight.columns;
-  const int threads = threads_for_rows(rows, columns);
-  const ThreadBuffers<float> scratch(threads, columns);
-  const Buffer<float> sizes(rows);
-  parallel_for(threads, rows, [&](int64_t row, int thread) {
-    float low, high;
-    kernels.widen(x + row * columns * size_of(input.source), input.source, scratch[thread], columns);
-    kernels.find_ranges(scratch[thread], columns, columns, &low, &high);
-    sizes[row] = std::max(std::abs(low), std::abs(high));
-  });
-  float low, high;
-  kernels.find_ranges(sizes.get(), rows, rows, &low, &high);
-  return high / Element{input.code == DType::kInt8 ? Kind::kInt : Kind::kFloat8, 8, input.code}.greatest();
-}
-
 // Rows that are multiplied together. Which kernel they take depends on their whole group, and never on the number of
 // threads, so the result does not either.
 struct RowBlock {
   int64_t matrix, first, count;
-  bool direct;
+  int64_t group_rows;
 };
 
-std::vector<RowBlock> cut_into_blocks(const Plan& plan, const std::vector<RowGroup>& groups, int64_t limit) {
+std::vector<RowBlock> cut_into_blocks(const std::vector<RowGroup>& groups, int64_t limit) {
   std::vector<RowBlock> blocks;
   blocks.reserve(groups.size());
   for (const RowGroup& group : groups) {
     const int64_t pieces = ceil_div(group.count, limit);
     for (int64_t i = 0; i < pieces; ++i) {
       const int64_t begin = group.count * i / pieces, end = group.count * (i + 1) / pieces;
-      blocks.push_back({group.matrix, group.first + begin, end - begin, group.count <= plan.direct_rows});
+      blocks.push_back({group.matrix, group.first + begin, end - begin, group.count});
     }
   }
   return blocks;
@@ -82,11 +64,29 @@ std::vector<RowGroup> read_group_list(const int64_t* list, int64_t matrices, boo
   return groups;
 }
 
+float tensor_scale(const Kernels& kernels, const Plan& plan, const void* x, int64_t rows) {
+  const InputFormat& input = plan.input;
+  const int64_t columns = plan.weight.columns;
+  const int threads = threads_for_rows(rows, columns);
+  const ThreadBuffers<float> scratch(threads, columns);
+  const Buffer<float> sizes(rows);
+  parallel_for(threads, rows, [&](int64_t row, int thread) {
+    float low, high;
+    kernels.widen(static_cast<const uint8_t*>(x) + row * columns * size_of(input.source), input.source, scratch[thread],
+                  columns);
+    kernels.find_ranges(scratch[thread], columns, columns, &low, &high);
+    sizes[row] = std::max(std::abs(low), std::abs(high));
+  });
+  float low, high;
+  kernels.find_ranges(sizes.get(), rows, rows, &low, &high);
+  return high / Element{input.code == DType::kInt8 ? Kind::kInt : Kind::kFloat, 8, input.code}.greatest();
+}
+
 PreparedRows::PreparedRows(const Plan& plan, int64_t rows) : plan_(plan), bytes_(rows * plan.row_bytes), rows_(rows) {
   for (int64_t row = 0; row < rows; ++row) rows_[row] = bytes_.get() + row * plan.row_bytes;
 }
 
-void PreparedRows::fill(const Kernels& kernels, const void* x, int64_t count, const float* scales) {
+void PreparedRows::fill(const Kernels& kernels, const void* x, int64_t count, const float* scales) const {
   const InputFormat& input = plan_.input;
   const int64_t columns = plan_.weight.columns, source_bytes = columns * size_of(input.source);
   const uint8_t* source = static_cast<const uint8_t*>(x);
@@ -100,41 +100,56 @@ void PreparedRows::fill(const Kernels& kernels, const void* x, int64_t count, co
   });
 }
 
-void multiply(const Kernels& kernels, const Plan& plan, const Weight& weight, const uint8_t* const* x,
-              const std::vector<RowGroup>& groups, const Output& output) {
-  const Encoding& e = plan.weight;
-  const int threads = threads_for(nanoseconds(plan, groups));
+void multiply(const Kernels& kernels, const Product* products, int count, const std::vector<RowGroup>& groups) {
+  double time = 0;
+  for (int i = 0; i < count; ++i) time += nanoseconds(*products[i].plan, groups);
+  const int threads = threads_for(time);
 
   // Large strips are the most efficient. They get narrower, and then shorter, until every thread has several.
   int64_t width = kStripColumns, height = kStripRows;
-  std::vector<RowBlock> blocks = cut_into_blocks(plan, groups, height);
+  std::vector<RowBlock> blocks = cut_into_blocks(groups, height);
+  const auto strips_of = [&](int product) { return ceil_div(products[product].plan->weight.rows, width); };
+  const auto count_strips = [&] {
+    int64_t strips = 0;
+    for (int i = 0; i < count; ++i) strips += strips_of(i);
+    return strips;
+  };
   const auto too_few = [&] {
-    return threads > 1 && int64_t(blocks.size()) * ceil_div(e.rows, width) < kTasksPerThread * threads;
+    return threads > 1 && int64_t(blocks.size()) * count_strips() < kTasksPerThread * threads;
   };
   const bool keeps_width = blocks[0].count <= 2;  // Memory sets the pace, and wide strips give it more streams.
   while (too_few() && !keeps_width && width > kernels.tile_columns) width /= 2;
-  while (too_few() && height > kStripRows / 4) blocks = cut_into_blocks(plan, groups, height /= 2);
+  while (too_few() && height > kStripRows / 4) blocks = cut_into_blocks(groups, height /= 2);
 
-  const int64_t strips = ceil_div(e.rows, width), tasks = blocks.size() * strips;
-  const int64_t strip_bytes = e.in_panels ? width / kPanelRows * e.panel_bytes() : width * e.row_bytes();
-  parallel_for(threads, tasks, [&](int64_t task, int) {
-    const int64_t index = task / strips, strip = task % strips, column = strip * width;
+  const int64_t strips = count_strips();
+  parallel_for(threads, blocks.size() * strips, [&](int64_t task, int) {
+    const size_t index = task / strips;
+    int64_t strip = task % strips, which = 0;
+    while (strip >= strips_of(which)) strip -= strips_of(which++);
     const RowBlock& block = blocks[index];
+    const auto& [plan, weight, x, output] = products[which];
+    const Encoding& e = plan->weight;
     const Weight matrix = weight.matrix(block.matrix);
-    const bool moves_on = strip + 1 == strips && task + 1 < tasks;
-    const uint8_t* next = moves_on ? weight.matrix(blocks[index + 1].matrix).data
-                                   : matrix.data + std::min(strip + 1, strips - 1) * strip_bytes;
-    const uint8_t* bias = static_cast<const uint8_t*>(output.bias);
-    kernels.multiply_strip(
-        {&plan, matrix, x + block.first, block.count, column, std::min(width, e.rows - column), block.direct, next,
-         bias ? bias + block.matrix * e.rows * size_of(output.bias_type) : nullptr, output.bias_type,
-         static_cast<uint8_t*>(output.values) + block.first * e.rows * size_of(output.type), output.type});
+    const int64_t column = strip * width;
+    const int64_t strip_bytes = e.in_panels ? width / kPanelRows * e.panel_bytes() : width * e.row_bytes();
+    const uint8_t* next = matrix.data + strip * strip_bytes;
+    if (strip + 1 < strips_of(which)) {
+      next += strip_bytes;
+    } else if (which + 1 < count) {
+      next = products[which + 1].weight.matrix(block.matrix).data;
+    } else if (index + 1 < blocks.size()) {
+      next = products[0].weight.matrix(blocks[index + 1].matrix).data;
+    }
+    kernels.multiply_strip({plan, matrix, x + block.first, block.count, column, std::min(width, e.rows - column),
+                            block.group_rows <= plan->direct_rows, next, output.bias.from(block.matrix * e.rows),
+                            static_cast<uint8_t*>(output.values) + block.first * output.stride * size_of(output.type),
+                            output.type, output.stride});
   });
 }
 
 void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight, const void* x, int64_t rows,
                   const float* input_scales, const std::vector<RowGroup>& groups, const Output& output) {
-  const int64_t used = groups.empty() ? 0 : groups.back().first + groups.back().count;
+  const int64_t used = rows_in(groups);
   const int64_t out_bytes = plan.weight.rows * size_of(output.type);
   std::memset(static_cast<uint8_t*>(output.values) + used * out_bytes, 0, (rows - used) * out_bytes);
   if (used == 0) return;
@@ -150,9 +165,9 @@ void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight
   for_each_wave(groups, kWaveRows, [&](int64_t first, int64_t count, const std::vector<RowGroup>& wave) {
     prepared.fill(kernels, source + first * plan.weight.columns * size_of(input.source), count,
                   input_scales ? input_scales + first * scales_in_row(plan) : nullptr);
-    Output part = output;
-    part.values = static_cast<uint8_t*>(output.values) + first * out_bytes;
-    multiply(kernels, plan, weight, prepared.rows(), wave, part);
+    Product part = {&plan, weight, prepared.rows(), output};
+    part.output.values = static_cast<uint8_t*>(output.values) + first * out_bytes;
+    multiply(kernels, &part, 1, wave);
   });
 }
 

@@ -13,6 +13,10 @@ struct RowGroup {
   int64_t matrix, first, count;
 };
 
+inline int64_t rows_in(const std::vector<RowGroup>& groups) {
+  return groups.empty() ? 0 : groups.back().first + groups.back().count;
+}
+
 // The groups that have rows. `counts` says whether the list holds counts or running totals.
 std::vector<RowGroup> read_group_list(const int64_t* list, int64_t matrices, bool counts, int64_t rows);
 
@@ -43,7 +47,7 @@ class PreparedRows {
   PreparedRows(const Plan& plan, int64_t rows);
 
   // Fills the first `count` rows from x. `scales` are theirs, or null to have each row measure its own.
-  void fill(const Kernels& kernels, const void* x, int64_t count, const float* scales);
+  void fill(const Kernels& kernels, const void* x, int64_t count, const float* scales) const;
   uint8_t* const* rows() const { return rows_.get(); }
 
  private:
@@ -52,18 +56,27 @@ class PreparedRows {
   Buffer<uint8_t*> rows_;
 };
 
+// The dynamic scale that all of x shares.
+float tensor_scale(const Kernels& kernels, const Plan& plan, const void* x, int64_t rows);
+
 struct Output {
-  void* values;  // [rows, N]
+  void* values;  // [rows][stride]
   DType type;
-  const void* bias;  // [matrices, N], or null.
-  DType bias_type;
+  int64_t stride;
+  Values bias;  // [matrices, N]
 };
 
-// Writes the rows of the output that the groups cover.
-void multiply(const Kernels& kernels, const Plan& plan, const Weight& weight, const uint8_t* const* x,
-              const std::vector<RowGroup>& groups, const Output& output);
+struct Product {
+  const Plan* plan;
+  Weight weight;
+  const uint8_t* const* x;  // Prepared rows.
+  Output output;
+};
 
-// Rows past the last group are zero. linear is the case of one group.
+// Writes the rows of each output that the groups cover. The threads share out all the products at once.
+void multiply(const Kernels& kernels, const Product* products, int count, const std::vector<RowGroup>& groups);
+
+// The output is dense, and its rows past the last group are zero. linear is the case of one group.
 void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight, const void* x, int64_t rows,
                   const float* input_scales, const std::vector<RowGroup>& groups, const Output& output);
 

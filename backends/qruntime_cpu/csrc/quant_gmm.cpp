@@ -8,7 +8,7 @@
 namespace qruntime {
 
 void quant_gmm(const Kernels& kernels, const GmmCall& call, const std::vector<RowGroup>& groups) {
-  const int64_t used = groups.empty() ? 0 : groups.back().first + groups.back().count;
+  const int64_t used = rows_in(groups);
   const int64_t out_bytes = call.width * size_of(call.out_type);
   uint8_t* out = static_cast<uint8_t*>(call.out);
   std::memset(out + used * out_bytes, 0, (call.rows - used) * out_bytes);

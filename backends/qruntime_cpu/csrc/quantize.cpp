@@ -140,7 +140,7 @@ class Quantizer {
       }
     }
     if (element.kind == Kind::kNVFP4) {
-      kernels_.encode(high, e_.groups, e_.groups, &global_scale_, nullptr, {Kind::kFloat8, 8, DType::kE4M3}, scale);
+      kernels_.encode(high, e_.groups, e_.groups, &global_scale_, nullptr, {Kind::kFloat, 8, DType::kE4M3}, scale);
     } else if (element.kind != Kind::kMXFP4) {
       store_outward(high, true, scale, scratch);
     }
@@ -200,6 +200,20 @@ void dequantize(const Kernels& kernels, const Weight& weight, RowRange range, vo
       }
     }
   });
+}
+
+void read_row(const Kernels& kernels, const Weight& matrix, int64_t row, float* to) {
+  const Encoding& e = *matrix.encoding;
+  if (!e.in_panels) kernels.dequantize_row(matrix, row, matrix.data + row * e.row_bytes(), to);
+  alignas(kLineBytes) float values[kPanelRows][kDequantizeColumns];
+  for (int64_t column = 0; e.in_panels && column < e.columns; column += kDequantizeColumns) {
+    kernels.dequantize_panel(matrix, row / kPanelRows, column, values[0]);
+    std::copy_n(values[row % kPanelRows], std::min(kDequantizeColumns, e.columns - column), to + column);
+  }
+  if (matrix.global_scale) {
+    kernels.scale_and_cap(to, e.columns,
+                          reinterpret_cast<const float*>(matrix.global_scale)[e.row_global_scale ? row : 0], 0);
+  }
 }
 
 }  // namespace qruntime

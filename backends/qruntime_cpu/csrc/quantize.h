@@ -15,4 +15,7 @@ struct RowRange {
 
 void dequantize(const Kernels& kernels, const Weight& weight, RowRange range, void* out, DType type);
 
+// One row of a matrix in the layout that the kernels take. It uses no threads and no memory, so a task may call it.
+void read_row(const Kernels& kernels, const Weight& matrix, int64_t row, float* to);
+
 }  // namespace qruntime

@@ -29,4 +29,23 @@ void parallel_for(int threads, int64_t tasks, const Function& function) {
   run_tasks(threads, tasks, run, &function);
 }
 
+// Memory that a job will stream through, one stretch after another.
+struct Stretch {
+  const void* memory;
+  int64_t bytes;
+};
+constexpr int kMostStretches = 3;
+
+// Has a team's members fetch the start of their shares of it, for as long as they have nothing else to do.
+void read_ahead(const Stretch* stretches, int count);
+
+void run_with_team(int threads, void (*run)(const void* state), const void* state);
+
+// Calls function() while the pool's other threads stand by for its calls of `parallel_for`. Those then start sooner,
+// and wait only for the threads that have joined them, so one that has lost its core holds nobody up.
+template <class Function>
+void with_team(int threads, const Function& function) {
+  run_with_team(threads, [](const void* state) { (*static_cast<const Function*>(state))(); }, &function);
+}
+
 }  // namespace qruntime

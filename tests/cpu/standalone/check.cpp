@@ -1,11 +1,10 @@
 // Checks every instruction set in this build on random ragged problems, with no Python and no torch.
-// Usage: check [ROUNDS]
+// Usage: check [ROUNDS [CHECK]]
 #include <cstdio>
-#include <thread>
 
-#include "layout.h"
+#include "blocks.h"
+#include "harness.h"
 #include "moe.h"
-#include "oracle.h"
 #include "plan.h"
 #include "quant_gmm.h"
 #include "quantize.h"
@@ -13,48 +12,6 @@
 
 namespace qruntime::check {
 namespace {
-
-constexpr double kRounding = 0x1p-24;
-constexpr double kActivationError = 0x1p-20;  // Relative to the argument.
-
-uint32_t thread_count = 1;
-
-int32_t run_on_new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*), void* state) {
-  std::vector<std::thread> threads;
-  for (int64_t i = begin; i < end; ++i) threads.emplace_back(run, i, i + 1, state);
-  for (std::thread& thread : threads) thread.join();
-  return 0;
-}
-
-// The output of `write`, which must be the same on one thread and on three.
-template <class Write>
-Bytes output_of(int64_t count, DType type, Write write) {
-  Bytes first(count * size_of(type), 0x55), second(first.size(), 0xaa);
-  thread_count = 1;
-  write(first.data());
-  thread_count = 3;
-  write(second.data());
-  require(first == second, "the result depends on the threads, or is not written in full");
-  return first;
-}
-
-Tensor in_other_layout(Tensor& source) {
-  Encoding e = source.e;
-  e.in_panels = !e.in_panels;
-  Tensor target(e);
-  if (e.sharing != Sharing::kRow) target.scale = source.scale, target.offset = source.offset;
-  target.global_scale = source.global_scale;
-  change_layout(source.weight(), target.writable());
-  return target;
-}
-
-Tensor as_kernels_take_it(Tensor canonical) {
-  return canonical.e.element.bits < 8 ? in_other_layout(canonical) : canonical;
-}
-
-// Around the edges of vectors, blocks, tiles and chunks.
-int64_t any_width() { return pick<int64_t>({1, 16, 64, draw(1, 40), draw(1, 150)}); }
-int64_t any_depth() { return pick<int64_t>({draw(1, 40), 128, 32 * draw(1, 10), draw(1, 300), draw(500, 1100)}); }
 
 std::vector<RowGroup> random_groups(int64_t matrices, int64_t rows) {
   std::vector<int64_t> ends(matrices);
@@ -132,7 +89,7 @@ void check_product(const Kernels& kernels) {
   const Plan plan = make_plan(kernels, packed.e, input);
   const Bytes y = output_of(rows * width, out_type, [&](void* out) {
     grouped_gemm(kernels, plan, packed.weight(), x.data(), rows, data_or_null(scales), groups,
-                 {out, out_type, data_or_null(bias), bias_type});
+                 {out, out_type, width, {data_or_null(bias), bias_type}});
   });
 
   const std::vector<double> values = rounded_input(x, depth, input, scales);
@@ -161,19 +118,20 @@ void check_moe(const Kernels& kernels) {
   Tensor down = as_kernels_take_it(random_tensor(random_encoding(experts, hidden, inner)));
   const InputFormat input = random_input(hidden, false);
   const InputFormat gated = {DType::kFloat32, input.code, std::min(input.group, inner), false};
-  MoePlan plan = {make_plan(kernels, gate_up.e, input), make_plan(kernels, down.e, gated),
-                  static_cast<Activation>(draw(1, 5)), any_float_type(), DType::kFloat32};
-  plan.gate_up.direct_rows = plan.down.direct_rows = 0;
+  Plan first_plan = make_plan(kernels, gate_up.e, input), second_plan = make_plan(kernels, down.e, gated);
+  first_plan.direct_rows = second_plan.direct_rows = 0;
+  const Activation activation = static_cast<Activation>(draw(1, 5));
+  const DType bias_type = any_float_type();
   const Bytes x = random_items(input.source, tokens * hidden);
-  const Bytes first_bias = random_items(plan.bias_type, experts * 2 * inner),
-              second_bias = random_items(plan.bias_type, experts * hidden);
+  const Bytes first_bias = random_items(bias_type, experts * 2 * inner),
+              second_bias = random_items(bias_type, experts * hidden);
   std::vector<int64_t> ids(tokens * top_k);
   std::vector<float> weights(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = draw(0, 1) ? 1 : draw(-1, experts), weights[i] = draw(1, 9) / 10.0f;
   const Bytes y = output_of(tokens * hidden, DType::kFloat32, [&](void* out) {
-    moe(kernels, plan,
-        {x.data(), tokens, top_k, gate_up.weight(), down.weight(), ids.data(), weights.data(), first_bias.data(),
-         second_bias.data(), out});
+    moe(kernels, projection_of(first_plan, gate_up, {first_bias.data(), bias_type}), {activation, Gating::kHalves, 0},
+        projection_of(second_plan, down, {second_bias.data(), bias_type}),
+        {x.data(), tokens, top_k, ids.data(), weights.data(), out, DType::kFloat32});
   });
 
   thread_count = 1;
@@ -181,17 +139,17 @@ void check_moe(const Kernels& kernels) {
     std::vector<float> sums(hidden), first(2 * inner), second(hidden);
     for (int64_t slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
       if (ids[slot] < 0 || ids[slot] >= experts) continue;
-      grouped_gemm(kernels, plan.gate_up, gate_up.weight(), &x[token * hidden * size_of(input.source)], 1, nullptr,
-                   {{ids[slot], 0, 1}}, {first.data(), DType::kFloat32, first_bias.data(), plan.bias_type});
+      grouped_gemm(kernels, first_plan, gate_up.weight(), &x[token * hidden * size_of(input.source)], 1, nullptr,
+                   {{ids[slot], 0, 1}}, {first.data(), DType::kFloat32, 2 * inner, {first_bias.data(), bias_type}});
       const std::vector<float> before = first;
-      kernels.gate(plan.activation, first.data(), &first[inner], inner);
+      kernels.gate(activation, first.data(), &first[inner], inner);
       for (int64_t i = 0; i < inner; ++i) {
         const double gate = before[i], up = before[inner + i];
-        require_close(first[i], activated(plan.activation, gate) * up, kActivationError * std::abs(gate * up),
+        require_close(first[i], activated(activation, gate) * up, kActivationError * std::abs(gate * up),
                       DType::kFloat32, i);
       }
-      grouped_gemm(kernels, plan.down, down.weight(), first.data(), 1, nullptr, {{ids[slot], 0, 1}},
-                   {second.data(), DType::kFloat32, second_bias.data(), plan.bias_type});
+      grouped_gemm(kernels, second_plan, down.weight(), first.data(), 1, nullptr, {{ids[slot], 0, 1}},
+                   {second.data(), DType::kFloat32, hidden, {second_bias.data(), bias_type}});
       for (int64_t i = 0; i < hidden; ++i) sums[i] += second[i] * weights[slot];
     }
     require(std::memcmp(sums.data(), &y[token * hidden * 4], hidden * 4) == 0,
@@ -243,15 +201,15 @@ struct Check {
   int per_round;
 };
 
-constexpr Check kChecks[] = {{"product", check_product, 8},
-                             {"dequantize", check_dequantize, 1},
-                             {"quantize", check_quantize, 1},
-                             {"moe", check_moe, 1},
-                             {"quant_gmm", check_quant_gmm, 1}};
+constexpr Check kChecks[] = {{"product", check_product, 8},     {"dequantize", check_dequantize, 1},
+                             {"quantize", check_quantize, 1},   {"moe", check_moe, 1},
+                             {"quant_gmm", check_quant_gmm, 1}, {"attention", check_attention, 1},
+                             {"rotation", check_rotation, 1},   {"blocks", check_blocks, 1}};
 
-int count_failures(const Kernels& kernels, int rounds) {
+int count_failures(const Kernels& kernels, int rounds, const std::string& only) {
   int failures = 0, cases = 0;
   for (const Check& check : kChecks) {
+    if (!only.empty() && only != check.name) continue;
     for (int seed = 0; seed < rounds * check.per_round; ++seed, ++cases) {
       generator.seed(seed);
       current_case = std::string(check.name) + " seed " + std::to_string(seed);
@@ -274,7 +232,8 @@ int main(int count, char** arguments) {
   use_thread_pool({check::run_on_new_threads, [](uint32_t* threads) { return *threads = check::thread_count, 0; }});
   int failures = 0;
   for (const Kernels* kernels : supported_kernels()) {
-    failures += check::count_failures(*kernels, count > 1 ? std::stoi(arguments[1]) : 100);
+    failures +=
+        check::count_failures(*kernels, count > 1 ? std::stoi(arguments[1]) : 100, count > 2 ? arguments[2] : "");
   }
   return failures != 0;
 }

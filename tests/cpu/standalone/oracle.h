@@ -145,8 +145,8 @@ struct Tensor {
 inline Encoding random_encoding(int64_t matrices, int64_t rows, int64_t columns) {
   const Kind kind = draw(0, 1) ? pick({Kind::kInt, Kind::kUInt}) : static_cast<Kind>(draw(0, 5));
   const int integer_bits = pick<int>({4, 8, int(draw(kind == Kind::kInt ? 2 : 1, 7)), int(draw(2, 7))});
-  const int bits = kind <= Kind::kUInt ? integer_bits : kind == Kind::kFloat8 ? 8 : 4;
-  const DType code = kind == Kind::kInt ? DType::kInt8 : kind == Kind::kFloat8 ? any_float8_type() : DType::kUInt8;
+  const int bits = kind <= Kind::kUInt ? integer_bits : kind == Kind::kFloat ? 8 : 4;
+  const DType code = kind == Kind::kInt ? DType::kInt8 : kind == Kind::kFloat ? any_float8_type() : DType::kUInt8;
   const DType usual_scale = kind == Kind::kMXFP4   ? DType::kE8M0
                             : kind == Kind::kNVFP4 ? DType::kE4M3
                                                    : DType::kBFloat16;
@@ -174,7 +174,7 @@ inline Tensor random_tensor(const Encoding& e, bool extreme = false) {
   for (int64_t row = 0; row < e.matrices * e.rows; ++row) {
     uint8_t* codes = &t.data[row * e.row_bytes()];
     const int flip = e.element.bits == 8 && e.element.kind == Kind::kInt ? 0x80 : 0;
-    if (extreme && e.element.kind != Kind::kFloat8) std::fill_n(codes, e.row_bytes(), (row % 2 ? 0xff : 0) ^ flip);
+    if (extreme && e.element.kind != Kind::kFloat) std::fill_n(codes, e.row_bytes(), (row % 2 ? 0xff : 0) ^ flip);
     if (const int used = e.columns * e.element.bits % 8) codes[e.row_bytes() - 1] &= (1 << used) - 1;
   }
   t.scale = random_items(e.scale, t.scale.size() / size_of(e.scale), true);
@@ -187,7 +187,7 @@ inline Tensor random_tensor(const Encoding& e, bool extreme = false) {
 inline double nearest(float scaled, DType code) {
   if (code == DType::kInt8) return std::nearbyint(std::clamp(scaled, -127.0f, 127.0f));
   const FloatFields fields = fields_of(code);
-  const float limit = Element{Kind::kFloat8, 8, code}.greatest();
+  const float limit = Element{Kind::kFloat, 8, code}.greatest();
   scaled = std::clamp(scaled, -limit, limit);
   const double step = std::ldexp(1.0, std::max(std::ilogb(scaled), 1 - fields.bias) - fields.mantissa_bits);
   return std::nearbyint(scaled / step) * step;
@@ -204,7 +204,7 @@ inline std::vector<double> rounded_input(const Bytes& x, int64_t columns, const 
     return format.one_scale ? 0 : i / columns * groups + i % columns / format.group;
   };
   if (scales.empty()) {
-    const float greatest = Element{format.code == DType::kInt8 ? Kind::kInt : Kind::kFloat8, 8, format.code}.greatest();
+    const float greatest = Element{format.code == DType::kInt8 ? Kind::kInt : Kind::kFloat, 8, format.code}.greatest();
     scales.resize(owner(values.size() - 1) + 1);
     for (size_t i = 0; i < values.size(); ++i)
       scales[owner(i)] = std::max(scales[owner(i)], float(std::abs(values[i])) / greatest);

@@ -16,7 +16,7 @@ INLINE Floats polynomial(Floats x, const float (&coefficients)[Count]) {
 
 // e^x = 2^n * e^r, with |r| at most ln(2) / 2. Results below 2^-125 are zero.
 INLINE Floats exp(Floats x) {
-  constexpr float kLowest = -86.5f, kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kLowest = -86.5f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   constexpr float kTaylor[] = {1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
   const Floats bounded = clamp(x, kLowest, 89);
   const Ints n = round_to_ints(bounded * kLog2E);
@@ -53,10 +53,36 @@ INLINE Floats activate(Activation activation, Floats x) {
   }
 }
 
+template <class Function>
+INLINE void with_activation(Activation activation, Function function) {
+  with_constant<Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kQuickGelu, Activation::kRelu,
+                Activation::kNone>(activation, function);
+}
+
 inline void gate(Activation activation, float* gate, const float* up, int64_t count) {
+  constexpr int kTogether = 4;  // Each vector is one long chain of steps.
+  int64_t i = 0;
+  with_activation(activation, [&](auto known) {
+    for (; i + kTogether * kLanes <= count; i += kTogether * kLanes) {
+      Floats active[kTogether];
+      UNROLL
+      for (int v = 0; v < kTogether; ++v) active[v] = activate(known, load<Floats>(gate + i + v * kLanes));
+      UNROLL
+      for (int v = 0; v < kTogether; ++v) {
+        store(gate + i + v * kLanes, up ? active[v] * load<Floats>(up + i + v * kLanes) : active[v]);
+      }
+    }
+  });
+  for (; i < count; i += kLanes) {
+    const Floats active = activate(activation, load_some(gate + i, count - i));
+    store_some(gate + i, up ? active * load_some(up + i, count - i) : active, count - i);
+  }
+}
+
+inline void scale_and_cap(float* values, int64_t count, float factor, float cap) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    store_some(gate + i, activate(activation, load_some(gate + i, count - i)) * load_some(up + i, count - i),
-               count - i);
+    const Floats scaled = load_some(values + i, count - i) * factor;
+    store_some(values + i, cap ? cap - 2 * cap / (1 + exp(scaled * (2 / cap))) : scaled, count - i);
   }
 }
 

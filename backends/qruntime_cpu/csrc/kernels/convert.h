@@ -91,6 +91,11 @@ INLINE void with_dtype(DType type, Function function) {
                 DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz, DType::kE8M0>(type, function);
 }
 
+template <class Function>
+INLINE void with_float_type(DType type, Function function) {
+  with_constant<DType::kFloat32, DType::kBFloat16, DType::kFloat16>(type, function);
+}
+
 // to = change(from)
 template <DType Type, class Change>
 INLINE void widen_from(const uint8_t* from, float* to, int64_t count, Change change) {

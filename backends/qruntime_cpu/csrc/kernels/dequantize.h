@@ -12,7 +12,6 @@ struct RowPiece {
   float* to;
 };
 
-// With kFloat32, the codes' values are in `to` already.
 template <DType Code>
 NOINLINE void dequantize_piece_of(const Weight& matrix, const RowPiece& piece) {
   const Encoding& e = *matrix.encoding;
@@ -22,24 +21,21 @@ NOINLINE void dequantize_piece_of(const Weight& matrix, const RowPiece& piece) {
     const int64_t end = min((group + 1) * e.group - piece.column, piece.count);
     const Affine<float> affine = grid_affine(matrix, first_scale + group);
     const float offset = has_offset ? affine.offset : -0.0f;  // Adding this keeps the sign of a zero.
-    float* to = piece.to + begin;
-    const uint8_t* from = Code == DType::kFloat32 ? reinterpret_cast<uint8_t*>(to) : piece.codes + begin;
-    widen_from<Code>(from, to, end - begin, [&](Floats code) {
+    widen_from<Code>(piece.codes + begin * size_of(Code), piece.to + begin, end - begin, [&](Floats code) {
       return Code == DType::kUInt8 ? (code - affine.zero) * affine.scale + offset : code * affine.scale;
     });
     begin = end;
   }
 }
 
-inline void dequantize_piece(const Weight& matrix, const RowPiece& piece) {
+inline void dequantize_piece(const Weight& matrix, RowPiece piece) {
   const Element element = matrix.encoding->element;
-  const float* table = element.table();
-  for (int64_t i = 0; table && i < piece.count; ++i) piece.to[i] = table[piece.codes[i]];
-  with_constant<DType::kInt8, DType::kUInt8, DType::kE4M3, DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz,
-                DType::kFloat32>(table              ? DType::kFloat32
-                                 : element.bits < 8 ? DType::kUInt8
-                                                    : element.code,
-                                 [&](auto code) { dequantize_piece_of<code>(matrix, piece); });
+  DType type = element.bits < 8 ? DType::kUInt8 : element.code;
+  if (const float* table = element.table()) {
+    for (int64_t i = 0; i < piece.count; ++i) piece.to[i] = table[piece.codes[i]];
+    piece.codes = reinterpret_cast<uint8_t*>(piece.to), type = DType::kFloat32;
+  }
+  with_dtype(type, [&](auto code) { dequantize_piece_of<code>(matrix, piece); });
 }
 
 inline void dequantize_row(const Weight& matrix, int64_t row, const uint8_t* codes, float* to) {

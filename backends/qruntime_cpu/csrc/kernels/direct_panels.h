@@ -12,9 +12,9 @@ constexpr int kDirectRows = 4;
 template <int Width, int Rows>
 NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int panels, const uint8_t* const* rows,
                                    Floats* totals) {
-  constexpr Arithmetic kHow = kHasDot || Width > 5 ? Arithmetic::kDot : Arithmetic::kShort;
+  constexpr int kWords = kQuadWords<Width>;
   const Plan& plan = *strip.plan;
-  const int64_t depth = plan.runs_offset, run = plan.run;
+  const int64_t depth = plan.runs_offset / kWords, run = plan.run;
   const bool asymmetric = strip.matrix.offset;
   const uint8_t* x[Rows];
   UNROLL
@@ -28,16 +28,18 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
     reader.advance(begin, unusual);
     for (int panel = 0; panel < panels; panel += kTilePanels) {
       auto blocks = start.moved(panel, begin);
-      RunSums<kHow, Rows, kTileVectors> sums(x, runs);
+      RunSums<kIntegerArithmetic<Width>, Rows, kTileVectors> sums(x, runs);
       int64_t k = begin;
       do {
         blocks.prefetch(ahead);
         UNROLL
-        for (int quad = 0; quad < kBlockQuads; ++quad) {
+        for (int word = 0; word < kBlockQuads * kWords; ++word) {
           Words weights[kTileVectors];
           UNROLL
-          for (int v = 0; v < kTileVectors; ++v) weights[v] = unpack_integers<Width>(blocks.vector(v), quad);
-          sums.add(weights, k + 4 * quad);
+          for (int v = 0; v < kTileVectors; ++v) {
+            weights[v] = quad_word<Width>(unpack_integers<Width>(blocks.vector(v), word / kWords), word % kWords);
+          }
+          sums.add(weights, k * kWords + 4 * word);
         }
         blocks.next();
       } while ((k += kBlockColumns) < end);
@@ -105,8 +107,8 @@ inline void prefetch_starts(const Weight& matrix, int64_t first_panel, int panel
   for (int64_t panel = first_panel; e.scales_in_panels() && panel < first_panel + panels; ++panel) {
     for (int64_t group = 0; group < kGroupsAhead; group += 2) {
       const int64_t index = (panel * e.groups + group) * kPanelRows;
-      __builtin_prefetch(matrix.scale + index * size_of(e.scale));
-      if (matrix.offset) __builtin_prefetch(matrix.offset + index * size_of(e.offset));
+      prefetch_far(matrix.scale + index * size_of(e.scale));
+      if (matrix.offset) prefetch_far(matrix.offset + index * size_of(e.offset));
     }
   }
 }

@@ -1,4 +1,5 @@
-// Few rows times a row-major 8-bit weight. Here a vector runs along K, and its lanes are added up at the end.
+// Few rows times a row-major weight of 8 bits or more. Here a vector runs along K, and its lanes are added up at the
+// end.
 #pragma once
 
 #include "kernels/direct_panels.h"
@@ -13,7 +14,7 @@ template <DType Code>
 struct FloatDot {
   using Sum = Floats;
   static constexpr int kParts = is_float8(Code) ? 2 : 1;
-  static constexpr int kColumns = kParts * kLanes;
+  static constexpr int kColumns = kParts * kLanes, kCodeBytes = size_of(Code);
   static constexpr bool kHasRuns = false, kAsymmetric = Code == DType::kUInt8;
   static constexpr float kFactor = float8_factor(Code);
 
@@ -21,7 +22,7 @@ struct FloatDot {
     if constexpr (is_float8(Code)) {
       widen_float16(float8_to_float16<Code>(load_int8_as_shorts(from)), to);
     } else {
-      *to = kAsymmetric ? to_floats((Ints)load_uint8(from) - 128) : to_floats(load_int8(from));
+      *to = kAsymmetric ? to_floats((Ints)load_uint8(from) - 128) : load_as_floats<Code>(from);
     }
   }
   INLINE static Floats load_x(const uint8_t* row, int64_t column) { return load<Floats>(row + column * sizeof(float)); }
@@ -34,7 +35,7 @@ template <DType Code>
 struct IntegerDot {
   using Sum = Words;
   static constexpr int kParts = 1;
-  static constexpr int kColumns = (kX86 ? 2 : 4) * kLanes;
+  static constexpr int kColumns = (kX86 ? 2 : 4) * kLanes, kCodeBytes = 1;
   static constexpr bool kHasRuns = true, kAsymmetric = Code == DType::kUInt8;
   static constexpr float kFactor = 1;
 
@@ -70,7 +71,7 @@ struct DotSums {
     UNROLL
     for (int w = 0; w < kDotWeights; ++w) {
       typename Dot::Sum codes[Dot::kParts];
-      Dot::load_weights(weights[w] + offset, codes);
+      Dot::load_weights(weights[w] + offset * Dot::kCodeBytes, codes);
       UNROLL
       for (int part = 0; part < Dot::kParts; ++part) {
         UNROLL
@@ -102,7 +103,7 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
   UNROLL
   for (int w = 0; w < kDotWeights; ++w) {
     const int64_t row = min(chosen.first + w * chosen.stride, e.rows - 1);
-    weights[w] = matrix.data + row * columns;
+    weights[w] = matrix.data + row * columns * Dot::kCodeBytes;
     first_scale[w] = e.first_scale(row);
   }
   int64_t ahead = chosen.ahead;
@@ -128,17 +129,22 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
     int64_t k = begin;
     for (; k < min(end, whole_blocks); k += kBlockColumns) {
       UNROLL
-      for (int w = 0; w < kDotWeights; ++w) __builtin_prefetch(weights[w] + ahead);
+      for (int w = 0; w < kDotWeights; ++w) {
+        prefetch_far(weights[w] + ahead);
+        if (Dot::kCodeBytes * kBlockColumns > kLineBytes) prefetch_far(weights[w] + ahead + kLineBytes);
+      }
       ahead += chosen.ahead_step;
       UNROLL
       for (int i = 0; i < kBlockColumns; i += Dot::kColumns) sums.add(x, k + i, weights, k + i);
     }
     if (__builtin_expect(k < end, 0)) {
-      uint8_t padded[kDotWeights][kBlockColumns] = {};
+      uint8_t padded[kDotWeights][kBlockColumns * Dot::kCodeBytes] = {};
       const uint8_t* tails[kDotWeights];
       UNROLL
       for (int w = 0; w < kDotWeights; ++w) {
-        for (int64_t i = 0; i < kBlockColumns; ++i) padded[w][i] = k + i < end ? weights[w][k + i] : 0;
+        for (int64_t i = 0; i < kBlockColumns * Dot::kCodeBytes; ++i) {
+          padded[w][i] = i < (end - k) * Dot::kCodeBytes ? weights[w][k * Dot::kCodeBytes + i] : 0;
+        }
         tails[w] = padded[w];
       }
       for (int64_t i = 0; k + i < end; i += Dot::kColumns) sums.add(x, k + i, tails, i);
@@ -166,9 +172,10 @@ NOINLINE void direct_dot_tile(const Plan& plan, const Weight& matrix, const Weig
 
 template <class Dot>
 void multiply_rows_with(const Strip& strip, float* totals) {
-  const int64_t depth = strip.plan->weight.columns, stride = ceil_div(strip.columns, kDotWeights);
+  const int64_t depth = strip.plan->weight.row_bytes(), stride = ceil_div(strip.columns, kDotWeights);
   // Where x takes several passes, each prefetches its share of the next rows.
-  const int64_t passes = ceil_div(strip.rows, kDotRows), step = ceil_div(kBlockColumns, passes), share = depth / passes;
+  const int64_t passes = ceil_div(strip.rows, kDotRows), step = ceil_div(kBlockColumns * Dot::kCodeBytes, passes),
+                share = depth / passes;
   prefetch_streams(strip.matrix.data + strip.first_column * depth, stride * depth, kDotWeights);
   for (int64_t column = 0; column < stride; ++column) {
     WeightRows chosen = {strip.first_column + column, stride, passes == 1 ? kStreamBytesAhead : depth, step};
@@ -186,7 +193,8 @@ inline void multiply_rows_directly(const Strip& strip, Floats* totals) {
   const DType code = strip.plan->weight.element.code;
   float* out = reinterpret_cast<float*>(totals);
   if (strip.plan->arithmetic == Arithmetic::kFloat) {
-    with_constant<DType::kInt8, DType::kUInt8, DType::kE4M3, DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz>(
+    with_constant<DType::kInt8, DType::kUInt8, DType::kE4M3, DType::kE5M2, DType::kE4M3Fnuz, DType::kE5M2Fnuz,
+                  DType::kFloat32, DType::kFloat16, DType::kBFloat16>(
         code, [&](auto known) { multiply_rows_with<FloatDot<known>>(strip, out); });
   } else {
     with_constant<DType::kInt8, DType::kUInt8>(code,

@@ -6,7 +6,7 @@
 namespace qruntime::ISA {
 
 inline Element input_element(const InputFormat& input) {
-  return {input.code == DType::kInt8 ? Kind::kInt : Kind::kFloat8, 8, input.code};
+  return {input.code == DType::kInt8 ? Kind::kInt : Kind::kFloat, 8, input.code};
 }
 
 // Replaces values by what they come back as from the input's format. `codes` is scratch.

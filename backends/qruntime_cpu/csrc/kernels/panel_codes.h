@@ -1,4 +1,4 @@
-// Unpacks the blocks of a panel. This is the only step in which the widths under 8 bits differ.
+// Unpacks the blocks of a panel. This is the only step in which the widths differ.
 #pragma once
 
 #include "kernels/scales.h"
@@ -11,12 +11,13 @@ constexpr int bits_of(int width) { return width == kTableCodes ? 4 : width; }
 
 template <class Function>
 INLINE void with_width(Element element, Function function) {
-  with_constant<4, kTableCodes, 1, 2, 3, 5, 6, 7>(element.table() ? kTableCodes : element.bits, function);
+  with_constant<4, 8, kTableCodes, 1, 2, 3, 5, 6, 7>(element.table() ? kTableCodes : element.bits, function);
 }
 
 // One stored code in each byte, for a vector of rows. `block` points to the first row's word in the first line.
 template <int Bits>
 INLINE Words unpack_quad(const uint8_t* block, int quad) {
+  if (Bits == 8) return load<Words>(block + quad * kLineBytes);
   Words codes = {};
   UNROLL
   for (int width = 4; width >= 1; width /= 2) {
@@ -33,11 +34,28 @@ INLINE Words unpack_quad(const uint8_t* block, int quad) {
 template <int Width>
 INLINE Words unpack_integers(const uint8_t* block, int quad) {
   const Words codes = unpack_quad<bits_of(Width)>(block, quad);
+  if (Width == 8 && !kX86) return codes ^ 0x80808080;
   if (Width != kTableCodes) return codes;
 #define E2M1_INTEGERS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
   static constexpr uint8_t kTable[64] = {E2M1_INTEGERS, E2M1_INTEGERS, E2M1_INTEGERS, E2M1_INTEGERS};
 #undef E2M1_INTEGERS
   return shuffle_bytes(load<Words>(kTable), codes);
+}
+
+template <int Width>
+constexpr Arithmetic kIntegerArithmetic = kHasDot      ? Arithmetic::kDot
+                                          : Width == 8 ? Arithmetic::kWide
+                                          : Width > 5  ? Arithmetic::kDot
+                                                       : Arithmetic::kShort;
+
+// A quad is this many words of weights: itself, or its two halves as int16.
+template <int Width>
+constexpr int kQuadWords = 4 / word_columns(kIntegerArithmetic<Width>);
+
+template <int Width>
+INLINE Words quad_word(Words bytes, int word) {
+  if (kQuadWords<Width> == 1) return bytes;
+  return shuffle_bytes(bytes, lane_starts() * 0x10001 + (0x80018000 + word * 0x20002));
 }
 
 // Turns a quad into four vectors of weights, one for each column. Integers wait as bytes until they are asked for.
@@ -109,7 +127,7 @@ class BlockReader {
     UNROLL
     for (int p = 0; p < Panels; ++p) {
       UNROLL
-      for (int line = 0; line < Bits; ++line) __builtin_prefetch(panels_[p] + offset_ + distance + line * kLineBytes);
+      for (int line = 0; line < Bits; ++line) prefetch_far(panels_[p] + offset_ + distance + line * kLineBytes);
     }
   }
 

@@ -124,7 +124,7 @@ inline void encode(const float* values, int64_t count, int64_t group, const floa
     }
   };
   if (element.table()) return encode_with(TableRounder(element));
-  if (element.kind == Kind::kFloat8) return encode_with(Float8Rounder(element));
+  if (element.kind == Kind::kFloat) return encode_with(Float8Rounder(element));
   encode_with(IntegerRounder(element));
 }
 

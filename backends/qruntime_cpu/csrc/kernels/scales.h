@@ -15,7 +15,7 @@ struct Affine {
 // From a row-major grid.
 INLINE Affine<float> grid_affine(const Weight& matrix, int64_t index) {
   const Encoding& e = *matrix.encoding;
-  Affine<float> affine = {value_at(matrix.scale, e.scale, index), static_cast<float>(e.element.stored_zero()), 0};
+  Affine<float> affine = {value_at(matrix.scale, e.scale, index), static_cast<float>(e.stored_zero()), 0};
   if (matrix.offset)
     (e.offset == DType::kUInt8 ? affine.zero : affine.offset) = value_at(matrix.offset, e.offset, index);
   return affine;
@@ -24,11 +24,11 @@ INLINE Affine<float> grid_affine(const Weight& matrix, int64_t index) {
 // One group of the rows of a panel.
 using PanelAffine = Affine<Floats[kPanelVectors]>;
 
-constexpr int64_t kGroupsAhead = 4;
+constexpr int64_t kGroupsAhead = 8;
 
 template <DType Type>
 INLINE void read_panel_values(const uint8_t* values, int64_t index, int64_t groups_ahead, Floats* to) {
-  __builtin_prefetch(values + (index + groups_ahead * kPanelRows) * size_of(Type));
+  prefetch_far(values + (index + groups_ahead * kPanelRows) * size_of(Type));
   UNROLL
   for (int v = 0; v < kPanelVectors; ++v) to[v] = load_as_floats<Type>(values + (index + v * kLanes) * size_of(Type));
 }
@@ -61,7 +61,7 @@ INLINE void read_panel_affine(const Weight& matrix, int64_t panel, int64_t group
         });
   };
   UNROLL
-  for (int v = 0; v < kPanelVectors; ++v) to.zero[v] = splat(e.element.stored_zero()), to.offset[v] = Floats{};
+  for (int v = 0; v < kPanelVectors; ++v) to.zero[v] = splat(e.stored_zero()), to.offset[v] = Floats{};
   read(matrix.scale, e.scale, to.scale);
   if (matrix.offset) read(matrix.offset, e.offset, e.offset == DType::kUInt8 ? to.zero : to.offset);
 }
@@ -94,7 +94,7 @@ class ScaleReader {
         e.scale == DType::kBFloat16 ? !matrix.offset || e.offset == e.scale : Table && size_of(e.scale) == 1;
     usual_ = usual_types && e.scales_in_panels() && first_panel + panels <= e.panels();
     type_ = e.scale, groups_ = e.groups, scale_ = matrix.scale, offset_ = matrix.offset;
-    shift_ = center - e.element.stored_zero();
+    shift_ = center - e.stored_zero();
     group_ = (column ? column / e.group : 0) - 1;
     next_column_ = (group_ + 1) * e.group;
   }

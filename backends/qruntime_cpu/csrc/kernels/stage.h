@@ -9,12 +9,15 @@ namespace qruntime::ISA {
 template <int Width>
 NOINLINE void stage_panel_integers(const Weight& matrix, int64_t panel, Chunk& chunk) {
   BlockReader<bits_of(Width), kTilePanels> blocks(matrix, panel, chunk.column);
-  for (int64_t word = 0, count = chunk.count / 4; word < count; word += kBlockQuads, blocks.next()) {
+  constexpr int kWords = kQuadWords<Width>;
+  for (int64_t first = 0, count = chunk.count / 4; first < count; first += kBlockQuads, blocks.next()) {
     UNROLL
-    for (int quad = 0; quad < kBlockQuads; ++quad) {
+    for (int word = 0; word < kBlockQuads * kWords; ++word) {
       UNROLL
-      for (int v = 0; v < kTileVectors; ++v)
-        chunk.weights[word + quad][v] = unpack_integers<Width>(blocks.vector(v), quad);
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Words bytes = unpack_integers<Width>(blocks.vector(v), word / kWords);
+        chunk.weights[first * kWords + word][v] = quad_word<Width>(bytes, word % kWords);
+      }
     }
   }
 }
@@ -59,9 +62,9 @@ inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row
   for (int v = 0; v < kTileVectors; ++v) {
     for (int lane = 0; lane < kLanes; ++lane) {
       const int64_t row = min(first_row + v * kLanes + lane, e.rows - 1);
-      const uint8_t* codes = matrix.data + row * e.columns + chunk.column;
+      const uint8_t* codes = matrix.data + row * e.row_bytes() + chunk.column * size_of(e.element.code);
       uint8_t* to = reinterpret_cast<uint8_t*>(words[lane]);
-      for (int64_t i = 0; i < count; i += kStagedPerPrefetch) prefetch();
+      for (int64_t i = 0; i < count * size_of(e.element.code); i += kStagedPerPrefetch) prefetch();
       if (plan.arithmetic == Arithmetic::kFloat) {
         dequantize_piece(matrix, {row, chunk.column, count, codes, reinterpret_cast<float*>(to)});
       } else {
@@ -70,6 +73,19 @@ inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row
       if (count < chunk.count) std::fill(to + count * column_bytes, to + chunk.count * column_bytes, 0);
     }
     transpose(words, kStride, kLanes, chunk.count * column_bytes / 4, &chunk.weights[0][v], kTileColumns);
+  }
+}
+
+// Unquantized weights that lie as [columns][rows] are in a chunk's order already.
+inline void stage_transposed(const Weight& matrix, int64_t first_row, int64_t count, Chunk& chunk) {
+  constexpr int64_t kColumnsAhead = 16;
+  const Encoding& e = *matrix.encoding;
+  const int64_t size = size_of(e.element.code), rows = min<int64_t>(kTileColumns, e.rows - first_row);
+  std::memset(chunk.weights, 0, rows < kTileColumns || count < chunk.count ? chunk.count * sizeof chunk.weights[0] : 0);
+  for (int64_t k = 0; k < count; ++k) {
+    const uint8_t* from = matrix.data + ((chunk.column + k) * e.rows + first_row) * size;
+    for (int64_t i = 0; i < rows * size; i += kLineBytes) __builtin_prefetch(from + kColumnsAhead * e.rows * size + i);
+    widen(from, e.element.code, reinterpret_cast<float*>(chunk.weights[k]), rows);
   }
 }
 
@@ -83,7 +99,9 @@ inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int
   chunk.column = column;
   chunk.count = round_up(count, kShortestRun);
 
-  if (!e.in_panels) {
+  if (e.transposed) {
+    stage_transposed(matrix, first_row, count, chunk);
+  } else if (!e.in_panels) {
     stage_rows(plan, matrix, first_row, count, chunk, prefetch);
   } else if (in_float) {
     stage_panel_floats(matrix, panel, count, chunk);

@@ -102,20 +102,28 @@ inline int64_t prefetches_per_tile(const Plan& plan, int64_t rows) {
   return ceil_div(rows, kTileRows) * turns * turn_prefetches(plan.arithmetic);
 }
 
-inline void multiply_chunk(const Plan& plan, const Chunk& chunk, const uint8_t* const* x, int64_t rows, Floats* totals,
-                           int64_t stride, Prefetcher& prefetch) {
+inline void multiply_tile(const Plan& plan, const Chunk& chunk, const TileRows& tile, int count, Prefetcher& prefetch) {
+  with_constant<6, 5, 4, 3, 2, 1>(count, [&](auto known) {
+    constexpr int kRows = known;
+    if (plan.arithmetic == Arithmetic::kFloat) return float_tile<kRows>(chunk, tile, prefetch);
+    const auto multiply = [&](auto how) { integer_tile<how, kRows>(plan, chunk, tile, prefetch); };
+    if constexpr (kHasDot) {
+      with_constant<Arithmetic::kDot>(plan.arithmetic, multiply);
+    } else {
+      with_constant<Arithmetic::kShort, Arithmetic::kWide, Arithmetic::kDot>(plan.arithmetic, multiply);
+    }
+  });
+}
+
+// Calls before(row, count) and after(row, count) around each tile of rows.
+template <class Before, class After>
+INLINE void multiply_chunk(const Plan& plan, const Chunk& chunk, const uint8_t* const* x, int64_t rows, Floats* totals,
+                           int64_t stride, Prefetcher& prefetch, Before before, After after) {
   for_even_pieces(rows, kTileRows, [&](int row, int count) {
-    const TileRows tile = {x + row, x + min<int64_t>(row + count, rows - count), totals + row * stride, stride};
-    with_constant<6, 5, 4, 3, 2, 1>(count, [&](auto known) {
-      constexpr int kRows = known;
-      if (plan.arithmetic == Arithmetic::kFloat) return float_tile<kRows>(chunk, tile, prefetch);
-      const auto multiply = [&](auto how) { integer_tile<how, kRows>(plan, chunk, tile, prefetch); };
-      if constexpr (kHasDot) {
-        with_constant<Arithmetic::kDot>(plan.arithmetic, multiply);
-      } else {
-        with_constant<Arithmetic::kShort, Arithmetic::kWide, Arithmetic::kDot>(plan.arithmetic, multiply);
-      }
-    });
+    before(row, count);
+    multiply_tile(plan, chunk, {x + row, x + min<int64_t>(row + count, rows - count), totals + row * stride, stride},
+                  count, prefetch);
+    after(row, count);
   });
 }
 

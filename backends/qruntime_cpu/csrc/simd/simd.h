@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #define QRUNTIME_X86 (QRUNTIME_VECTOR_BITS > 128)
 #define QRUNTIME_PORTABLE (!QRUNTIME_X86 && !QRUNTIME_NEON)
@@ -90,34 +91,48 @@ INLINE Floats exact_fma(Floats a, Floats b, Floats c) {
   return fma(a, b, c);
 }
 
+// Lane i of the result is lane `pick(i)` of v. Compilers make one shuffle of this, and keep v in its register.
+template <class V, class Pick, size_t... Lane>
+INLINE auto picked(V v, Pick pick, std::index_sequence<Lane...>) {
+  return Vector<std::decay_t<decltype(v[0])>, sizeof...(Lane)>{v[pick(Lane)]...};
+}
+
+// Lane i gets lane i ^ Mask.
+template <int Mask, class V>
+INLINE V exchanged(V v) {
+  return picked(v, [](int lane) { return lane ^ Mask; }, std::make_index_sequence<sizeof(V) / 4>());
+}
+
 // Combines lane i with lanes i + 4, i + 8 and so on.
 template <class V, class Combine>
 INLINE auto fold_to_four(V v, Combine combine) {
-  if constexpr (sizeof(V) == 16) {
-    return v;
-  } else {
-    using Half = Vector<std::decay_t<decltype(v[0])>, sizeof(V) / 8>;
-    const char* bytes = reinterpret_cast<const char*>(&v);
-    return fold_to_four(combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half))), combine);
-  }
+  if constexpr (sizeof(V) == 64) v = combine(v, exchanged<8>(v));
+  if constexpr (sizeof(V) >= 32) v = combine(v, exchanged<4>(v));
+  return picked(v, [](int lane) { return lane; }, std::make_index_sequence<4>());
 }
 
 template <class V, class Combine>
 INLINE auto fold(V v, Combine combine) {
-  const auto four = fold_to_four(v, combine);
-  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+  auto four = fold_to_four(v, combine);
+  four = combine(four, exchanged<2>(four));
+  return combine(four, exchanged<1>(four))[0];
 }
 
 inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 inline constexpr auto kMin = [](auto a, auto b) { return min(a, b); };
 inline constexpr auto kMax = [](auto a, auto b) { return max(a, b); };
 
+// Where each lane begins among the 16 bytes that `shuffle_bytes` picks from.
+INLINE Words lane_starts() {
+  static constexpr uint32_t kStarts[16] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+  return load<Words>(kStarts);
+}
+
 // Byte `index` of each lane, unsigned.
 INLINE Ints byte_at(Words v, int index) {
   if (index == 3) return (Ints)(v >> 24);
   if (kPortable || index == 0) return (Ints)(v >> (8 * index) & 255);
-  static constexpr uint32_t kLaneStarts[16] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
-  return (Ints)shuffle_bytes(v, load<Words>(kLaneStarts) + (0x80808000 + index));
+  return (Ints)shuffle_bytes(v, lane_starts() + (0x80808000 + index));
 }
 
 // Has a sum updated right here. Compilers otherwise put off a long chain of additions, and spill its terms.

@@ -1,0 +1,65 @@
+// What happens to one row of activations between products: norms, scales and the rotary embedding.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/convert.h"
+
+namespace qruntime::ISA {
+
+// The sum of term(value) over a row.
+template <class Term>
+INLINE float sum_over(const float* values, int64_t count, Term term) {
+  Floats even = {}, odd = {};
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even += term(load<Floats>(values + i)), odd += term(load<Floats>(values + i + kLanes));
+  }
+  if (i + kLanes <= count) even += term(load<Floats>(values + i)), i += kLanes;
+  float total = fold(even + odd, kAdd);
+  for (; i < count; ++i) total += term(values[i]);
+  return total;
+}
+
+inline void normalize(const Norm& norm, const float* from, float* to) {
+  const int64_t count = norm.size;
+  const float mean = norm.centered ? sum_over(from, count, [](auto v) { return v; }) / count : 0;
+  const float variance = sum_over(from, count, [mean](auto v) { return (v - mean) * (v - mean); }) / count;
+  const float factor = 1 / std::sqrt(variance + norm.epsilon), lift = norm.weight_offset;
+  with_float_type(norm.weight.type, [&](auto type) {
+    const uint8_t *weight = norm.weight.memory, *bias = norm.bias.memory;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats normal = (load_some(from + i, count - i) - mean) * factor;
+      Floats result = normal * (load_some<type>(weight + i * size_of(type), count - i) + lift);
+      if (bias) result += load_some<type>(bias + i * size_of(type), count - i);
+      store_some(to + i, result, count - i);
+    }
+  });
+}
+
+inline void scale_channels(const float* from, Values scales, float* to, int64_t count) {
+  with_float_type(scales.type, [&](auto type) {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats scale = load_some<type>(scales.memory + i * size_of(type), count - i);
+      store_some(to + i, load_some(from + i, count - i) * scale, count - i);
+    }
+  });
+}
+
+inline void turn_heads(float* values, int64_t heads, int64_t head_size, const float* angles, int64_t pairs,
+                       float factor) {
+  for (int64_t head = 0; head < heads; ++head, values += head_size) {
+    for (int64_t i = 0; i < pairs; i += kLanes) {
+      const Floats cosine = load_some(angles + i, pairs - i) * factor,
+                   sine = load_some(angles + pairs + i, pairs - i) * factor;
+      const Floats a = load_some(values + i, pairs - i), b = load_some(values + pairs + i, pairs - i);
+      store_some(values + i, fma(a, cosine, -b * sine), pairs - i);
+      store_some(values + pairs + i, fma(b, cosine, a * sine), pairs - i);
+    }
+    for (int64_t i = 2 * pairs; factor != 1 && i < head_size; i += kLanes) {
+      store_some(values + i, load_some(values + i, head_size - i) * factor, head_size - i);
+    }
+  }
+}
+
+}  // namespace qruntime::ISA

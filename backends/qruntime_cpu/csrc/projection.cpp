@@ -1,0 +1,139 @@
+#include "projection.h"
+
+#include <cstring>
+
+#include "quantize.h"
+
+namespace qruntime {
+namespace {
+
+bool prepare_alike(const Projection& a, const Projection& b) {
+  if (&a == &b) return true;
+  if (!a.prepares_rows_alone() || !b.prepares_rows_alone() || a.rotation != b.rotation) return false;
+  if (a.input_scale && b.input_scale ? *a.input_scale != *b.input_scale : a.input_scale != b.input_scale) return false;
+  return a.plan.prepares_like(b.plan);
+}
+
+// Replaces dense rows by what they come back as from the format.
+void round_rows(const Kernels& kernels, const Rounding& rounding, float* values, int64_t rows) {
+  Encoding e = rounding.encoding;
+  e.rows = rows, e.block_rows = std::min(e.block_rows, rows);
+  const int64_t scales = std::max<int64_t>(e.matrix_scales(), 1), scale_bytes = size_of(e.scale);
+  const Buffer<uint8_t> codes(e.matrix_bytes()), scale(scales * scale_bytes), offset(scales * scale_bytes), overall(4);
+  for (int64_t i = 0; rounding.scale && i < scales; ++i)
+    std::memcpy(&scale[i * scale_bytes], rounding.scale, scale_bytes);
+  const WritableWeight to = {&e, codes.get(), scale.get(), e.offset != DType::kNone ? offset.get() : nullptr,
+                             e.element.kind == Kind::kNVFP4 ? overall.get() : nullptr};
+  quantize(kernels, values, DType::kFloat32, to, rounding.scale);
+  dequantize(kernels, {&e, to.data, to.scale, to.offset, to.global_scale}, {0, 0, rows}, values, DType::kFloat32);
+}
+
+void round_outputs(const Kernels& kernels, const Rounding& rounding, float* out, int64_t rows, int64_t stride) {
+  const int64_t columns = rounding.encoding.columns;
+  const Buffer<float> dense(rows * columns);
+  for (int64_t row = 0; row < rows; ++row) std::copy_n(out + row * stride, columns, &dense[row * columns]);
+  round_rows(kernels, rounding, dense.get(), rows);
+  for (int64_t row = 0; row < rows; ++row) std::copy_n(&dense[row * columns], columns, out + row * stride);
+}
+
+}  // namespace
+
+int64_t Projections::outputs() const {
+  int64_t total = 0;
+  for (const Projection& projection : *this) total += projection.outputs();
+  return total;
+}
+
+Operand::Operand(const Kernels& kernels, Projections projections, int64_t rows)
+    : kernels_(kernels), projections_(projections), columns_(projections.first->inputs()) {
+  const auto add_form = [&](const Projection& p) {
+    if (!form_for(p)) forms_.push_back({&p, {p.plan, rows}, Buffer<float>(p.input_rounding ? rows * columns_ : 0)});
+  };
+  for (const Projection& projection : projections) {
+    add_form(projection);
+    if (!projection.low_rank.empty()) add_form(projection.low_rank[0]);
+  }
+}
+
+const Operand::Form* Operand::form_for(const Projection& projection) const {
+  for (const Form& form : forms_) {
+    if (prepare_alike(*form.projection, projection)) return &form;
+  }
+  return nullptr;
+}
+
+// Only x in fp32 may meet a transform or a rounding.
+void Operand::set(int64_t row, int64_t matrix, const void* x, float* scratch, int64_t stride) const {
+  float *moved = scratch, *spare = scratch + stride;
+  for (const Form& form : forms_) {
+    const Projection& p = *form.projection;
+    const float* values = static_cast<const float*>(x);
+    if (p.channel_scale) {
+      float* scaled = p.permutation ? spare : moved;
+      kernels_.scale_channels(values, p.channel_scale.from(matrix * columns_), scaled, columns_);
+      values = scaled;
+    }
+    if (p.permutation) {
+      const int64_t* order = p.permutation + matrix * columns_;
+      // The order has been checked, but could have been written to since.
+      for (int64_t i = 0; i < columns_; ++i) moved[i] = values[std::min<uint64_t>(order[i], columns_ - 1)];
+      values = moved;
+    }
+    if (p.rotation) {
+      kernels_.rotate(values, moved, columns_, p.rotation);
+      values = moved;
+    }
+    if (p.input_rounding) {
+      std::copy_n(values, columns_, &form.unrounded[row * columns_]);
+    } else {
+      kernels_.prepare_row(p.plan, values, p.input_scale, spare, form.prepared.rows()[row]);
+    }
+  }
+}
+
+void Operand::round_together(int64_t rows) const {
+  for (const Form& form : forms_) {
+    const Projection& p = *form.projection;
+    if (!p.input_rounding) continue;
+    float scale = 0;
+    if (p.plan.input.one_scale) {  // The kernels round to this format, once they have the scale.
+      scale = tensor_scale(kernels_, p.plan, form.unrounded.get(), rows);
+    } else {
+      round_rows(kernels_, *p.input_rounding, form.unrounded.get(), rows);
+    }
+    form.prepared.fill(kernels_, form.unrounded.get(), rows, p.plan.input.one_scale ? &scale : nullptr);
+  }
+}
+
+void Operand::multiply(const std::vector<RowGroup>& groups, const int64_t* picks, float* out) const {
+  const int64_t rows = rows_in(groups), stride = projections_.outputs();
+  const Buffer<const uint8_t*> picked(picks ? projections_.count * rows : 0);
+  const Buffer<Product> products(projections_.count);
+  for (int64_t i = 0, column = 0; i < projections_.count; column += projections_.first[i++].outputs()) {
+    const Projection& p = projections_.first[i];
+    const uint8_t* const* x = form_for(p)->prepared.rows();
+    for (int64_t row = 0; picks && row < rows; ++row) picked[i * rows + row] = x[picks[row]];
+    products[i] = {&p.plan, p.weight(), picks ? &picked[i * rows] : x, {out + column, DType::kFloat32, stride, p.bias}};
+  }
+  qruntime::multiply(kernels_, products.get(), projections_.count, groups);
+
+  for (const Projection& p : projections_) {
+    if (!p.low_rank.empty()) add_low_rank(p, groups, out);
+    if (p.output_rounding) round_outputs(kernels_, *p.output_rounding, out, rows, stride);
+    out += p.outputs();
+  }
+}
+
+void Operand::add_low_rank(const Projection& projection, const std::vector<RowGroup>& groups, float* out) const {
+  const Projection &down = projection.low_rank[0], &up = projection.low_rank[1];
+  const int64_t rows = rows_in(groups), rank = down.outputs(), width = up.outputs(), stride = projections_.outputs();
+  const Buffer<float> narrow(rows * rank), wide(rows * width);
+  const Product first = {
+      &down.plan, down.weight(), form_for(down)->prepared.rows(), {narrow.get(), DType::kFloat32, rank, {}}};
+  qruntime::multiply(kernels_, &first, 1, groups);
+  grouped_gemm(kernels_, up.plan, up.weight(), narrow.get(), rows, nullptr, groups,
+               {wide.get(), DType::kFloat32, width, {}});
+  for (int64_t row = 0; row < rows; ++row) kernels_.add_scaled(out + row * stride, &wide[row * width], 1, width);
+}
+
+}  // namespace qruntime
