@@ -15,7 +15,7 @@ from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pi
 
 if TYPE_CHECKING:
     from qruntime._checkpoints.saving import save
-    from qruntime._models import load, load_into, quantize_model
+    from qruntime._models import load, load_into, optimize, quantize_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "load",
     "load_into",
     "moe",
+    "optimize",
     "quant_gmm",
     "quantize",
     "quantize_model",
@@ -41,6 +42,7 @@ __all__ = [
 
 # Imported on first use, which keeps `import qruntime` fast.
 _LAZY = {
+    "optimize": "qruntime._models",
     "quantize_model": "qruntime._models",
     "load": "qruntime._models",
     "load_into": "qruntime._models",

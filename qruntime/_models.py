@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qruntime._blocks.optimizing import Optimization, optimize_model
 from qruntime._checkpoints.building import build_model, restore_buffers
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
@@ -82,6 +83,21 @@ def quantize_model(
     del snapshot  # It held on to the float weights, whose memory can only now go back.
     trim_heap()
     return report
+
+
+def optimize(model: nn.Module, *, cache_format: str | None = None, compile: bool = False) -> Optimization:
+    """Speed up a model in place. It is called as before, and `report.path` says how it now runs.
+
+    A call that the faster path cannot serve, or that follows a change to the model, still gives the right result.
+
+    Args:
+        model: Any module, quantized or not.
+        cache_format: "int8" halves the native path's cache of keys and values, which otherwise has 16 bits.
+        compile: Where there is no native path, have `generate` use a static cache and one compiled step.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize takes a torch.nn.Module, got {type(model).__name__}")
+    return optimize_model(model, cache_format, compile)
 
 
 class StoredModel:

@@ -20,10 +20,13 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["DisableTorchFunctionSubclass", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+dict_version = torch._C._dynamo.guards.dict_version
+"""A number that changes whenever the dict does."""
 is_view = Tensor._is_view
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
@@ -61,6 +64,24 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 def registers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers. Writing to them skips its checks and hooks."""
     return module._parameters, module._buffers
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The dicts of those that run before and after."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+
+
+def count_of_hooks() -> int:
+    """How many the process has ever registered."""
+    return RemovableHandle.next_id
 
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:

@@ -42,11 +42,19 @@ class _Adoption:
         return _Adoption, (self.fused_activation,)
 
 
+def activation_of(function: Any) -> str | None:
+    """The name of one of torch's or transformers' activations, if kernels have it."""
+    if function is F.silu:
+        return "silu"
+    is_known = type(function).__module__ in ("torch.nn.modules.activation", "transformers.activations")
+    return _FUSED_ACTIVATIONS.get(type(function).__name__) if is_known else None
+
+
 def _fused_activation(module: Any) -> str | None:
     """The name of the activation, if the module's gate is the usual `activation(gate) * up`."""
     if not has_usual_gate(module) or getattr(module, "has_post_expert_norm", False):
         return None
-    return "silu" if module.act_fn is F.silu else _FUSED_ACTIVATIONS.get(type(module.act_fn).__name__)
+    return activation_of(module.act_fn)
 
 
 def adopt_experts(module: Any) -> None:

@@ -86,6 +86,10 @@ def _transposed_conv_forward(layer: Any, x: Tensor, output_size: list[int] | Non
     return convolve(x, weight, layer.bias, layer.stride, layer.padding, margin, layer.groups, layer.dilation)
 
 
+def is_extras_forward(forward: Any) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is _forward
+
+
 def supported_extras(layer: nn.Module) -> tuple[str, ...]:
     """Which of `TENSORS` this kind of layer can apply."""
     if isinstance(layer, nn.Linear) or is_gpt2_conv(layer):

@@ -73,6 +73,15 @@ def has_offloading_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
 
 
+def has_plain_attention(module: nn.Module) -> bool:
+    return getattr(vars(module).get("config"), "_attn_implementation", None) in (None, "sdpa", "eager")
+
+
+def is_recording_hook(hook: Any) -> bool:
+    """transformers leaves these on a model once it was asked for hidden states. They act only in calls that ask."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def set_experts_implementation(experts: Any, name: str) -> None:
     experts.config._experts_implementation_internal = name
 

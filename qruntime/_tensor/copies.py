@@ -115,6 +115,7 @@ def _read_as_floats(method: str) -> Callable[..., Any]:
 def _share_memory_(q: QTensor) -> QTensor:
     for part in q._contents.packed.parts:
         part.share_memory_()
+    q._contents.hold(q._contents.packed)  # Its memory has moved.
     return q
 
 

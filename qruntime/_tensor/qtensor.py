@@ -24,6 +24,10 @@ _LINEAR = torch.nn.functional.linear
 _PART_NAMES = [f"part{index}" for index in range(8)]
 
 
+last_change = [object()]
+"""Its item is replaced whenever a QTensor gets other attributes or memory, so `optimize` need not look at each."""
+
+
 class Contents:
     """The data of a QTensor. Its aliases hold the same object, so they all see a replacement."""
 
@@ -35,6 +39,7 @@ class Contents:
 
     def hold(self, packed: Packed) -> None:
         self.packed = packed
+        last_change[0] = object()
         # One cheaply hashed key for all that kernel selection asks of a weight; None if there is no data to run on.
         real = all(type(part) in PLAIN_TYPES and not part.is_meta and part.is_contiguous() for part in packed.parts)
         self.signature = f"{packed.encoding.tag} {packed.shape} {packed.device} {self.input_format}" if real else None
@@ -84,6 +89,10 @@ class QTensor(Tensor):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         pass
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        last_change[0] = object()
 
     @staticmethod
     def from_codes(

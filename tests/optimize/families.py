@@ -1,0 +1,139 @@
+"""A tiny model of each family on the native path, in which every parameter matters."""
+
+import contextlib
+import copy
+
+import torch
+import transformers as tf
+
+import qruntime as qr
+from qruntime_cpu import _native
+
+WINDOW = 12
+SIZES = dict(
+    vocab_size=96,
+    hidden_size=64,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=2048,
+    initializer_range=0.12,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=None,
+)
+MIXED_LAYERS = dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
+MULTIPLIERS = dict(embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.2, logits_scaling=2.0)
+FACTORS = dict(short_factor=[1.0, 1.2, 1.5, 2.0], long_factor=[2.0, 3.0, 5.0, 8.0], partial_rotary_factor=0.5)
+
+
+def llama(rope_type="default", positions=2048, **rope):
+    sizes = SIZES | {"max_position_embeddings": positions}
+    return lambda: tf.LlamaConfig(**sizes, rope_parameters=dict(rope_type=rope_type, rope_theta=500.0, **rope))
+
+
+CONFIGS = {
+    "llama": lambda: tf.LlamaConfig(**SIZES, tie_word_embeddings=True, attention_bias=True, mlp_bias=True, head_dim=24),
+    "llama-linear": llama("linear", factor=3.0),
+    "llama-dynamic": llama("dynamic", 16, factor=3.0),
+    "llama-yarn": llama("yarn", 64, factor=4.0, original_max_position_embeddings=16),
+    "llama3": llama(
+        "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32
+    ),
+    "mistral": lambda: tf.MistralConfig(**SIZES, sliding_window=WINDOW),
+    "qwen2": lambda: tf.Qwen2Config(**SIZES, **MIXED_LAYERS, use_sliding_window=True),
+    "qwen3": lambda: tf.Qwen3Config(**SIZES, **MIXED_LAYERS, use_sliding_window=True, head_dim=32),
+    "gemma3": lambda: tf.Gemma3TextConfig(
+        **SIZES, **MIXED_LAYERS, head_dim=16, query_pre_attn_scalar=20, final_logit_softcapping=3.0
+    ),
+    "phi3": lambda: tf.Phi3Config(
+        **SIZES,
+        sliding_window=WINDOW,
+        original_max_position_embeddings=32,
+        rope_parameters=dict(rope_type="longrope", rope_theta=500.0, **FACTORS),
+    ),
+    "granite": lambda: tf.GraniteConfig(**SIZES, **MULTIPLIERS),
+    "gpt2": lambda: tf.GPT2Config(
+        vocab_size=96,
+        n_embd=64,
+        n_layer=2,
+        n_head=4,
+        initializer_range=0.12,
+        scale_attn_by_inverse_layer_idx=True,
+        bos_token_id=1,
+        eos_token_id=None,
+        pad_token_id=0,
+    ),
+    "granitemoe": lambda: tf.GraniteMoeConfig(**SIZES, **MULTIPLIERS, num_local_experts=4),
+    "mixtral": lambda: tf.MixtralConfig(**SIZES, num_local_experts=4, sliding_window=WINDOW),
+    "qwen3_moe": lambda: tf.Qwen3MoeConfig(
+        **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=40, mlp_only_layers=[0]
+    ),
+    "olmoe": lambda: tf.OlmoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, clip_qkv=1.5),
+    "gpt_oss": lambda: tf.GptOssConfig(
+        **SIZES | {"max_position_embeddings": 131072},
+        **MIXED_LAYERS,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        head_dim=16,
+    ),
+}
+
+
+def randomized(model):
+    """Norms, biases and sinks start as constants, which would hide one that went missing."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 or name.endswith("bias"):
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def language_model(name="llama", scheme="w4a16", dtype=torch.float32, **options):
+    model = randomized(tf.AutoModelForCausalLM.from_config(CONFIGS[name]())).to(dtype)
+    if scheme:
+        qr.quantize_model(model, scheme, method="round", **options)
+    return model
+
+
+def optimized_and_plain(model, **options):
+    plain = copy.deepcopy(model)
+    report = qr.optimize(model, **options)
+    assert (report.path, report.reason) == ("native", "")
+    return model, plain
+
+
+@contextlib.contextmanager
+def native_calls():
+    """Yields a list that gains an item at each call of the native op."""
+    calls, real = [], _native.blocks
+    _native.blocks = lambda *arguments: calls.append(real(*arguments))
+    try:
+        yield calls
+    finally:
+        _native.blocks = real
+
+
+def errors(found, expected):
+    """Relative, for each token."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    return (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+
+
+# A few of fp16's roundings of 2**-11, which the cache adds, after two blocks have amplified them.
+CLOSE = 2**-7
+
+
+def assert_close(found, expected):
+    assert errors(found, expected).max() < CLOSE
+
+
+def tokens(*shape):
+    return torch.randint(3, 96, shape)
+
+
+def padded_batch(length=40):
+    ids = tokens(3, length)
+    mask = (torch.arange(length) >= torch.tensor([[0], [7], [length - 15]])).long()
+    return dict(input_ids=ids * mask, attention_mask=mask)
