@@ -135,6 +135,7 @@ def _observe(
         order, runner.memories = runner.called, [[] for _ in runner.samples]
     waves = list(_waves(list(dict.fromkeys([*order, *stages])), with_products))
     waiting = {target.name: target for target in watched}
+    last_calls = {stage: position for position, stage in enumerate(order, 1)}
     total = len(waves) * len(runner.samples)
     with tqdm(None, "calibrating", total, unit="run", delay=2, leave=False, disable=None) as progress:
         for wave in waves:
@@ -142,7 +143,7 @@ def _observe(
             names = {target.name for target in targets}
             # A stage may be called again later, and a later one may share a weight with this wave.
             users = [stage for stage in stages if any(target.name in names for target in stage.targets)]
-            ends = (len(order) - order[::-1].index(stage) if stage in order else len(order) for stage in users)
+            ends = (last_calls.get(stage, len(order)) for stage in users)
             runner.covered.update(wave)
             runner.beyond = set(order) - set(order[: max(ends, default=0)])
             recorder.start(targets, with_products)

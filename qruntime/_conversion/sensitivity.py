@@ -37,7 +37,7 @@ def sensitivities(
     `targets` are the weights that `read` has to fetch. Only one stage's weights and activations exist at a time.
     """
     factors = {
-        name: torch.zeros(q._contents.packed.shape[:-1], device=q.device).unsqueeze(-1).requires_grad_()
+        name: torch.zeros(*q._contents.packed.shape[:-1], 1, dtype=torch.float32, device=q.device, requires_grad=True)
         for name, q in quantized.items()
     }
 

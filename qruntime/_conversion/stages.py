@@ -36,6 +36,7 @@ class Stage:
     def __init__(self, module: nn.Module, targets: list[Target]) -> None:
         self.module, self.targets = module, targets
         self.dtype = targets[0].weight.dtype
+        self.has_fp32_layers = any(target.weight.dtype == torch.float32 for target in targets)
         self.forward = module.forward
 
     def intercept(self, handler: Callable[["Stage", Call], Any]) -> None:
@@ -52,9 +53,9 @@ class Stage:
 
     def run(self, call: Call, weights: Mapping[str, Tensor]) -> Any:
         """Run with these weights in place of the targets', in fp32 on a CPU. The arguments are never written to."""
-        given = {(id(o.module), o.attribute): weights[t.name] for t in self.targets for o in t.owners}
+        given = {id(target.weight): weights[target.name] for target in self.targets}
         slots: list[tuple[Any, ...]] = [
-            (register, name, tensor, given.get((id(module), name)))
+            (register, name, tensor, given.get(id(tensor)))
             for module in self.module.modules()
             for register in registers(module)
             for name, tensor in register.items()
@@ -68,9 +69,14 @@ class Stage:
         finally:
             for register, name, tensor, _ in slots:
                 register[name] = tensor
-        if self.dtype.itemsize > 2:
-            return output
-        return tree_map_only(Tensor, lambda y: y.to(self.dtype) if y.is_cpu and y.dtype == torch.float32 else y, output)
+        return output if self.dtype.itemsize > 2 else tree_map_only(Tensor, self._narrowed, output)
+
+    def _narrowed(self, y: Tensor) -> Tensor:
+        if not (y.is_cpu and y.dtype == torch.float32):
+            return y
+        narrow = y.to(self.dtype)
+        # A model such as T5 keeps some layers in fp32 because their results overflow fp16.
+        return y if self.has_fp32_layers and narrow.isinf().any() else narrow
 
 
 def find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:

@@ -117,11 +117,11 @@ def _is_router(name: str, layer: nn.Module, model: nn.Module) -> bool:
         ("Router", "Gating", "MoEGate")
     ):
         return True
+    if leaf not in _GATE_NAMES:
+        return False
     # A dense MLP may call a layer "gate" too, but has no experts beside it.
     beside = {**dict(parent.named_children()), **dict(parent.named_parameters(recurse=False))}
-    return leaf in _GATE_NAMES and any(
-        "expert" in key.lower() or isinstance(value, Experts | nn.ModuleList) for key, value in beside.items()
-    )
+    return any("expert" in key.lower() or isinstance(value, Experts | nn.ModuleList) for key, value in beside.items())
 
 
 def _role(owner: Owner, weight: Tensor, model: nn.Module, heads: list[nn.Module]) -> tuple[Role, Arrangement]:
