@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import copy
+import functools
 import importlib
+import itertools
 import math
 import os
 import re
@@ -16,18 +18,20 @@ import torch
 from torch import nn
 
 from qruntime._checkpoints import native
+from qruntime._checkpoints.files import limits
 from qruntime._checkpoints.files.entries import ExtrasEntry, PlainEntry
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import MODEL_CLASSES, Host, config_from_json, host_of, new_model
+from qruntime._model.hosts import MODEL_CLASSES, Host, config_from_json, host_of, new_model, widen_fp32_layers
 from qruntime._tensor.qtensor import SHOWN_DTYPES
 
 # The last of these can name code on the hub, which would then be run.
 _DROPPED_KEYS = re.compile(r"(quantization|compression)_config|auto_map|_?(attn|experts)_implementation.*")
-_COUNTS = re.compile(r".*(layers?|blocks|experts|layers_per_block)")
-_PLAUSIBLE_COUNT = 1024
+# Both libraries build a model under torch's default dtype, which all threads share, so builds take turns.
+_BUILD_LOCK = threading.RLock()
+_this_thread = threading.local()
 
 
 def _import(host: Host, source: Source) -> Any:
@@ -37,15 +41,12 @@ def _import(host: Host, source: Source) -> Any:
         raise ImportError(f"{source.path} holds a {host} model, so loading it needs {host}: {error}") from error
 
 
-def _cleaned(config: dict[str, Any], source: Source) -> dict[str, Any]:
-    cleaned = {}
-    for key, value in config.items():
-        # Even without weights, a billion layers would fill the memory.
-        if _COUNTS.fullmatch(key) and isinstance(value, int) and value > max(_PLAUSIBLE_COUNT, len(source.tensors)):
-            raise source.error(f"{key} is {value}, but there are only {len(source.tensors)} tensors", "config.json")
-        if not _DROPPED_KEYS.fullmatch(key):
-            cleaned[key] = _cleaned(value, source) if isinstance(value, dict) else copy.deepcopy(value)
-    return cleaned
+def _cleaned(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _cleaned(value) if isinstance(value, dict) else copy.deepcopy(value)
+        for key, value in config.items()
+        if not _DROPPED_KEYS.fullmatch(key)
+    }
 
 
 def _model_class(host: Host, name: object, source: Source) -> Any:
@@ -60,27 +61,40 @@ def _model_class(host: Host, name: object, source: Source) -> Any:
     return found
 
 
+@functools.cache
+def _watch_parameters() -> None:
+    """The hook stays for good: taking it off would break the loop of any thread that is running torch's hooks."""
+
+    def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        replace = getattr(_this_thread, "replace_parameter", None)
+        return None if replace is None or parameter is None else replace(parameter)
+
+    nn.modules.module.register_module_parameter_registration_hook(hook)  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Modules that this thread builds get real buffers, but parameters without memory."""
-    thread = threading.get_ident()
+def _without_weights(buffers_on: str, source: Source | None = None) -> Iterator[None]:
+    """Modules that this thread builds get parameters without memory, and no more of them than `source` could fill."""
+    counter = itertools.count(1)
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if threading.get_ident() != thread or parameter is None or parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    def to_meta(parameter: nn.Parameter) -> nn.Parameter:
+        if source is not None:
+            limits.check_parameter_count(source, next(counter))
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    with hook, torch.device("cpu"):
-        yield
+    with _BUILD_LOCK, torch.device(buffers_on), torch.random.fork_rng(devices=[]):
+        _watch_parameters()
+        _this_thread.replace_parameter = to_meta
+        try:
+            yield
+        finally:
+            _this_thread.replace_parameter = None
 
 
 def _construct(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     """A model of either library in `dtype`, except for the layers that it wants in fp32."""
-    model, in_fp32 = new_model(cls, config, dtype)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32):
-            tensor.data = tensor.data.float()
+    model: nn.Module = new_model(cls, config, dtype)
+    widen_fp32_layers(model, dtype)
     return model.eval()
 
 
@@ -116,7 +130,8 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
 
 def _builder(source: Source, dtype: torch.dtype) -> Callable[[], nn.Module]:
     """A function that constructs the model which config.json describes."""
-    values = _cleaned(source.config, source)
+    limits.check_counts(source)
+    values = _cleaned(source.config)
     if "_class_name" in values:
         cls = _model_class("diffusers", values["_class_name"], source)
         return lambda: _construct(cls, values, dtype)
@@ -150,22 +165,30 @@ def _blaming_the_config(source: Source) -> Iterator[None]:
         raise source.error(f"no model can be built from it: {type(error).__name__}: {cause}", "config.json") from error
 
 
+def _check_sizes(build: Callable[[], nn.Module], checkpoint: Checkpoint) -> None:
+    """Hold the config's sizes against the files, by a trial that takes no memory at all."""
+    try:
+        with _without_weights("meta", checkpoint.source):
+            trial = build()
+    except (RuntimeError, TypeError) as error:
+        if "overflow" in str(error).lower():  # A size too large to count, which the real build must not try to fill.
+            raise
+        return  # The constructor reads a tensor's values. Any other cause shows again in the real build.
+    Loader(trial, checkpoint)
+    sizes = {name: owner.tensor.nbytes for name, owner in derived_buffers(trial).items()}
+    limits.check_tables(checkpoint.source, sizes)
+
+
 @torch.inference_mode(False)
 def build_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device: torch.device) -> Loader:
     """The loader of a new model, whose parameters are still on the meta device."""
     if dtype is not None and dtype not in SHOWN_DTYPES:
         raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
     checkpoint = Checkpoint.of(source := Source(path))
-    with _blaming_the_config(source):
+    with _blaming_the_config(source), _BUILD_LOCK:  # The libraries' lazy imports are not safe in threads either.
         build = _builder(source, dtype or _saved_dtype(checkpoint))
-    # A trial with no memory at all checks the config's sizes against the files. A constructor that reads a tensor's
-    # values fails it with one of these two errors; any other cause of them shows again in the real build.
-    trial = None
-    with _blaming_the_config(source), contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
-        trial = build()
-    if trial is not None:
-        Loader(trial, checkpoint)
-    with _blaming_the_config(source), _parameters_on_meta(), torch.random.fork_rng(devices=[]):
+        _check_sizes(build, checkpoint)
+    with _blaming_the_config(source), _without_weights("cpu", source):
         loader = Loader(model := build(), checkpoint)
     loader.keeps_dtypes = dtype is None and checkpoint.is_native
     rounded = native.buffer_dtypes(source)
@@ -179,7 +202,7 @@ def restore_buffers(model: Any) -> None:
     """A model that was built on the meta device lacks the tables that no checkpoint holds."""
     empty = {name: o for name, o in derived_buffers(model).items() if o.tensor.is_meta}
     if empty and host_of(model):
-        with _parameters_on_meta(), torch.random.fork_rng(devices=[]):
+        with _without_weights("cpu"):
             twin = derived_buffers(_construct(type(model), model.config, model.dtype))
         for name in empty.keys() & twin.keys():
             owner = empty.pop(name)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 Host = Literal["transformers", "diffusers"]
 MODEL_CLASSES: dict[Host, str] = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def host_of(model: nn.Module) -> Host | None:
@@ -22,24 +23,39 @@ def host_of(model: nn.Module) -> Host | None:
 
 def context_length(model: Any) -> int | None:
     """The most tokens that a transformers model takes, if its config says."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or None
+    config = model.config.get_text_config()
+    length = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), 0)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions start after this one.
+        length -= padding + 1
+    return length if length > 0 else None
 
 
 def config_from_json(config_class: Any, values: dict[str, Any]) -> Any:
     return config_class.from_dict(config_class._decode_special_floats(values))
 
 
-def new_model(cls: Any, config: Any, dtype: torch.dtype) -> tuple[Any, list[str]]:
-    """A model in `dtype`, and patterns for the names of the tensors that it wants in fp32."""
+def new_model(cls: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Changes torch's default dtype while it runs."""
     if hasattr(cls, "_from_config"):
-        model = cls._from_config(copy.deepcopy(config), dtype=dtype)
-        return model, [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+        return cls._from_config(copy.deepcopy(config), dtype=dtype)
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        return cls.from_config(config), [rf"(^|\.){re.escape(word)}(\.|$)" for word in fp32_module_names(cls)]
+        return cls.from_config(config)
     finally:
         torch.set_default_dtype(previous)
+
+
+def widen_fp32_layers(model: Any, dtype: torch.dtype) -> None:
+    """Of a model that was just built in `dtype`, make fp32 the tensors that its class wants so."""
+    if host_of(model) == "transformers":
+        patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    else:
+        patterns = [rf"(^|\.){re.escape(word)}(\.|$)" for word in fp32_module_names(model)]
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
+            tensor.data = tensor.data.float()
 
 
 def fp32_module_names(diffusers_model: Any) -> set[str]:

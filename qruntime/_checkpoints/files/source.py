@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -55,11 +56,37 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return _download(str(path))
 
 
+def rival_index(file: Path) -> Path | None:
+    """An index beside a whole file, with shards of its own. Saving in shards often leaves such a file behind."""
+    index = file.with_name(file.name + INDEX_SUFFIX)
+    if not (file.exists() and index.exists()):
+        return None
+    try:
+        return index if any(shard.exists() for shard in set(read_weight_map(index).values()) - {file}) else None
+    except CheckpointError:
+        return index
+
+
+def warn_of_rival(chosen: Path, other: Path) -> None:
+    warnings.warn(
+        f"{chosen.parent} holds two checkpoints: {chosen.name} is read, and {other.name} is not; "
+        "delete the one that is out of date",
+        stacklevel=2,
+    )
+
+
+def _newer(file: Path, index: Path) -> Path:
+    chosen, other = (index, file) if index.stat().st_mtime_ns > file.stat().st_mtime_ns else (file, index)
+    warn_of_rival(chosen, other)
+    return chosen
+
+
 def _entry_points(folder: Path) -> list[Path]:
     """The one index, or else the weight files, that make up a folder's checkpoint."""
     for name in (usual + suffix for usual in USUAL_NAMES for suffix in ("", INDEX_SUFFIX)):
         if os.path.lexists(folder / name):
-            return [folder / name]
+            index = rival_index(folder / name)
+            return [_newer(folder / name, index) if index else folder / name]
     visible = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
     if indexes := [file for file in visible if file.name.endswith(".safetensors" + INDEX_SUFFIX)]:
         if len(indexes) > 1:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qruntime._checkpoints.files.text import MAX_JSON_BYTES, limited_json
 from qruntime._errors import CheckpointError
 from qruntime._quant.packed import PartSpec
 
@@ -43,7 +44,9 @@ DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MAX_NAME_LENGTH = 1024
+_MAX_AXES = 32
+_MAX_ELEMENTS = 2**40
 _OTHER_FILES = {
     b"GGUF": "this is a GGUF file, which is not supported",
     b"PK\x03\x04": "this is a pickled checkpoint; those can run code, so only safetensors files are read",
@@ -108,12 +111,18 @@ class StoredTensor:
 
 
 def _stored_tensor(file: Path, name: str, record: Any, data_start: int, version: tuple[int, int]) -> StoredTensor:
+    if len(name) > _MAX_NAME_LENGTH:
+        raise CheckpointError(f"{file}: {name[:80]}...: the name is past the limit of {_MAX_NAME_LENGTH} characters")
     match record:
+        case {"shape": list(shape)} if len(shape) > _MAX_AXES:
+            raise CheckpointError(f"{file}: {name}: has {len(shape)} axes, and the limit is {_MAX_AXES}")
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if all(
             type(size) is int and 0 <= size < 2**63 for size in (*shape, begin)
         ):
             if dtype not in DTYPES:
                 raise CheckpointError(f"{file}: {name}: the dtype {dtype} is not supported")
+            if math.prod(filter(None, shape)) > _MAX_ELEMENTS:  # An empty axis must not hide the others' sizes.
+                raise CheckpointError(f"{file}: {name}: the shape {shape} is past the limit of 2**40 elements")
             tensor = StoredTensor(name, tuple(shape), DTYPES[dtype], file, data_start + begin, version)
             if tensor.nbytes != end - begin:
                 raise tensor.error(f"{dtype} {shape} takes {tensor.nbytes} bytes, but the header gives {end - begin}")
@@ -131,7 +140,7 @@ def _parse_header(file: Path) -> tuple[dict[str, Any], int, os.stat_result]:
                 if opening.startswith(magic):
                     raise CheckpointError(f"{file}: {cause}")
             length = int.from_bytes(opening[:8], "little")
-            if size > 8 and (opening[8:9] != b"{" or length > _MAX_HEADER_BYTES):
+            if size > 8 and (opening[8:9] != b"{" or length > MAX_JSON_BYTES):
                 raise CheckpointError(f"{file}: this is not a safetensors file, or its header is damaged")
             if size < 8 + max(length, 1):
                 raise CheckpointError(f"{file}: the file is truncated: it ends inside its header, at {size} bytes")
@@ -142,7 +151,7 @@ def _parse_header(file: Path) -> tuple[dict[str, Any], int, os.stat_result]:
     except OSError as error:
         raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
     try:
-        return json.loads(text.decode()), 8 + length, status
+        return limited_json(text.decode()), 8 + length, status
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{file}: the header is damaged: {error}") from None
 
