@@ -15,8 +15,7 @@ from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._cli.decoding import generate
 from qruntime._comparison import own_text, predictions, sharing_weights, worst_layers
-from qruntime._conversion.text import WINDOW, text_windows
-from qruntime._model.hosts import context_length
+from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._models import open_language_model
@@ -88,10 +87,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if stored.is_quantized:
         raise ValueError(f"{arguments.model} is already quantized; compare starts from a float model")
     model, tokenizer = stored.model, stored.tokenizer()
-    options, schemes = conversion_options(arguments, tokenizer), list(dict.fromkeys(arguments.scheme or _SCHEMES))
+    options, schemes = conversion_options(arguments, stored), list(dict.fromkeys(arguments.scheme or _SCHEMES))
     for scheme in schemes:
         Recipe(scheme, **options)  # Refuses a mistake before the long work.
-    length = min(WINDOW, context_length(model) or WINDOW)
+    length = window_length(model)
     windows = text_windows(arguments.text, tokenizer, arguments.windows, length) if arguments.text else []
     if any(torch.equal(window, other) for window in windows for other in options["calibration"] or ()):
         raise ValueError("--text is the same text as --calibration, which would flatter the results")

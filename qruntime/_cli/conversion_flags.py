@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from qruntime._cli.common import positive_int
-from qruntime._conversion.text import WINDOW, text_windows
+from qruntime._conversion.text import WINDOW, text_windows, window_length
+from qruntime._model.hosts import host_of
 from qruntime._model.recipe import METHODS
+from qruntime._model.schemes import parse_scheme
+from qruntime._models import StoredModel
 
 
 def _override(text: str) -> tuple[str, str]:
@@ -25,7 +28,8 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         default=32,
         metavar="N",
-        help=f"how many windows of {WINDOW} tokens to take from the start of that file (default: 32)",
+        help=f"how many windows to take from the start of that file, each of {WINDOW} tokens or the model's context "
+        "if that is shorter (default: 32)",
     )
     add("--input-format", metavar="FORMAT", help="for the layers' inputs, in place of the scheme's own")
     add("--static-inputs", action="store_true", help="fix the input scales; needs --calibration")
@@ -42,12 +46,50 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
     add("--embeddings", action="store_true", help="also convert embeddings that are not tied to the output head")
 
 
-def conversion_options(arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
-    """Keywords for `quantize_model`. The tokenizer may be None unless `--calibration` was given."""
-    path = arguments.calibration
+def _given_flags(arguments: argparse.Namespace) -> list[str]:
+    """Those that ask for something other than their default."""
+    add_conversion_arguments(parser := argparse.ArgumentParser())
+    defaults = {"scheme": None, **vars(parser.parse_args([]))}
+    return [f"--{name.replace('_', '-')}" for name, value in defaults.items() if getattr(arguments, name) != value]
+
+
+def refuse_conversion_flags(arguments: argparse.Namespace) -> None:
+    """For a model that is already quantized."""
+    if given := _given_flags(arguments):
+        raise ValueError(f"{arguments.model} is already quantized; leave out {', '.join(given)}")
+
+
+def _measures_inputs(arguments: argparse.Namespace) -> bool:
+    """Whether anything but the choice of codes reads the calibration."""
+    schemes = arguments.scheme if isinstance(arguments.scheme, list) else [arguments.scheme]
+    schemes = [*filter(None, schemes), *(scheme for _, scheme in arguments.override)]
+    is_static = arguments.static_inputs or any(parse_scheme(scheme).static_inputs for scheme in schemes)
+    return is_static or arguments.bits_per_weight is not None
+
+
+def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any] | None:
+    if arguments.calibration is None:
+        if "--calibration-windows" in _given_flags(arguments):
+            raise ValueError("--calibration-windows needs --calibration, the file to take them from")
+        return None
+    if arguments.method == "round" and not _measures_inputs(arguments):
+        raise ValueError("--method round makes no use of --calibration; leave out one of them")
+    model = stored.model
+    if host_of(model) != "transformers" or model.main_input_name != "input_ids":
+        raise ValueError(f"--calibration takes text, which a {type(model).__name__} does not read")
+    windows = text_windows(
+        arguments.calibration, stored.tokenizer(), arguments.calibration_windows, window_length(model)
+    )
+    if model.config.is_encoder_decoder:
+        return [{"input_ids": window, "decoder_input_ids": window} for window in windows]
+    return windows
+
+
+def conversion_options(arguments: argparse.Namespace, stored: StoredModel) -> dict[str, Any]:
+    """Keywords for `quantize_model`. A flag that would have no effect is refused."""
     return {
         "method": arguments.method,
-        "calibration": None if path is None else text_windows(path, tokenizer, arguments.calibration_windows),
+        "calibration": _calibration(arguments, stored),
         "input_format": arguments.input_format,
         "static_inputs": arguments.static_inputs,
         "skip": tuple(arguments.skip),

@@ -9,7 +9,7 @@ import torch
 
 from qruntime._cli import common
 from qruntime._cli.compiling import compiled_decoding
-from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
+from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._cli.decoding import KernelLog, generate
 from qruntime._model.hosts import context_length
 from qruntime._model.recipe import Recipe
@@ -62,13 +62,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     common.require_transformers()
     stored = open_language_model(arguments.model, dtype, device)
     model, was_float = stored.model, not stored.is_quantized
-    if arguments.scheme and not was_float:
-        raise ValueError(f"{arguments.model} is already quantized; leave out --scheme")
+    if not was_float:
+        refuse_conversion_flags(arguments)
     tokenizer = stored.tokenizer()
     prompt = _encode(tokenizer, arguments.prompt, arguments.raw).to(device)
     limit = min(arguments.max_new_tokens, _room_for_answer(model, prompt.shape[1]))
     if was_float:
-        stored.load_converting(Recipe(scheme, **conversion_options(arguments, tokenizer)))
+        stored.load_converting(Recipe(scheme, **conversion_options(arguments, stored)))
     else:
         stored.load()
 

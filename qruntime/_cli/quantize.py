@@ -8,7 +8,7 @@ from typing import Any
 
 from qruntime._checkpoints.saving import parse_size, save_with
 from qruntime._cli.common import DTYPES, device_and_dtype
-from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
+from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
@@ -37,12 +37,6 @@ def _check_output(output: Path) -> None:
         raise PermissionError(f"cannot write to {output}: no permission for {existing}")
 
 
-def _asks_for_conversion(arguments: argparse.Namespace) -> bool:
-    add_conversion_arguments(parser := argparse.ArgumentParser())
-    defaults = vars(parser.parse_args([]))
-    return arguments.scheme is not None or any(getattr(arguments, name) != value for name, value in defaults.items())
-
-
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     output, limit = arguments.output.expanduser(), parse_size(arguments.max_shard_size)
     scheme = None if arguments.scheme is None else parse_scheme(arguments.scheme)
@@ -54,14 +48,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{output} is the model's own folder, and writing there would destroy it; choose another")
     notes: tuple[str, ...] = ()
     if stored.is_quantized:
-        if _asks_for_conversion(arguments):
-            raise ValueError(f"{arguments.model} is already quantized; leave out --scheme and the conversion options")
+        refuse_conversion_flags(arguments)
         stored.load()
     elif scheme is None:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
-        tokenizer = stored.tokenizer() if arguments.calibration else None
-        notes = stored.load_converting(Recipe(scheme, **conversion_options(arguments, tokenizer))).notes
+        notes = stored.load_converting(Recipe(scheme, **conversion_options(arguments, stored))).notes
     save_with(stored.model, output, arguments.format, limit, source.folder)
     weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
     return {

@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 
 from qruntime._checkpoints.files.text import read_text
+from qruntime._model.hosts import context_length
 
 WINDOW = 512
 # Bounds how much of a huge file is read. Real text takes about 4 characters a token.
 _MAX_CHARACTERS_PER_TOKEN = 64
+
+
+def window_length(model: Any) -> int:
+    return min(WINDOW, context_length(model) or WINDOW)
 
 
 def text_windows(path: Path, tokenizer: Any, count: int, length: int = WINDOW) -> list[Tensor]:
