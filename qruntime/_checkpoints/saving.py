@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from qruntime._checkpoints.tokenizers import TOKENIZER_FILES
 from qruntime._model.hosts import host_of
 from qruntime._torch_internals import unwrapped
 
-# A previous checkpoint's files, which would otherwise be taken for part of the new one.
-_OBSOLETE = re.compile(
-    r"(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|quantize_config\.json|quanto_qmap\.json"
+# A checkpoint's own files. The hosts keep variants side by side, such as `model.fp16.safetensors`.
+_CHECKPOINT_FILE = re.compile(
+    r"(?:model|diffusion_pytorch_model)(\.[\w.-]+?)??(?:-\d+-of-\d+)?\.safetensors(?:\.index(\.[\w.-]+)?\.json)?"
+    r"|quantize_config\.json|quanto_qmap\.json"
 )
 _COMPANIONS = re.compile(rf"{TOKENIZER_FILES.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -34,6 +36,17 @@ def parse_size(size: int | str) -> int:
     if not found or (count := int(float(found[1]) * _UNITS[found[2]])) < 1:
         raise ValueError(f"a shard size is a positive number of bytes, or a string such as '500MB', got {size!r}")
     return count
+
+
+def _variant(name: str) -> str | None:
+    """Empty for a file of the usual checkpoint, and None for one that is of no checkpoint."""
+    found = _CHECKPOINT_FILE.fullmatch(name)
+    return (found[1] or found[2] or "") if found else None
+
+
+def is_superseded(name: str, written: Iterable[str]) -> bool:
+    """Whether a file is of a previous checkpoint, and would be taken for part of the one that was just written."""
+    return (variant := _variant(name)) is not None and variant in map(_variant, written)
 
 
 def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle]]:
@@ -101,7 +114,7 @@ def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int |
 
     def is_obsolete(name: str) -> bool:
         brings_tokenizer = any(TOKENIZER_FILES.fullmatch(file.name) for file in companions)
-        return bool(_OBSOLETE.fullmatch(name) or (brings_tokenizer and TOKENIZER_FILES.fullmatch(name)))
+        return _variant(name) == "" or bool(brings_tokenizer and TOKENIZER_FILES.fullmatch(name))
 
     with staged(folder, is_obsolete) as new:
         # A plain module has no config, so one that the user keeps in the folder is theirs and stays.

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 
 from torch import nn
 
@@ -15,3 +16,6 @@ def _attach(model: nn.Module) -> None:
         if (host := host_of(module)) and any(isinstance(weight, QTensor) for weight in module.parameters()):
             with contextlib.suppress(ImportError):  # A release too old for our hooks can still run the model.
                 importlib.import_module(f"{__name__}.{host}")._attach(module)
+    if "diffusers" in sys.modules:  # It offloads any module, such as a text encoder from transformers.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"{__name__}._group_offload")

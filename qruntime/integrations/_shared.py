@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from qruntime._checkpoints import native
 from qruntime._checkpoints.files.entries import read_plain
-from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.source import NUMBERED_SHARD, Source, rival_index, warn_of_rival
 from qruntime._checkpoints.loader import Checkpoint, Loader, install_extras
 from qruntime._conversion.streaming import Stream
 from qruntime._conversion.weights import quantize_weight
@@ -119,6 +120,17 @@ def open_native(first_file: str) -> Checkpoint | None:
     """None for a float model that only took its config from a quantized one."""
     source = Source(first_file)
     return Checkpoint.of(source) if native.is_native(source) else None
+
+
+def warn_if_stale(first_file: str) -> None:
+    """The library has chosen this file, without a look at what lies beside it."""
+    file = Path(first_file)
+    if (index := rival_index(file)) is not None:
+        warn_of_rival(file, index)
+    elif shard := NUMBERED_SHARD.fullmatch(file.name):
+        whole = file.with_name(f"{shard[1]}.safetensors")
+        if (index := rival_index(whole)) is not None:
+            warn_of_rival(index, whole)
 
 
 def refuse_disk(device_map: Any) -> None:

@@ -4,6 +4,7 @@ import enum
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
@@ -14,7 +15,16 @@ from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._model.hosts import fp32_module_names
 from qruntime._model.install import set_weight
-from qruntime.integrations._shared import Options, Quantizing, Reading, finish_loading, open_native, refuse_disk
+from qruntime.integrations import _group_offload, _methods  # noqa: F401
+from qruntime.integrations._shared import (
+    Options,
+    Quantizing,
+    Reading,
+    finish_loading,
+    open_native,
+    refuse_disk,
+    warn_if_stale,
+)
 
 __all__ = ["QRuntimeConfig"]
 
@@ -45,6 +55,8 @@ class _Quantizer(DiffusersQuantizer):
         refuse_disk(device_map)
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
+        if checkpoint_files and isinstance(checkpoint_files[0], str):
+            warn_if_stale(checkpoint_files[0])
         self._checkpoint = open_native(checkpoint_files[0]) if self.pre_quantized else None
         parts = self._checkpoint.part_names if self._checkpoint else set()
         return [key for key in loaded_keys if key not in parts]
@@ -92,5 +104,11 @@ def _attach(model: Any) -> None:
     model.hf_quantizer.describe(model)
 
 
+def _is_ours(model: Any, arguments: dict[str, Any]) -> bool:
+    return isinstance(getattr(model, "hf_quantizer", None), _Quantizer)
+
+
+_methods.save_all_or_nothing(ModelMixin, _is_ours)
+_methods.report_real_bytes(ModelMixin)
 AUTO_QUANTIZER_MAPPING[native.METHOD] = _Quantizer
 AUTO_QUANTIZATION_CONFIG_MAPPING[native.METHOD] = QRuntimeConfig

@@ -5,14 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qruntime import integrations
 from qruntime._checkpoints import native
-from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter
-from qruntime.integrations._shared import Options, Quantizing, Reading, finish_loading, open_native, refuse_disk
+from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
+from qruntime.integrations import _methods
+from qruntime.integrations._shared import (
+    Options,
+    Quantizing,
+    Reading,
+    finish_loading,
+    open_native,
+    refuse_disk,
+    warn_if_stale,
+)
 
 __all__ = ["QRuntimeConfig"]
 
@@ -66,6 +76,9 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         _tie(model)
+        widen_fp32_layers(model, model.config.dtype)  # transformers does so only for the tensors that it reads itself.
+        if checkpoint_files:
+            warn_if_stale(checkpoint_files[0])
         if not self.pre_quantized:
             recipe = self.quantization_config.recipe()
             self._supply = Quantizing(model, recipe)
@@ -120,3 +133,13 @@ class _Quantizer(HfQuantizer):
 
 def _attach(model: Any) -> None:
     model.hf_quantizer = _Quantizer(QRuntimeConfig.from_dict(native.quantization_config(model)))
+
+
+def _is_ours_to_write(model: Any, arguments: dict[str, Any]) -> bool:
+    """Other ranks write nothing, and must not take the folder's lock. A distributed checkpoint is written by all."""
+    is_ours = isinstance(getattr(model, "hf_quantizer", None), _Quantizer) and not arguments["distributed_checkpoint"]
+    return is_ours and model.should_save_on_this_rank(arguments["is_main_process"])
+
+
+_methods.save_all_or_nothing(PreTrainedModel, _is_ours_to_write)
+_methods.report_real_bytes(PreTrainedModel)

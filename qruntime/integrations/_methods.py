@@ -1,0 +1,56 @@
+"""Two methods of both libraries' models that give a quantizer no say: `save_pretrained` and `get_memory_footprint`.
+
+They are wrapped on the base class, and act as before for any model that is not ours. A method on the instance would
+make a reference cycle, which keeps a deleted model's memory until the garbage collector runs.
+"""
+
+import functools
+import inspect
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from qruntime._checkpoints.files.atomic import staged
+from qruntime._checkpoints.saving import is_superseded
+from qruntime._tensor.qtensor import QTensor
+
+
+def report_real_bytes(model_class: Any) -> None:
+    original = model_class.get_memory_footprint
+
+    @functools.wraps(original)
+    def get_memory_footprint(self: Any, *arguments: Any, **options: Any) -> int:
+        packed = (weight for weight in self.parameters() if isinstance(weight, QTensor))
+        spared = sum(weight.numel() * weight.element_size() - weight.nbytes for weight in packed)
+        return int(original(self, *arguments, **options) - spared)
+
+    model_class.get_memory_footprint = get_memory_footprint
+
+
+def save_all_or_nothing(model_class: Any, applies: Callable[[Any, dict[str, Any]], bool]) -> None:
+    """Where `applies(model, arguments)`, the library writes to an empty folder, whose files are then swapped in."""
+    original = model_class.save_pretrained
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)  # A pipeline reads the signature, to learn which options to pass.
+    def save_pretrained(self: Any, *arguments: Any, **options: Any) -> Any:
+        call = signature.bind(self, *arguments, **options)
+        call.apply_defaults()
+        if not applies(self, call.arguments):
+            return original(self, *arguments, **options)
+        folder, written = Path(call.arguments["save_directory"]), set[str]()
+        if call.arguments["push_to_hub"]:
+            call.arguments["kwargs"].setdefault("repo_id", folder.name)
+        with staged(folder, lambda name: is_superseded(name, written)) as new:
+            call.arguments["save_directory"] = str(new)
+            result = original(*call.args, **call.kwargs)
+            for path in list(new.iterdir()):
+                if path.is_dir():  # The packages of a model with code of its own. Only files are swapped.
+                    shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+                    shutil.rmtree(path)
+                else:
+                    written.add(path.name)
+        return result
+
+    model_class.save_pretrained = save_pretrained
