@@ -22,7 +22,7 @@ set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/backends/qruntime_cpu/csrc)
 include_directories(${csrc})
 
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
-set(drivers attention isa layout moe plan product projection quant_gmm quantize threads transformer)
+set(drivers attention conv isa layout moe plan product projection quant_gmm quantize threads transformer)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)

@@ -64,6 +64,16 @@ struct Plan {
 constexpr int64_t kStripRows = 288;
 constexpr int64_t kStripColumns = 64;
 
+// What a convolution adds to a strip. Its x is then [taps][rows] pointers to pixels.
+struct Convolved {
+  const Plan* pixel;
+  const float* factors;     // [N], applied before the bias; or null.
+  const uint8_t* residual;  // Like an output with its channels last; or null.
+  Activation activation;
+  // If the output has its channels first, `out` is its start, and these say where the strip's rows lie in it.
+  int64_t pixels, first_row;
+};
+
 // One thread's piece of a product: some rows of x, times the rows of one matrix that give `columns` outputs.
 struct Strip {
   const Plan* plan;
@@ -77,6 +87,7 @@ struct Strip {
   uint8_t* out;               // [rows][out_stride]
   DType out_type;
   int64_t out_stride;
+  const Convolved* convolved = nullptr;
 };
 
 constexpr int64_t kGmmStripRows = 96;
@@ -138,6 +149,8 @@ struct Query {
   float* partial;
 };
 
+constexpr int64_t kGatheredPixels = 16;
+
 struct Kernels {
   const char* name;
   bool has_dot;          // Whether one instruction sums four byte products exactly.
@@ -174,6 +187,12 @@ struct Kernels {
   void (*normalize)(const Norm& norm, const float* from, float* to);
   void (*scale_channels)(const float* from, Values scales, float* to, int64_t count);
   void (*rotate)(const float* from, float* to, int64_t count, int64_t block_size);
+
+  // values = 1 / sqrt(values + epsilon)
+  void (*inverse_root)(float* values, int64_t count, float epsilon);
+  // From [channels][stride] to fp32 [kGatheredPixels][to_stride], which has room for whole blocks of channels.
+  void (*gather_pixels)(const void* from, DType type, int64_t stride, int64_t channels, int64_t pixels, float* to,
+                        int64_t to_stride);
 
   // The rotary embedding, then a factor. Values i and `pairs + i` of a head make a pair; `angles` has the cosines
   // first.

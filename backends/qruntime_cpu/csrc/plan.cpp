@@ -56,13 +56,16 @@ Plan make_plan(const Kernels& kernels, const Encoding& weight, const InputFormat
   Plan plan = {weight, input, Arithmetic::kFloat, 0, 0, 0, 0, 0, 0};
   choose_integer_arithmetic(kernels, longest_run, plan);
   plan.direct_rows = direct_rows(kernels, plan);
+  size_rows(plan, kLineBytes);
+  return plan;
+}
 
-  const int64_t depth = round_up(weight.columns, kBlockColumns);
+void size_rows(Plan& plan, int64_t unit) {
+  const int64_t depth = round_up(plan.weight.columns, kBlockColumns);
   const int64_t runs = plan.run ? ceil_div(depth, plan.run) : 0;
   plan.runs_offset = depth * 4 / word_columns(plan.arithmetic);
-  // An odd number of cache lines spreads the rows of a tile over all the sets of a cache.
-  plan.row_bytes = (ceil_div(plan.runs_offset + runs * sizeof(Run), kLineBytes) | 1) * kLineBytes;
-  return plan;
+  // An odd number of units spreads the rows of a tile over all the sets of a cache.
+  plan.row_bytes = (ceil_div(plan.runs_offset + runs * sizeof(Run), unit) | 1) * unit;
 }
 
 }  // namespace qruntime

@@ -54,15 +54,17 @@ inline void multiply_gmm_strip(const GmmStrip& strip) {
   Chunk chunk;
   std::fill_n(chunk.scales[0].scale, kTileVectors, splat(1));
   Prefetcher idle(&chunk, 0, 1);
-  const auto nothing = [](int, int) {};
 
   for (int64_t begin = 0; begin < depth; begin += kExactColumns) {
     std::fill_n(sums, outputs, 0.0f);
     for (int64_t k = begin; k < min(begin + kExactColumns, depth); k += plan.run) {
       for (int64_t column = 0; column < strip.columns; column += kTileColumns) {
         stage_columns(strip, first + column, k, chunk);
-        multiply_chunk(plan, chunk, strip.x, strip.rows, vectors + column / kLanes, stride / kLanes, idle, nothing,
-                       nothing);
+        for_even_pieces(strip.rows, kTileRows, [&](int row, int count) {
+          const TileRows rows(strip.x, strip.rows, row, count, vectors + (row * stride + column) / kLanes,
+                              stride / kLanes);
+          multiply_tile(plan, {chunk.weights[0], chunk.scales, chunk.column, chunk.count}, rows, count, idle);
+        });
       }
     }
     for (int64_t i = 0; i < outputs; i += kLanes) {

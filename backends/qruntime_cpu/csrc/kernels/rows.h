@@ -46,6 +46,31 @@ inline void scale_channels(const float* from, Values scales, float* to, int64_t 
   });
 }
 
+inline void inverse_root(float* values, int64_t count, float epsilon) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store_some(values + i, 1 / square_root(load_some(values + i, count - i) + epsilon), count - i);
+  }
+}
+
+inline void gather_pixels(const void* from, DType type, int64_t stride, int64_t channels, int64_t pixels, float* to,
+                          int64_t to_stride) {
+  with_float_type(type, [&](auto known) {
+    for (int64_t first = 0; first < channels; first += kLanes) {
+      Floats by_channel[kLanes][kGatheredPixels / kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const uint8_t* values =
+            static_cast<const uint8_t*>(from) + min(first + lane, channels - 1) * stride * size_of(known);
+        __builtin_prefetch(values + 2 * kLineBytes, 0, 2);  // There are too many streams for the processor to follow.
+        UNROLL
+        for (int i = 0; i < kGatheredPixels; i += kLanes) {
+          by_channel[lane][i / kLanes] = load_some<known>(values + i * size_of(known), max<int64_t>(pixels - i, 0));
+        }
+      }
+      transpose(by_channel, kGatheredPixels, kLanes, kGatheredPixels, to + first, to_stride);
+    }
+  });
+}
+
 inline void turn_heads(float* values, int64_t heads, int64_t head_size, const float* angles, int64_t pairs,
                        float factor) {
   for (int64_t head = 0; head < heads; ++head, values += head_size) {

@@ -13,10 +13,10 @@ namespace qruntime::ISA {
 
 constexpr Kernels table(const char* name) {
   return {
-      name,           kHasDot,    kX86,           kTileColumns,     kChunkWords,    widen,          narrow,
-      find_ranges,    encode,     dequantize_row, dequantize_panel, prepare_row,    multiply_strip, multiply_gmm_strip,
-      gate,           add_scaled, scale_and_cap,  normalize,        scale_channels, rotate,         turn_heads,
-      store_position, attend,     merge_spans};
+      name,          kHasDot,    kX86,           kTileColumns,     kChunkWords,    widen,          narrow,
+      find_ranges,   encode,     dequantize_row, dequantize_panel, prepare_row,    multiply_strip, multiply_gmm_strip,
+      gate,          add_scaled, scale_and_cap,  normalize,        scale_channels, rotate,         inverse_root,
+      gather_pixels, turn_heads, store_position, attend,           merge_spans};
 }
 
 }  // namespace qruntime::ISA

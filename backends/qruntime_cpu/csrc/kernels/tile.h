@@ -23,12 +23,22 @@ struct Chunk {
   int64_t column, count;                                        // Along K. The count is padded to kShortestRun.
 };
 
+// Some columns of a chunk, and where they are in the rows of x.
+struct ChunkPart {
+  const Words* weights;
+  const Scales<kTileVectors>* scales;
+  int64_t column, count;
+};
+
 // The rows of x for one tile, and where their sums go.
 struct TileRows {
   const uint8_t* const* x;
   const uint8_t* const* next_x;  // A chunk uses too little of each row for the processor's own prefetching.
   Floats* totals;                // [rows][stride]
   int64_t stride;
+
+  INLINE TileRows(const uint8_t* const* all, int64_t rows, int first, int count, Floats* sums, int64_t sums_stride)
+      : x(all + first), next_x(all + min<int64_t>(first + count, rows - count)), totals(sums), stride(sums_stride) {}
 
   template <int Rows>
   INLINE void prefetch_next(int64_t offset) const {
@@ -39,7 +49,7 @@ struct TileRows {
 
 // totals += x * chunk^T
 template <int Rows>
-NOINLINE void float_tile(const Chunk& chunk, const TileRows& rows, Prefetcher& shared_prefetcher) {
+NOINLINE void float_tile(const ChunkPart& chunk, const TileRows& rows, Prefetcher& shared_prefetcher) {
   constexpr int kTurnWords = turn_words(Arithmetic::kFloat);
   static_assert(turn_prefetches(Arithmetic::kFloat) == 1);
   const float* x[Rows];
@@ -56,7 +66,8 @@ NOINLINE void float_tile(const Chunk& chunk, const TileRows& rows, Prefetcher& s
       for (int r = 0; r < Rows; ++r) {
         const Floats value = splat(x[r][k + i]);
         UNROLL
-        for (int v = 0; v < kTileVectors; ++v) sums[r][v] = fma((Floats)chunk.weights[k + i][v], value, sums[r][v]);
+        for (int v = 0; v < kTileVectors; ++v)
+          sums[r][v] = fma((Floats)chunk.weights[(k + i) * kTileVectors + v], value, sums[r][v]);
       }
     }
   }
@@ -69,7 +80,8 @@ NOINLINE void float_tile(const Chunk& chunk, const TileRows& rows, Prefetcher& s
 }
 
 template <Arithmetic How, int Rows>
-NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const TileRows& rows, Prefetcher& shared_prefetcher) {
+NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileRows& rows,
+                           Prefetcher& shared_prefetcher) {
   constexpr int kColumnBytes = 4 / word_columns(How), kTurnWords = turn_words(How), kPrefetches = turn_prefetches(How);
   const bool asymmetric = plan.weight.offset != DType::kNone;
   const int64_t run_bytes = plan.run * kColumnBytes, last = (chunk.column + chunk.count) * kColumnBytes;
@@ -77,7 +89,7 @@ NOINLINE void integer_tile(const Plan& plan, const Chunk& chunk, const TileRows&
   UNROLL
   for (int r = 0; r < Rows; ++r) x[r] = rows.x[r];
   Prefetcher prefetch = shared_prefetcher;
-  const Words* weights = chunk.weights[0];
+  const Words* weights = chunk.weights;
   const Scales<kTileVectors>* scales = chunk.scales;
   int64_t runs = plan.runs_offset + (chunk.column >> __builtin_ctzll(plan.run)) * sizeof(Run);
 
@@ -102,7 +114,8 @@ inline int64_t prefetches_per_tile(const Plan& plan, int64_t rows) {
   return ceil_div(rows, kTileRows) * turns * turn_prefetches(plan.arithmetic);
 }
 
-inline void multiply_tile(const Plan& plan, const Chunk& chunk, const TileRows& tile, int count, Prefetcher& prefetch) {
+inline void multiply_tile(const Plan& plan, const ChunkPart& chunk, const TileRows& tile, int count,
+                          Prefetcher& prefetch) {
   with_constant<6, 5, 4, 3, 2, 1>(count, [&](auto known) {
     constexpr int kRows = known;
     if (plan.arithmetic == Arithmetic::kFloat) return float_tile<kRows>(chunk, tile, prefetch);
@@ -112,18 +125,6 @@ inline void multiply_tile(const Plan& plan, const Chunk& chunk, const TileRows& 
     } else {
       with_constant<Arithmetic::kShort, Arithmetic::kWide, Arithmetic::kDot>(plan.arithmetic, multiply);
     }
-  });
-}
-
-// Calls before(row, count) and after(row, count) around each tile of rows.
-template <class Before, class After>
-INLINE void multiply_chunk(const Plan& plan, const Chunk& chunk, const uint8_t* const* x, int64_t rows, Floats* totals,
-                           int64_t stride, Prefetcher& prefetch, Before before, After after) {
-  for_even_pieces(rows, kTileRows, [&](int row, int count) {
-    before(row, count);
-    multiply_tile(plan, chunk, {x + row, x + min<int64_t>(row + count, rows - count), totals + row * stride, stride},
-                  count, prefetch);
-    after(row, count);
   });
 }
 

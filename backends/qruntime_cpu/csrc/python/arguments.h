@@ -78,6 +78,13 @@ class Arguments {
             e.element.kind == Kind::kNVFP4 ? parts.memory<Byte>() : nullptr};
   }
 
+  // A tuple of a tensor and its type, or None.
+  Values values() {
+    if (skip_none()) return {};
+    Arguments f(next());
+    return {f.memory<uint8_t>(), f.number<DType>()};
+  }
+
   // These two come as tuples of their fields.
   Encoding encoding() {
     Arguments f(next());

@@ -9,16 +9,10 @@
 namespace qruntime {
 namespace {
 
-Values read_values(Arguments& a) {
-  if (a.skip_none()) return {};
-  Arguments f(a.next());
-  return {f.memory<uint8_t>(), f.number<DType>()};
-}
-
 Norm read_norm(Arguments& a) {
   if (a.skip_none()) return {};
   Arguments f(a.next());
-  return {f.number(), read_values(f), read_values(f), f.real(), f.real(), f.number<bool>()};
+  return {f.number(), f.values(), f.values(), f.real(), f.real(), f.number<bool>()};
 }
 
 std::optional<Rounding> read_rounding(Arguments& a) {
@@ -29,7 +23,7 @@ std::optional<Rounding> read_rounding(Arguments& a) {
 
 Residual read_residual(Arguments& a) {
   Arguments f(a.next());
-  return {read_norm(f), read_norm(f), read_norm(f), f.real(), read_values(f)};
+  return {read_norm(f), read_norm(f), read_norm(f), f.real(), f.values()};
 }
 
 class ModelReader {
@@ -57,9 +51,9 @@ class ModelReader {
             w.scale,
             w.offset,
             w.global_scale,
-            read_values(f),
+            f.values(),
             f.memory<float>(),
-            read_values(f),
+            f.values(),
             f.memory<int64_t>(),
             f.number(),
             read_rounding(f),
@@ -88,7 +82,7 @@ class ModelReader {
             projection(f),    {f.number(), f.number(), f.number(), f.number(), f.number<bool>()},
             f.real(),         f.real(),
             f.number(),       read_norm(f),
-            read_norm(f),     read_values(f)};
+            read_norm(f),     f.values()};
   }
 
   FeedForward feed_forward(Arguments& a) const {

@@ -3,6 +3,7 @@
 #include "python/arguments.h"
 #include "python/blocks.h"
 
+#include "conv.h"
 #include "layout.h"
 #include "moe.h"
 #include "pages.h"
@@ -84,6 +85,37 @@ PyObject* py_moe(Arguments& a) {
   return without_gil([&] { moe(bound.kernels, gate_up, {bound.activation, Gating::kHalves, 0}, down, call); });
 }
 
+struct BoundConv {
+  const Kernels& kernels;
+  ConvPlan plan;
+};
+
+PyObject* py_plan_conv(Arguments& a) {
+  const Kernels& kernels = a.kernels();
+  const Encoding weight = a.encoding();
+  const InputFormat input = a.input_format();
+  const auto axis = [&] { return Axis{a.number(), a.number(), a.number(), a.number()}; };
+  const Axis axes[3] = {axis(), axis(), axis()};
+  return owning_capsule(BoundConv{kernels, plan_conv(kernels, weight, input, axes, a.number())}, "conv");
+}
+
+PyObject* py_conv(Arguments& a) {
+  const auto& bound = a.capsule<BoundConv>("conv");
+  const ConvCall call = {a.number(),
+                         {a.number(), a.number(), a.number()},
+                         {a.number(), a.number(), a.number()},
+                         a.memory(),
+                         a.number<bool>(),
+                         a.parts(bound.plan.weight.weight),
+                         a.values(),
+                         {a.values(), a.values(), a.values(), a.values(), a.real()},
+                         a.memory(),
+                         a.number<Activation>(),
+                         a.memory(),
+                         a.number<bool>()};
+  return without_gil([&] { conv(bound.kernels, bound.plan, call); });
+}
+
 PyObject* py_quant_gmm(Arguments& a) {
   const Kernels& kernels = a.kernels();
   const GmmCall call = {a.memory<int8_t>(), a.memory<int8_t>(),  a.number(),
@@ -147,19 +179,9 @@ PyObject* call(PyObject*, PyObject* const* items, Py_ssize_t count) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<py_##name>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    METHOD(use_threads),
-    METHOD(choose_kernels),
-    METHOD(plan_product),
-    METHOD(product),
-    METHOD(plan_moe),
-    METHOD(moe),
-    METHOD(plan_blocks),
-    METHOD(blocks),
-    METHOD(quant_gmm),
-    METHOD(quantize),
-    METHOD(dequantize),
-    METHOD(change_layout),
-    {},
+    METHOD(use_threads), METHOD(choose_kernels), METHOD(plan_product), METHOD(product),       METHOD(plan_moe),
+    METHOD(moe),         METHOD(plan_blocks),    METHOD(blocks),       METHOD(plan_conv),     METHOD(conv),
+    METHOD(quant_gmm),   METHOD(quantize),       METHOD(dequantize),   METHOD(change_layout), {},
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

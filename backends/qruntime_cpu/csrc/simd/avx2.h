@@ -17,6 +17,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm256_fmadd_ps
 INLINE Floats min(Floats a, Floats b) { return (Floats)_mm256_min_ps((__m256)b, (__m256)a); }
 INLINE Floats max(Floats a, Floats b) { return (Floats)_mm256_max_ps((__m256)b, (__m256)a); }
 
+INLINE Floats square_root(Floats v) { return (Floats)_mm256_sqrt_ps((__m256)v); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm256_cvtps_epi32((__m256)v); }
 
 INLINE Ints load_int8(const void* from) { return (Ints)_mm256_cvtepi8_epi32(load_8_bytes(from)); }

@@ -17,6 +17,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm512_fmadd_ps
 INLINE Floats min(Floats a, Floats b) { return (Floats)_mm512_min_ps((__m512)b, (__m512)a); }
 INLINE Floats max(Floats a, Floats b) { return (Floats)_mm512_max_ps((__m512)b, (__m512)a); }
 
+INLINE Floats square_root(Floats v) { return (Floats)_mm512_sqrt_ps((__m512)v); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)_mm512_cvtps_epi32((__m512)v); }
 
 INLINE Ints load_int8(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load_16_bytes(from)); }

@@ -13,6 +13,7 @@ INLINE uint8x8_t load_4_bytes(const void* from) { return vreinterpret_u8_u32(vdu
 INLINE Floats fma(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
+INLINE Floats square_root(Floats v) { return (Floats)vsqrtq_f32((float32x4_t)v); }
 INLINE Ints round_to_ints(Floats v) { return (Ints)vcvtnq_s32_f32((float32x4_t)v); }
 
 INLINE Ints load_int8(const void* from) {

@@ -13,6 +13,10 @@ constexpr int kTileVectors = 4;
 // a * b + c. Only here may the product be rounded.
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+INLINE Floats square_root(Floats v) {
+  return Floats{std::sqrt(v[0]), std::sqrt(v[1]), std::sqrt(v[2]), std::sqrt(v[3])};
+}
+
 // Half to even, for magnitudes below 2^22: adding 1.5 * 2^23 leaves the integer in the low bits.
 INLINE Ints round_to_ints(Floats v) { return (Ints)((Words)(v + 0x1.8p23f) - 0x4b400000); }
 

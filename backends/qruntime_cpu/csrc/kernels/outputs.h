@@ -1,0 +1,95 @@
+// From a strip's finished sums to its outputs.
+#pragma once
+
+#include "kernels/activations.h"
+#include "kernels/sums.h"
+
+namespace qruntime::ISA {
+
+// Applies the global scale and the bias, and whatever follows a convolution, and rounds to the output's dtype.
+class OutputWriter {
+ public:
+  explicit OutputWriter(const Strip& strip) : strip_(strip) {
+    const int64_t first = strip.first_column, left = strip.plan->weight.rows - first;
+    const uint8_t* global_scale = strip.matrix.global_scale;
+    const float* factors = strip.convolved ? strip.convolved->factors : nullptr;
+    is_scaled_ = global_scale || factors;
+    for (int64_t v = 0, i = 0; is_scaled_ && i < strip.columns; ++v, i += kLanes) {
+      factor_[v] = factors ? load_some(factors + first + i, left - i) : splat(1);
+      if (!global_scale) continue;
+      factor_[v] *= strip.plan->weight.row_global_scale
+                        ? load_some(global_scale + (first + i) * sizeof(float), left - i)
+                        : splat(load<float>(global_scale));
+    }
+    if (strip.bias)
+      widen(strip.bias.from(first).memory, strip.bias.type, reinterpret_cast<float*>(bias_), strip.columns);
+  }
+
+  // Asks for the residual of some rows, since a strip is too narrow for the processor to see where they are.
+  INLINE void prefetch(int64_t first, int64_t count) const {
+    const uint8_t* residual = strip_.convolved ? strip_.convolved->residual : nullptr;
+    for (int64_t row = first, size = size_of(strip_.out_type); residual && row < first + count; ++row) {
+      for (int64_t i = 0; i < strip_.columns * size; i += kLineBytes)
+        prefetch_far(residual + offset_of(row) * size + i);
+    }
+  }
+
+  // Outputs that have their channels first wait in `totals` for `write_by_channel`.
+  NOINLINE void write(Floats* totals, int64_t first, int64_t count) const {
+    const Convolved* convolved = strip_.convolved;
+    const uint8_t* residual = convolved ? convolved->residual : nullptr;
+    const Activation activation = convolved ? convolved->activation : Activation::kNone;
+    const bool is_scaled = is_scaled_, has_bias = bool(strip_.bias), waits = convolved && convolved->pixels;
+    const int64_t columns = strip_.columns;
+    with_float_type(strip_.out_type, [&](auto type) {
+      for (int64_t row = first; row < first + count; ++row) {
+        for (int64_t v = 0, at = offset_of(row) * size_of(type); v * kLanes < columns;
+             ++v, at += kLanes * size_of(type)) {
+          Floats y = totals[row * kStripVectors + v];
+          if (is_scaled) y *= factor_[v];
+          if (has_bias) y += bias_[v];
+          if (residual) y += load_some<type>(residual + at, columns - v * kLanes);
+          if (activation != Activation::kNone)
+            y = activation == Activation::kRelu ? max(y, Floats{}) : activate(activation, y);
+          if (waits) totals[row * kStripVectors + v] = y;
+          if (!waits) store_some<type>(strip_.out + at, y, columns - v * kLanes);
+        }
+      }
+    });
+  }
+
+  // To [images][channels][pixels]. `totals` has a vector's worth of spare rows at its end.
+  NOINLINE void write_by_channel(const Floats* totals) const {
+    const int64_t pixels = strip_.convolved->pixels, channels = strip_.out_stride;
+    with_float_type(strip_.out_type, [&](auto type) {
+      for (int64_t done = 0, length; done < strip_.rows; done += length) {
+        const int64_t image = (strip_.convolved->first_row + done) / pixels,
+                      pixel = (strip_.convolved->first_row + done) % pixels;
+        length = min(strip_.rows - done, pixels - pixel);
+        for (int64_t column = 0; column < strip_.columns; column += 4) {
+          uint8_t* to =
+              strip_.out + ((image * channels + strip_.first_column + column) * pixels + pixel) * size_of(type);
+          const int64_t count = min<int64_t>(4, strip_.columns - column);
+          for (int64_t i = 0; i < length; i += kLanes) {
+            Words four[4];
+            load_transposed(reinterpret_cast<const uint32_t*>(totals) + (done + i) * kStripColumns + column,
+                            kStripColumns, four);
+            UNROLL
+            for (int n = 0; n < 4; ++n) {
+              if (n < count) store_some<type>(to + (n * pixels + i) * size_of(type), (Floats)four[n], length - i);
+            }
+          }
+        }
+      }
+    });
+  }
+
+ private:
+  INLINE int64_t offset_of(int64_t row) const { return row * strip_.out_stride + strip_.first_column; }
+
+  const Strip& strip_;
+  bool is_scaled_;
+  Floats factor_[kStripVectors], bias_[kStripVectors] = {};
+};
+
+}  // namespace qruntime::ISA
