@@ -1,76 +1,137 @@
-"""Whole models beside transformers: tokens a second on a 256-token prompt, and then decoding with a cache.
+"""Whole language models beside llama.cpp: tokens a second on a prompt, and then for single steps.
 
-    python benchmarks/models.py [MODEL ...] [--compile]
+    python benchmarks/models.py MODEL [--gguf FILE] [--depth 256] [--batch 8] [--busy 1]
 
-The contenders take turns in one process, and each keeps its best round.
+The contenders take turns in one process, and each keeps its best round. llama.cpp runs `--gguf`, or else the same model
+written as Q4_0, with flash attention on and off. It needs the bench extra.
 """
 
 import argparse
 import contextlib
 import copy
+import ctypes
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import llama_cpp
 import torch
-from transformers import AutoModelForCausalLM
 
 import qruntime as qr
 from qruntime._cli.common import table
-from qruntime._cli.compiling import compiled_decoding
-from qruntime._cli.decoding import generate
+from qruntime._generation import generate
 
-# What w4a8 must reach in eager mode, over the better of transformers' fp32 and bf16: prompt, decoding.
-TARGETS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (1.4, 1.8),
-    "ibm-granite/granite-3.1-1b-a400m-instruct": (1.6, 3.0),
-}
-PROMPT_TOKENS = 256
+STEPS = 32
+SILENCE = llama_cpp.llama_log_callback(lambda level, text, user: None)
+
+Contender = Callable[[], tuple[float, float]]
 
 
-def measure(name: str, arguments: argparse.Namespace) -> None:
-    fp32 = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ours = copy.deepcopy(fp32)
-    qr.quantize_model(ours, arguments.scheme, method="round")  # How the codes were chosen has no effect on speed.
-    peers = {
-        "transformers fp32": fp32,
-        "transformers bf16": AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16),
+def timed(feed: Callable[[int, int], object], depth: int, batch: int = 1) -> tuple[float, float]:
+    """`feed(begin, end)` gives the model those tokens."""
+    start = time.perf_counter()
+    feed(0, depth)
+    middle = time.perf_counter()
+    for position in range(depth, depth + STEPS):
+        feed(position, position + 1)
+    return batch * depth / (middle - start), batch * STEPS / (time.perf_counter() - middle)
+
+
+def through_forward(model: Any, ids: torch.Tensor) -> Contender:
+    cache = None
+
+    def feed(begin: int, end: int) -> None:
+        nonlocal cache
+        cache = model(ids[:, begin:end], cache=cache if begin else None, logits_to_keep=1).cache
+
+    return lambda: timed(feed, ids.shape[1] - STEPS, len(ids))
+
+
+def through_generate(model: Any, ids: torch.Tensor) -> Contender:
+    def run() -> tuple[float, float]:
+        result = generate(model, ids[:, :-STEPS], STEPS + 1, eos_token_id=None, pad_token_id=0)
+        return result.prompt_tokens_per_second, result.tokens_per_second or 0
+
+    return run
+
+
+def through_llama_cpp(file: str, ids: list[int], flash: bool) -> Contender:
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx, settings.n_batch, settings.flash_attn_type = len(ids) + 256, max(len(ids), 512), int(flash)
+    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+    model = llama_cpp.llama_model_load_from_file(file.encode(), llama_cpp.llama_model_default_params())
+    context = llama_cpp.llama_init_from_model(model, settings)
+
+    def feed(begin: int, end: int) -> None:
+        if not begin:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+        tokens = (ctypes.c_int32 * (end - begin))(*ids[begin:end])
+        if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, end - begin)):
+            raise RuntimeError("llama.cpp could not decode")
+        llama_cpp.llama_synchronize(context)
+
+    return lambda: timed(feed, len(ids) - STEPS)
+
+
+def as_q4_0(name: str, folder: str) -> str:
+    file = str(Path(folder, "model.gguf"))
+    flags = ["--scheme", "int4-g32", "--method", "round", "--format", "gguf", "-o", file]
+    subprocess.run([sys.executable, "-m", "qruntime", "quantize", name, *flags], check=True, capture_output=True)
+    return file
+
+
+def contenders(arguments: argparse.Namespace, gguf: str) -> dict[str, Contender]:
+    model = qr.load(arguments.model, dtype=torch.float32)
+    if not any(isinstance(weight, qr.QTensor) for weight in model.parameters()):
+        qr.quantize_model(model, arguments.scheme, method="round")  # How the codes were chosen has no effect on speed.
+    others = {"not optimized": copy.deepcopy(model)} if arguments.eager else {}
+    print(f"{arguments.model}: {qr.optimize(model)}, {torch.get_num_threads()} threads")
+    ids = torch.randint(100, model.config.vocab_size, (arguments.batch, arguments.depth + STEPS))
+    found = {"forward": through_forward(model, ids[:1]), "generate": through_generate(model, ids[:1])}
+    if arguments.batch > 1:
+        found[f"forward, batch of {arguments.batch}"] = through_forward(model, ids)
+    found |= {f"generate, {label}": through_generate(other, ids[:1]) for label, other in others.items()}
+    return found | {
+        f"llama.cpp, flash {flash}": through_llama_cpp(gguf, ids[0].tolist(), flash) for flash in (False, True)
     }
-    contenders: dict[str, tuple[Any, dict[str, Any]]] = {label: (model, {}) for label, model in peers.items()}
-    contenders["qruntime"] = (ours, {})
-    prompt = torch.randint(100, fp32.config.vocab_size, (1, PROMPT_TOKENS), generator=torch.Generator().manual_seed(0))
-
-    def speeds(model: Any, options: dict[str, Any]) -> tuple[float, float]:
-        run = generate(model, prompt, arguments.tokens, eos_token_id=None, pad_token_id=0, **options)
-        return run.prompt_tokens_per_second, run.tokens_per_second or 0
-
-    with contextlib.ExitStack() as stack:
-        if arguments.compile:
-            compiled = copy.deepcopy(ours)
-            contenders["qruntime, compiled"] = (compiled, stack.enter_context(compiled_decoding(compiled)))
-            speeds(*contenders["qruntime, compiled"])
-        rounds = [
-            {label: speeds(*contender) for label, contender in contenders.items()} for _ in range(arguments.rounds)
-        ]
-    best = {label: [max(r[label][phase] for r in rounds) for phase in (0, 1)] for label in contenders}
-    baseline = [max(best[label][phase] for label in peers) for phase in (0, 1)]
-    rows = [
-        (label, *(f"{speed:.1f} ({speed / base:.2f}x)" for speed, base in zip(pair, baseline, strict=True)))
-        for label, pair in best.items()
-    ]
-    if name in TARGETS and arguments.scheme == "w4a8":
-        rows.append(("target", *(f"{target}x" for target in TARGETS[name])))
-    print(f"{name}, {arguments.scheme}, {torch.get_num_threads()} threads\n{table(('', 'prompt', 'decoding'), rows)}\n")
 
 
+@torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(TARGETS))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--gguf", help="for llama.cpp (default: MODEL if that is one, and otherwise MODEL as Q4_0)")
     parser.add_argument("--scheme", default="w4a8")
-    parser.add_argument("--compile", action="store_true", help="also time decoding under torch.compile")
-    parser.add_argument("--tokens", type=int, default=33, help="tokens to generate in a round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--depth", type=int, default=256, help="tokens in the prompt")
+    parser.add_argument("--batch", type=int, default=1, help="also time so many sequences at once")
+    parser.add_argument("--busy", type=int, default=0, help="processes that each hold a core meanwhile")
+    parser.add_argument("--eager", action="store_true", help="also time the model without optimize")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    for name in arguments.models:
-        measure(name, arguments)
+    torch.manual_seed(0)
+    llama_cpp.llama_log_set(SILENCE, None)
+    llama_cpp.llama_backend_init()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as spinners:
+        is_gguf = arguments.model.endswith(".gguf")
+        runs = contenders(
+            arguments, arguments.gguf or (arguments.model if is_gguf else as_q4_0(arguments.model, folder))
+        )
+        for _ in range(arguments.busy):
+            spinners.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+        best = dict.fromkeys(runs, (0.0, 0.0))
+        for _ in range(arguments.rounds):
+            for label, run in runs.items():
+                time.sleep(0.05)  # Lets the last contender's threads stop spinning.
+                best[label] = tuple(map(max, best[label], run()))
+    peer = [max(rates[phase] for label, rates in best.items() if "llama.cpp" in label) for phase in (0, 1)]
+    rows = [
+        (label, *(f"{a:.0f} ({a / b:.2f}x)" for a, b in zip(rates, peer, strict=True))) for label, rates in best.items()
+    ]
+    print(table(("tokens/s", "prompt", "steps"), rows))
 
 
 if __name__ == "__main__":

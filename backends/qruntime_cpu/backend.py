@@ -48,4 +48,5 @@ def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
         layouts=[_PANELS],
         note=note,
         blocks=Blocks(isa, native),
+        compile_options={"options": {"size_asserts": False}},
     )

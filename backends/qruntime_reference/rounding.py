@@ -67,7 +67,7 @@ def _symmetric_scale(low: Tensor, high: Tensor, format: Format) -> tuple[Tensor,
 def choose_scales(x: Tensor, format: Format, scale: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Scale, offset and global scale. A static `scale` is kept, and an asymmetric range still starts at the minimum."""
     if scale is not None and format.kind != "uint":
-        return scale, None, torch.ones((), device=x.device) if format.element == "nvfp4" else None
+        return scale, None, torch.ones((), dtype=torch.float32, device=x.device) if format.element == "nvfp4" else None
     low = _per_block(x, format, torch.amin, math.inf)
     if scale is not None:
         return scale, _round_outward(low, scale.dtype, up=False), None

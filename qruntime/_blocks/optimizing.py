@@ -6,8 +6,11 @@ from typing import Literal
 import torch
 from torch import nn
 
-from qruntime._blocks.native import NativeForward, has_foreign_forward, way_to_read
+from qruntime._blocks.native import NativeForward, way_to_read
 from qruntime._blocks.reading import Unreadable
+from qruntime._blocks.replacement import remove_replacements
+from qruntime._model.hosts import host_of
+from qruntime._torch_internals import unwrapped
 
 _CACHE_DTYPES = {None: None, "int8": torch.int8}
 
@@ -27,30 +30,45 @@ class Optimization:
 def optimize_model(model: nn.Module, cache_format: str | None, compile: bool) -> Optimization:
     if not isinstance(cache_format, str | None) or cache_format not in _CACHE_DTYPES:
         raise ValueError(f"cache_format must be None or 'int8', got {cache_format!r}")
-    for module in model.modules():
-        if isinstance(vars(module).get("forward"), NativeForward):
-            del module.forward
+    model = unwrapped(model)
+    remove_replacements(model)
     reason = _attach_native(model, _CACHE_DTYPES[cache_format])
-    return Optimization("eager", reason) if reason else Optimization("native", "")
+    if not reason:
+        return Optimization("native", "")
+    if compile:
+        try:
+            _attach_compiled(model)
+            return Optimization("graph", reason)
+        except Unreadable as error:
+            reason += f"; and {error}"
+    return Optimization("eager", reason)
 
 
 def _attach_native(model: nn.Module, cache_dtype: torch.dtype | None) -> str:
     """Give the native forward to each part that can have it. Returns why none can, or an empty string."""
     reasons: list[str] = []
-    attached: list[NativeForward] = []
-    parts = [module for module in model.modules() if way_to_read(module)]
-    for part in parts:
-        forward = NativeForward(part, cache_dtype)
-        try:
-            if has_foreign_forward(part):
-                raise Unreadable("its forward has been replaced")
-            if not any(part in set(outer.module.modules()) for outer in attached):  # That check covered this part.
-                forward.check()
-            attached.append(forward)
-        except Unreadable as error:
-            reasons.append(f"{type(part).__name__}: {error}")
-    for forward in attached:
-        forward.module.forward = forward
-    if not parts:
+    checked: set[nn.Module] = set()
+    forwards = [NativeForward(module, cache_dtype) for module in model.modules() if way_to_read(module)]
+    if not forwards:
         return f"{type(model).__name__} is of no family that has a native path"
-    return "" if attached else reasons[0]
+    for forward in forwards:
+        try:
+            if forward.module not in checked:
+                forward.check()
+                checked.update(forward.module.modules())
+        except Unreadable as error:
+            reasons.append(f"{type(forward.module).__name__}: {error}")
+    for forward in forwards:
+        if forward.module in checked:
+            forward.module.forward = forward
+    return "" if checked else reasons[0]
+
+
+def _attach_compiled(model: nn.Module) -> None:
+    if host_of(model) != "transformers":
+        raise Unreadable("only a transformers model has a step to compile; torch.compile takes any other")
+    from qruntime._blocks.compiled import CompiledGenerate  # Deferred: it imports transformers.
+
+    generate = CompiledGenerate(model)
+    generate.check()
+    vars(model)["generate"] = generate

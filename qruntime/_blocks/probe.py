@@ -19,6 +19,7 @@ from qruntime._dispatch.tiles import Tiles
 
 _LEAST_ROUNDING = 2.0**-11
 _MARGIN = 4
+_MOST_TOKENS = 16  # A picture or a sound has many, and any few of them will do.
 
 
 def check_against_own_forward(own_forward: Callable[..., Any], reading: Any, kernel: BlocksKernel) -> None:
@@ -67,8 +68,8 @@ def _between_blocks(layers: Sequence[nn.Module], replacements: Sequence[Tensor] 
     def exchange(state: Tensor) -> Tensor:
         if threading.get_ident() != thread:
             return state
-        states.append(state.clone())
-        return replacements[len(states) - 1] if replacements else state
+        states.append(state[:, :_MOST_TOKENS].clone())
+        return (replacements or states)[len(states) - 1].clone()
 
     def before(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return exchange(arguments[0]), *arguments[1:]
@@ -88,6 +89,10 @@ def _run_stages(
 ) -> Tensor:
     """Add the results of the embeddings and of each block to `found`, and return that of the head."""
     inputs = [state.float().contiguous() for state in states]
+    if step.x is not None and step.tokens > _MOST_TOKENS:
+        step = dataclasses.replace(
+            step, tokens=_MOST_TOKENS, kept=_MOST_TOKENS, x=step.x[:, :_MOST_TOKENS].contiguous()
+        )
     first = Transformer(model.width, (), model.embeddings, model.first_norm)
     found.append(kernel.bind(first)(dataclasses.replace(step, caches=())))
     for block, x in zip(model.blocks, inputs, strict=False):

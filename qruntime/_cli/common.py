@@ -23,6 +23,10 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_optimize_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-optimize", action="store_true", help="run the model's own forward")
+
+
 def device_and_dtype(arguments: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     try:
         device = torch.empty(0, device=arguments.device).device

@@ -13,9 +13,9 @@ import qruntime as qr
 from qruntime._accuracy.quality import quality
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
-from qruntime._cli.decoding import generate
 from qruntime._comparison import own_text, predictions, sharing_weights, worst_layers
 from qruntime._conversion.text import WINDOW, text_windows, window_length
+from qruntime._generation import generate
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._models import open_language_model
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--worst", type=_count, default=3, metavar="N", help="layers to name for each scheme (default: 3)")
     add("--no-speed", action="store_true", help="leave out the timings")
     add("--plot", type=Path, metavar="FILE", help="draw KL against size, as .png, .svg or .pdf; needs matplotlib")
+    common.add_optimize_argument(parser)
     common.add_device_arguments(parser)
     add_conversion_arguments(parser)
 
@@ -104,9 +105,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     def measured(name: str, candidate: Any, bits: float | None) -> dict[str, Any]:
         row = {"scheme": name, "bytes": parameter_bytes(candidate), "bits_per_weight": bits}
-        predicted = reference if candidate is model else predictions(candidate, windows)
+        # The float model stays as it is for the layers' measurements, and its predictions are its own forward's.
+        runner = sharing_weights(candidate)
+        row["path"] = "eager" if arguments.no_optimize else qr.optimize(runner).path
+        predicted = reference if candidate is model else predictions(runner, windows)
         row |= dataclasses.asdict(quality(windows, predicted, reference))
-        return row if arguments.no_speed else row | _speed(candidate, windows[0])
+        return row if arguments.no_speed else row | _speed(runner, windows[0])
 
     def converted(scheme: str) -> dict[str, Any]:
         candidate = sharing_weights(model)
@@ -132,7 +136,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any]) -> str:
     columns = {"KL": "{kl:.4f}", "perplexity": "{perplexity:.2f}", "top-1": "{top1:.1%}"}
     if "tokens_per_second" in result["float"]:
-        columns |= {"prompt tokens/s": "{prompt_tokens_per_second:.0f}", "decode tokens/s": "{tokens_per_second:.1f}"}
+        columns |= {
+            "path": "{path}",
+            "prompt tokens/s": "{prompt_tokens_per_second:.0f}",
+            "decode tokens/s": "{tokens_per_second:.1f}",
+        }
     rows = [
         [
             row["scheme"],

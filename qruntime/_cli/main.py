@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import qruntime
 
-COMMANDS = ("doctor", "generate", "quantize", "compare", "bench", "check-backend")
+COMMANDS = ("doctor", "generate", "chat", "quantize", "compare", "bench", "check-backend")
 
 
 class _Parser(argparse.ArgumentParser):

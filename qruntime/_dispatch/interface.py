@@ -1,8 +1,8 @@
 """What a backend is made of. `qruntime.backend` exports all of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -167,6 +167,8 @@ class Backend:
     """One line for `qruntime doctor`."""
     blocks: BlocksKernel | None = None
     """The optional op behind `optimize`, which runs a whole transformer."""
+    compile_options: Mapping[str, Any] = field(default_factory=dict)
+    """Keywords for `torch.compile`, when `optimize` compiles a step on this device. Use "options", and not "mode"."""
 
     def layout_for(self, encoding: Encoding, shape: Shape, device: torch.device) -> str:
         if len(shape) in (2, 3) and all(size != 0 for size in shape):

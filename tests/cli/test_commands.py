@@ -41,7 +41,7 @@ def test_bench_runs_on_the_native_kernels(capsys):
 
 def test_generate_streams_and_reports(capsys, distilgpt2):
     result = run_json(capsys, "generate", distilgpt2, "--scheme", "w8a8", *PROMPT)
-    assert result["new_tokens"] == 6
+    assert (result["new_tokens"], result["path"]) == (6, "native")
     assert result["bytes_after"] < result["bytes_before"] / 3.5
     assert {kernel["backend"] for kernel in result["kernels"]} == {"cpu"}
     assert sum(kernel["calls"] for kernel in result["kernels"]) == 6 * 4 + 1
@@ -49,14 +49,6 @@ def test_generate_streams_and_reports(capsys, distilgpt2):
     text = capsys.readouterr().out
     assert text.startswith(result["text"])
     assert "tokens/s" in text
-
-
-@pytest.mark.full
-def test_compiled_generation_says_the_same(capsys, distilgpt2):
-    eager, compiled = (
-        run_json(capsys, "generate", distilgpt2, "--scheme", "w8a16", *PROMPT, *flag) for flag in ([], ["--compile"])
-    )
-    assert compiled["text"] == eager["text"]
 
 
 @pytest.mark.parametrize(

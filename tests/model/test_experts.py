@@ -9,7 +9,7 @@ from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
 import qruntime as qr
-from qruntime._cli.decoding import KernelLog
+from qruntime._ops.kernel_log import KernelLog
 from tests.model.zoo import MOE, language_model, quantized_with_twin
 
 

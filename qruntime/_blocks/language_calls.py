@@ -10,6 +10,7 @@ from transformers.utils import ModelOutput
 
 from qruntime._blocks.cache import CacheFormat
 from qruntime._blocks.decoders import Family, read_decoder
+from qruntime._blocks.options import asks_for_more, cache_name, recorded_by_default
 from qruntime._blocks.reading import Reader, check_sizes
 from qruntime._dispatch.blocks import RunStep, Step
 
@@ -18,25 +19,12 @@ _ROWS, _ROWS_WITH_EXPERTS = 576, 1152
 _PROBE_TOKENS = 8
 _CACHE_NAMES = ("cache", "past_key_values")
 _KNOWN = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict", *_CACHE_NAMES}
-_RECORDINGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 def output_class(model: Any) -> Any:
     """What a transformers model's forward returns."""
     hint = typing.get_type_hints(type(model).forward, vars(sys.modules[type(model).__module__]))["return"]
     return next(c for c in typing.get_args(hint) or (hint,) if isinstance(c, type) and issubclass(c, ModelOutput))
-
-
-def asks_for_more(options: dict[str, Any], known: set[str], defaults: tuple[str, ...]) -> bool:
-    """Whether a call has an argument beyond the known ones, or leaves on a recording that the config switches on."""
-    for name in options.keys() - known:
-        if options[name] is not None and (options[name] is not False or name not in _RECORDINGS):
-            return True
-    return any(options.get(name) is None for name in defaults)
-
-
-def recorded_by_default(config: Any) -> tuple[str, ...]:
-    return tuple(name for name in _RECORDINGS if getattr(config, name, False))
 
 
 def as_ids(tensor: Any, device: torch.device) -> Tensor | None:
@@ -70,7 +58,7 @@ class LanguageModel:
         self.recorded = recorded_by_default(base.config)
         self.output_class = output_class(model)
         self.output_name = "logits" if base_path else "last_hidden_state"
-        self.cache_name = next(name for name in _CACHE_NAMES if name in self.output_class.__dataclass_fields__)
+        self.cache_name = cache_name(model)
 
     def probe_inputs(self) -> dict[str, Any]:
         """A few tokens at positions that lie apart, so that the slow rotary frequencies count too."""
@@ -84,66 +72,59 @@ class LanguageModel:
         }
 
     def call(self, run: RunStep, options: dict[str, Any]) -> Any:
-        """The forward's result, or None if only the model's own forward can give it."""
         if asks_for_more(options, self.known, self.recorded):
             return None
         if any(options.get(name) is not None and options[name].any() for name in self.family.unused_if_zero):
             return None
+        given = [cache for cache in map(options.get, _CACHE_NAMES) if cache is not None]
+        use_cache = self.use_cache if options.get("use_cache") is None else options["use_cache"]
+        step, mask = self._new_step(options), options.get("attention_mask")
+        if step is None or len(given) > bool(use_cache):  # Families differ in what they do with an unwanted cache.
+            return None
+        if mask is None and not use_cache and step.positions is not None and (step.positions.diff() != 1).any():
+            return None  # transformers takes that for several sequences in one row.
+
+        cache = given[0] if given else self.cache_format.new_cache()
+        layers = self.cache_format.tile(cache, step.batch)
+        if layers is None:
+            return None
+        step.past = layers[0].cumulative_length
+        if mask is not None:
+            if type(mask) is not Tensor or (mask.device, *mask.shape) != (
+                self.device,
+                step.batch,
+                step.past + step.tokens,
+            ):
+                return None
+            step.mask = mask.bool().contiguous()
+        if not self._add_inputs(step, as_ids(options.get("input_ids"), self.device), options.get("inputs_embeds")):
+            return None
+
+        y = self._run_in_pieces(run, step, layers)
+        y = y if y.dtype is self.dtype else y.to(self.dtype)
+        output = self.output_class(**{self.output_name: y, self.cache_name: cache if use_cache else None})
+        return_dict = self.return_dict if options.get("return_dict") is None else options["return_dict"]
+        return output if return_dict else output.to_tuple()
+
+    def _new_step(self, options: dict[str, Any]) -> Step | None:
+        """With its sizes and positions, if the arguments are the usual ones."""
         ids, x, kept = options.get("input_ids"), options.get("inputs_embeds"), options.get("logits_to_keep", 0)
         if x is None:
-            ids = given = as_ids(ids, self.device)
+            given = as_ids(ids, self.device)
         else:
-            fits = type(x) is Tensor and (x.dtype, x.device, x.shape[2:]) == (
-                self.dtype,
-                self.device,
-                (self.transformer.width,),
-            )
-            given = x if fits and ids is None and not (x.requires_grad and torch.is_grad_enabled()) else None
+            is_plain = ids is None and type(x) is Tensor and not (x.requires_grad and torch.is_grad_enabled())
+            fits = is_plain and (x.dtype, x.device, *x.shape[2:]) == (self.dtype, self.device, self.transformer.width)
+            given = x if fits else None
         if given is None or given.numel() == 0 or type(kept) is not int or kept < 0:
             return None
-        batch, tokens = given.shape[:2]
-
-        cache, mask, positions = options.get("cache"), options.get("attention_mask"), options.get("position_ids")
-        if (named_otherwise := options.get("past_key_values")) is not None:
-            if cache is not None:
-                return None
-            cache = named_otherwise
-        use_cache = self.use_cache if options.get("use_cache") is None else options["use_cache"]
-        if cache is not None and not use_cache:  # Families differ in what they then return.
-            return None
+        (batch, tokens), positions = given.shape[:2], options.get("position_ids")
         if positions is not None:
             positions = as_ids(positions, self.device)
             if positions is None or positions.shape not in ((batch, tokens), (1, tokens)):
                 return None
-            if mask is None and not use_cache and (positions.diff() != 1).any():  # Several sequences in one row.
-                return None
             if len(positions) != batch:
                 positions = positions.expand(batch, tokens).contiguous()
-        if mask is not None and (type(mask) is not Tensor or mask.device != self.device):
-            return None
-
-        cache = self.cache_format.new_cache() if cache is None else cache
-        layers = self.cache_format.tile(cache, batch)
-        if layers is None:
-            return None
-        past = layers[0].cumulative_length
-        if mask is not None and mask.shape != (batch, past + tokens):
-            return None
-        step = Step(batch, tokens, past, min(kept, tokens) or tokens, (), positions=positions)
-        if mask is not None:
-            step.mask = mask.bool().contiguous()
-        if not self._add_inputs(step, ids, x):
-            return None
-
-        y = self._run_in_pieces(run, step, layers)
-        output = self.output_class(
-            **{
-                self.output_name: y if self.dtype is torch.float32 else y.to(self.dtype),
-                self.cache_name: cache if use_cache else None,
-            }
-        )
-        return_dict = self.return_dict if options.get("return_dict") is None else options["return_dict"]
-        return output if return_dict else output.to_tuple()
+        return Step(batch, tokens, 0, min(kept, tokens) or tokens, (), positions=positions)
 
     def _add_inputs(self, step: Step, ids: Tensor | None, x: Tensor | None) -> bool:
         decoder = self.decoder
@@ -182,13 +163,8 @@ class LanguageModel:
                 layer.reserve(step.past + step.tokens)
         before = [dict(vars(layer)) for layer in layers]
         head = self.transformer.head
-        out = torch.empty(
-            step.batch,
-            step.kept,
-            head.outputs if head else self.transformer.width,
-            dtype=self.dtype,
-            device=self.device,
-        )
+        width = head.outputs if head else self.transformer.width
+        out = torch.empty(step.batch, step.kept, width, dtype=self.dtype, device=self.device)
         try:
             for index in range(pieces):
                 begin, end = step.tokens * index // pieces, step.tokens * (index + 1) // pieces

@@ -1,60 +1,15 @@
-"""Generate text with a transformers model, and see how fast and on which kernels."""
+"""Which kernels a piece of code runs."""
 
 import collections
-import time
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qruntime._dispatch.selection import describe
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.products import product_problem
 from qruntime._ops.registration import from_arguments
 from qruntime._torch_internals import TorchDispatchMode
-
-
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    prompt_tokens_per_second: float
-    tokens_per_second: float | None
-    """None if the first token was the last."""
-
-
-class _Stopwatch:
-    """A streamer that notes when the prompt and each token arrive, and passes them on."""
-
-    def __init__(self, streamer: Any) -> None:
-        self.streamer = streamer
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-        if self.streamer:
-            self.streamer.put(tokens)
-
-    def end(self) -> None:
-        if self.streamer:
-            self.streamer.end()
-
-
-@torch.inference_mode()
-def generate(model: Any, prompt: Tensor, max_new_tokens: int, streamer: Any = None, **options: Any) -> Generation:
-    """Greedy decoding of one prompt `[1, length]`."""
-    watch = _Stopwatch(streamer)
-    ids = model.generate(
-        input_ids=prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        streamer=watch,
-        **options,
-    )
-    start, first, *later = watch.times
-    rate = len(later) / (later[-1] - first) if later else None
-    return Generation(ids[0, prompt.shape[1] :].tolist(), prompt.shape[1] / (first - start), rate)
 
 
 class KernelLog(TorchDispatchMode):
