@@ -30,6 +30,7 @@ dict_version = torch._C._dynamo.guards.dict_version
 is_view = Tensor._is_view
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+without_autocast = torch._C._DisableAutocast
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 
 

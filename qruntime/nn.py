@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qruntime._api.experts import moe
+from qruntime._api.experts import layer_grouped_gemm, moe
 from qruntime._api.operands import as_rows
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.moe import check_routing, routed_sum
@@ -63,17 +62,13 @@ class Experts(nn.Module):
             )
         else:
             check_routing(rows, ids, weights)
-            y = routed_sum(rows, ids, weights, len(self.down), self._float_experts)
+            y = routed_sum(rows, ids, weights, len(self.down), self._unfused)
         return y.view(x.shape)
 
-    def _float_experts(self, rows: Tensor, ends: Tensor) -> Tensor:
+    def _unfused(self, rows: Tensor, ends: Tensor) -> Tensor:
         gate = functools.partial(gated, self.activation) if isinstance(self.activation, str) else self.activation
-        *groups, unrouted = rows.tensor_split(ends.tolist())
-        results = []
-        for expert, group in enumerate(groups):
-            first, second = (None if bias is None else bias[expert] for bias in (self.gate_up_bias, self.down_bias))
-            results.append(F.linear(gate(F.linear(group, self.gate_up[expert], first)), self.down[expert], second))
-        return torch.cat([*results, torch.zeros_like(unrouted)])
+        hidden = gate(layer_grouped_gemm(rows, self.gate_up, self.gate_up_bias, ends))
+        return layer_grouped_gemm(hidden, self.down, self.down_bias, ends)
 
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.down.shape

@@ -8,16 +8,18 @@ from torch import Tensor
 
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
 from qruntime._api.expert_shortcuts import try_grouped_gemm, try_moe
-from qruntime._api.gradients import Product
-from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
+from qruntime._api.gradients import tracked_product
+from qruntime._api.operands import Input, autocast_input, check_input, input_operand, weight_operand
+from qruntime._api.transformed import moved_input, plus_low_rank
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.checks import check_is_tensor, check_rank
-from qruntime._ops.groups import check_group_list
+from qruntime._ops.groups import check_group_list, float_grouped_gemm, group_ends
 from qruntime._ops.moe import check_routing, moe_problem, packed_moe, routed_sum
 from qruntime._ops.products import kernels_take, packed_grouped_gemm
 from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Packed
+from qruntime._quant.joining import Weight
+from qruntime._quant.transform import NO_TRANSFORM
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import DisableTorchFunctionSubclass
 
@@ -42,11 +44,10 @@ def _grouped_gemm(
     if bias is not None:
         check_is_tensor("bias", bias)
     with DisableTorchFunctionSubclass():
-        x, packed = autocast_input(x), weight_operand(w, scale, "E, N, K")
-        tracked = needs_grad(x, w, bias)
+        x, (packed, transform) = autocast_input(x), weight_operand(w, scale, "E, N, K")
     check_group_list(group_list, group_list_type, packed.shape[0], x.device)
-    operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
-
+    check_input(x, packed)
+    format = None if input_format is None else Format.parse(input_format)
     dtype, groups = x.dtype if out_dtype is None else out_dtype, (group_list, group_list_type)
 
     def run(operand: Input, bias: Tensor | None) -> Tensor:
@@ -55,8 +56,12 @@ def _grouped_gemm(
             operand.rows, parts, tag, shape, bias, operand.format_name, operand.scale, dtype, *groups
         )
 
-    y: Tensor = Product.apply(x, w, bias, operand, packed, groups, run) if tracked else run(operand, bias)
-    return y
+    transform = transform if packed.shape[0] else NO_TRANSFORM
+    ends = group_ends(group_list.long(), group_list_type, x.shape[0]) if transform.tensors else None
+    moved = moved_input(transform, x, ends)
+    with DisableTorchFunctionSubclass():
+        y = tracked_product(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), groups, run)
+    return plus_low_rank(transform, y, x, ends)
 
 
 def grouped_gemm(
@@ -93,6 +98,13 @@ def grouped_gemm(
     return _grouped_gemm(x, w, scale, bias, group_list, group_list_type, input_format, input_scale, out_dtype)
 
 
+def layer_grouped_gemm(rows: Tensor, w: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
+    """For a layer's stack, which may have been left in float. A quantized one's own input format applies."""
+    if isinstance(w, QTensor):
+        return grouped_gemm(rows, w, None, bias, group_list=ends, input_format=w.input_format)
+    return float_grouped_gemm(rows, w, ends, bias)
+
+
 def _unfused_moe(
     x: Tensor,
     gate_up: Tensor,
@@ -104,7 +116,7 @@ def _unfused_moe(
     activation: Callable[[Tensor], Tensor],
     input_format: Format | str | None,
 ) -> Tensor:
-    """Two grouped products, for what the fused kernels lack: gradients, and any function between the two."""
+    """Two grouped products, for what the fused kernels lack: gradients, transforms, and any function between."""
     check_routing(x, ids, weights)
     for name, stack in (("gate_up", gate_up), ("down", down)):
         _stack(name, stack, "E, N, K")
@@ -120,7 +132,7 @@ def _unfused_moe(
     return routed_sum(x, ids, weights, gate_up.shape[0], run_experts)
 
 
-def _stack(name: str, w: Tensor, axes: str) -> Packed:
+def _stack(name: str, w: Tensor, axes: str) -> Weight:
     if not isinstance(w, QTensor):
         raise TypeError(f"{name} must be a QTensor, got {type(w).__name__}")
     return weight_operand(w, None, axes, name)
@@ -144,10 +156,13 @@ def _moe(
     format = None if input_format is None else Format.parse(input_format)
     x = autocast_input(x.dequantize() if isinstance(x, QTensor) else x)
     with DisableTorchFunctionSubclass():
-        first, second = _stack("gate_up", gate_up, "E, 2I, H"), _stack("down", down, "E, H, I")
+        (first, first_transform), (second, second_transform) = (
+            _stack("gate_up", gate_up, "E, 2I, H"),
+            _stack("down", down, "E, H, I"),
+        )
         tracked = needs_grad(x, gate_up, down, weights, gate_up_bias, down_bias)
     rest = (ids, weights, gate_up_bias, down_bias)
-    if tracked or (format and not kernels_take(format)):
+    if tracked or first_transform or second_transform or (format and not kernels_take(format)):
         moe_problem(x, first, second, *rest, activation, None)
         return _unfused_moe(x, gate_up, down, *rest, functools.partial(gated, activation_name(activation)), format)
     arguments = (*as_arguments(first), *as_arguments(second), *rest, activation, format_name(format))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from qruntime._api.operands import autocast_input, input_operand, weight_operand
+from qruntime._api.operands import autocast_input, check_input, input_operand, weight_operand
+from qruntime._api.transformed import moved_input
 from qruntime._dispatch.selection import Explanation, describe
 from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.products import product_problem
@@ -23,7 +24,13 @@ def explain(
     check_is_tensor("x", x)
     check_is_tensor("the weight", w)
     x, grouped = autocast_input(x), w.dim() == 3
-    packed = weight_operand(w, scale, "E, N, K" if grouped else "N, K")
-    operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
-    rest = (operand.format_name, operand.scale, x.dtype if out_dtype is None else out_dtype, 0 if grouped else None)
+    packed, transform = weight_operand(w, scale, "E, N, K" if grouped else "N, K")
+    check_input(x, packed)
+    dtype, ends = x.dtype if out_dtype is None else out_dtype, None
+    if grouped and transform:
+        ends = torch.zeros(packed.shape[0], dtype=torch.int64, device=x.device)
+    operand = input_operand(
+        moved_input(transform, x, ends), None if input_format is None else Format.parse(input_format), input_scale
+    )
+    rest = (operand.format_name, operand.scale, dtype, 0 if grouped else None)
     return describe(product_problem(operand.rows, packed, None, *rest))

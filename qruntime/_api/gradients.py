@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qruntime._api.convert import needs_grad
 from qruntime._api.operands import Input
 from qruntime._ops.convert import dequantize_packed, repack
 from qruntime._ops.groups import group_ends
 from qruntime._ops.registration import as_arguments, from_arguments, kernel_op
+from qruntime._quant.joining import Weight
 from qruntime._quant.packed import Packed
+from qruntime._quant.transform import Transform
 from qruntime._torch_internals import is_view
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -47,12 +50,25 @@ def _grouped_backward(
     return grad_x, grad_w, grad_bias
 
 
-class Product(torch.autograd.Function):
+Run = Callable[[Input, Tensor | None], Tensor]
+Groups = tuple[Tensor, int]
+"""A group list and its type."""
+
+
+def tracked_product(
+    x: Tensor, w: Tensor, bias: Tensor | None, operand: Input, stored: Weight, groups: Groups | None, run: Run
+) -> Tensor:
     """`run(operand, bias)`, with gradients to x, w and bias as though they had been multiplied in float.
 
-    x and w are there for autograd to see; `operand` and `packed` are their data. w's gradient is in its stored shape.
+    x and w are there for autograd to see; `operand` and `stored` are their data. x is as the codes take it.
     """
+    if not needs_grad(x, w, bias):
+        return run(operand, bias)
+    y: Tensor = _Product.apply(x, w, bias, operand, *stored, groups, run)
+    return y
 
+
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
         x: Tensor,
@@ -60,24 +76,26 @@ class Product(torch.autograd.Function):
         bias: Tensor | None,
         operand: Input,
         packed: Packed,
-        groups: tuple[Tensor, int] | None,
-        run: Callable[[Input, Tensor | None], Tensor],
+        transform: Transform,
+        groups: Groups | None,
+        run: Run,
     ) -> Tensor:
         y = run(operand, bias)
         return y.clone() if is_view(y) else y
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, _, _, operand, packed, groups, _ = inputs
+        x, _, _, operand, packed, transform, groups, _ = inputs
         ends = None if groups is None else group_ends(groups[0], groups[1], operand.rows.shape[0])
         kept = (operand.rows, operand.scale) if ctx.needs_input_grad[1] else (None, None)
-        ctx.save_for_backward(*kept, ends, *packed.parts)
+        ctx.save_for_backward(*kept, ends, transform.channel_scale, transform.permutation, *packed.parts)
         ctx.x_shape, ctx.input_format, ctx.encoding, ctx.shape = x.shape, operand.format, packed.encoding, packed.shape
+        ctx.rotation = transform.rotation
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_x, for_w, for_bias = ctx.needs_input_grad[:3]
-        rows, scale, ends, *parts = ctx.saved_tensors
+        rows, scale, ends, channel_scale, permutation, *parts = ctx.saved_tensors
         w = Packed(ctx.encoding, ctx.shape, tuple(parts))
         x = Input(rows, ctx.input_format, scale).values().to(grad.dtype) if for_w else None
         grad_x: Tensor | None
@@ -89,4 +107,7 @@ class Product(torch.autograd.Function):
             x = grad.new_empty((grad.shape[0], w.shape[-1])) if x is None else x
             grad_x, grad_w, grad_bias = _grouped_backward(grad, x, *as_arguments(w), ends, for_w)
         grad_x = grad_x.reshape(ctx.x_shape) if for_x and grad_x is not None else None
-        return grad_x, grad_w if for_w else None, grad_bias if for_bias else None, None, None, None, None
+        # Its rows are sums of moved inputs, and the weight's are to be sums of the inputs themselves.
+        moves = Transform(channel_scale, permutation, ctx.rotation)
+        grad_w = moves.unmoved(grad_w) if for_w and grad_w is not None else None
+        return grad_x, grad_w, grad_bias if for_bias else None, None, None, None, None, None

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qruntime._api.convert import format_name, needs_grad, scale_tensor
-from qruntime._api.gradients import Product
-from qruntime._api.operands import Input, autocast_input, input_operand, weight_operand
+from qruntime._api.gradients import tracked_product
+from qruntime._api.operands import Input, autocast_input, check_input, input_operand, weight_operand
 from qruntime._api.shortcut import THE_WEIGHTS_OWN, try_shortcut
+from qruntime._api.transformed import moved_input, plus_low_rank
 from qruntime._ops.checks import check_is_tensor
 from qruntime._ops.products import packed_linear
 from qruntime._ops.registration import as_arguments, composite_op
@@ -39,15 +40,19 @@ def _checked_linear(
     if bias is not None:
         check_is_tensor("bias", bias)
         bias = bias.dequantize() if isinstance(bias, QTensor) else bias
-    x, packed = autocast_input(x), weight_operand(w, scale, "N, K")
-    operand = input_operand(x, packed, None if input_format is None else Format.parse(input_format), input_scale)
+    x, (packed, transform) = autocast_input(x), weight_operand(w, scale, "N, K")
+    check_input(x, packed)
+    format, dtype = (
+        None if input_format is None else Format.parse(input_format),
+        x.dtype if out_dtype is None else out_dtype,
+    )
 
     def run(operand: Input, bias: Tensor | None) -> Tensor:
-        input_arguments = (operand.format_name, operand.scale, x.dtype if out_dtype is None else out_dtype)
-        return packed_linear(operand.rows, *as_arguments(packed), bias, *input_arguments)
+        return packed_linear(operand.rows, *as_arguments(packed), bias, operand.format_name, operand.scale, dtype)
 
-    y: Tensor = Product.apply(x, w, bias, operand, packed, None, run) if needs_grad(x, w, bias) else run(operand, bias)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], packed.shape[0])
+    moved = moved_input(transform, x)
+    y = tracked_product(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), None, run)
+    return plus_low_rank(transform, y if x.dim() == 2 else y.view(*x.shape[:-1], packed.shape[0]), x)
 
 
 def linear(

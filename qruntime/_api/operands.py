@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qruntime._ops.checks import check_dtype, check_inner_size, check_is_tensor, check_rank
-from qruntime._ops.convert import dequantize_packed, quantize_packed
+from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_is_tensor, check_rank
+from qruntime._ops.convert import as_factors, dequantize_packed, quantize_packed
 from qruntime._ops.products import kernels_take
 from qruntime._quant.format import Format
+from qruntime._quant.joining import Weight
 from qruntime._quant.packed import Encoding, Packed
+from qruntime._quant.transform import NO_TRANSFORM
 from qruntime._quant.values import Quantized, spread_rows
 from qruntime._tensor.from_codes import as_tensor, static_scale
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
@@ -53,18 +55,20 @@ def _stored_as_shown(w: QTensor) -> Packed:
     return Packed.from_quantized(values)
 
 
-def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str = "the weight") -> Packed:
+def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str = "the weight") -> Weight:
     """The stored data of a QTensor, or of a plain 8-bit tensor with its scale."""
     check_is_tensor(name, w)
     check_rank(name, w.shape, axes)
     if isinstance(w, QTensor):
         if scale is not None:
             raise ValueError("a QTensor holds its own scales, so scale must be None; pass a bias as bias=")
+        if w._arrangement.kind == "transposed" and w._contents.transform:  # Its transform would act on the outputs.
+            return as_factors(float_values(w, torch.float32), w.format)
         if w._arrangement.kind == "transposed" and not w._contents.packed.encoding.row_global_scale:
-            return _stored_as_shown(w)
+            return _stored_as_shown(w), NO_TRANSFORM
         if w._arrangement.kind != "plain":
             raise ValueError(f"{name} must be quantized along its last axis, but it is a {w._arrangement.kind} view")
-        return w._contents.packed
+        return w._contents.packed, w._contents.transform
     if w.dtype not in _PLAIN_ELEMENTS:
         raise TypeError(f"{name} must be a QTensor, or an int8 or fp8 tensor with a scale, got a {w.dtype} tensor")
     if scale is None:
@@ -78,7 +82,7 @@ def weight_operand(w: Tensor, scale: Tensor | float | None, axes: str, name: str
         raise ValueError(f"scale is on {scale.device}, but the weight is on {w.device}")
     format = _plain_format(w, scale)
     grid = scale.to(w.device).reshape(format.scale_shape(w.shape))
-    return Packed(Encoding(format, scale.dtype), tuple(w.shape), (w.detach(), grid))
+    return Packed(Encoding(format, scale.dtype), tuple(w.shape), (w.detach(), grid)), NO_TRANSFORM
 
 
 class Input(NamedTuple):
@@ -118,9 +122,13 @@ def _quantized_input(packed: Packed) -> Input:
     return Input(as_rows(codes), by_row, as_rows(spread_rows(scale, format, packed.shape)).float())
 
 
-def input_operand(x: Tensor, w: Packed, format: Format | None, scale: Tensor | float | None) -> Input:
+def check_input(x: Tensor, w: Packed) -> None:
     check_inner_size(x.shape, w.shape)
     check_dtype("x", x.dtype)
+    check_device("the weight", w.device, x.device)
+
+
+def input_operand(x: Tensor, format: Format | None, scale: Tensor | float | None) -> Input:
     if format is None and scale is not None:
         raise ValueError("input_scale needs an input_format")
     if isinstance(x, QTensor):

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from qruntime._api.operands import input_operand, weight_operand
+from qruntime._api.convert import needs_grad
+from qruntime._api.operands import check_input, input_operand, weight_operand
+from qruntime._api.transformed import moved_input, plus_low_rank
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import thread_choice
@@ -19,6 +21,7 @@ from qruntime._ops.products import kernels_take, product_kernel, product_problem
 from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
+from qruntime._quant.values import FLOAT_DTYPES
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted
 
@@ -43,7 +46,7 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
         if type(w) is QTensor:
             weight_key: Any = w._contents.signature
             if weight_key is None or scale is not None or w._arrangement.kind != "plain":
-                return None
+                return None if scale is not None else _try_transformed(x, w, bias, input_format, out_dtype)
             if is_grad_enabled():
                 with DisableTorchFunctionSubclass():
                     if x.requires_grad or w.requires_grad:
@@ -95,6 +98,19 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
     return run(x.view(-1, shape[1]), packed, bias, None).view(*sizes[:-1], shape[0])
 
 
+def _try_transformed(x: Tensor, w: QTensor, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
+    """The shortcut for the codes, inside the weight's transform."""
+    contents = w._contents
+    if contents.codes_alone is None or w._arrangement.kind != "plain" or x.dtype not in FLOAT_DTYPES:
+        return None
+    with DisableTorchFunctionSubclass():
+        if needs_grad(x, w) or x.shape[-1:] != contents.packed.shape[1:]:
+            return None
+    moved, dtype = moved_input(contents.transform, x), x.dtype if out_dtype is None else out_dtype
+    y = try_shortcut(moved, contents.codes_alone, None, bias, input_format, dtype)
+    return None if y is None else plus_low_rank(contents.transform, y, x)
+
+
 def _bind(
     x: Tensor,
     w: Tensor,
@@ -108,11 +124,12 @@ def _bind(
     if input_format is THE_WEIGHTS_OWN:
         input_format = w.input_format if isinstance(w, QTensor) else None
     format = None if input_format is None else Format.parse(input_format)
-    packed = weight_operand(w, scale, "N, K")
+    packed, _ = weight_operand(w, scale, "N, K")
     as_given = scale is None or (scale.dtype, scale.device) == (packed.encoding.scale_dtype, packed.device)
     if x.is_meta or 0 in packed.shape or not as_given or (format and not kernels_take(format)):
         raise ValueError("these arguments cannot go to a kernel as they are")
-    operand = input_operand(x, packed, format, None)
+    check_input(x, packed)
+    operand = input_operand(x, format, None)
     check_parts(packed)
     problem = product_problem(
         operand.rows, packed, bias, operand.format_name, None, x.dtype if out_dtype is None else out_dtype

@@ -57,7 +57,7 @@ class Reader:
             raise self.refuse(tensor, f"is on {tensor.device}, apart from the rest of the model")
 
     def matrix(self, weight: Tensor, is_transposed: bool = False) -> Packed | Tensor:
-        """`[..., N, K]`, from a weight that shows that or, if `is_transposed`, `[..., K, N]`."""
+        """`[..., N, K]`, without its transform, from a weight that shows that or, if `is_transposed`, `[..., K, N]`."""
         if not isinstance(weight, QTensor):
             shown = weight.mT if is_transposed else weight
             dense = weight if weight.is_contiguous() else weight.mT
@@ -70,7 +70,7 @@ class Reader:
             )
         packed = weight._contents.packed
         check_parts(packed)
-        if weight._contents.signature is None or 0 in packed.shape:
+        if not weight._contents.has_data or 0 in packed.shape:
             raise self.refuse(weight, "holds no data")
         layout = self.backend.layout_for(packed.encoding.in_layout(CANONICAL), packed.shape, packed.device)
         if self.backend.device_type and layout != packed.encoding.layout:  # A copy would miss later writes.
@@ -82,20 +82,26 @@ class Reader:
     ) -> Projection:
         weight, extras = getattr(layer, name), getattr(layer, extras_name(name), None)
         matrix = self.matrix(weight, is_transposed)
-        *stack, outputs, inputs = matrix.shape
+        *stack, outputs, _ = matrix.shape
         options: dict[str, Any] = {}
-        if extras is not None:
-            rank = 0 if extras.low_rank_up is None else extras.low_rank_up.shape[-1]
-            options = dict(
-                input_scale=self._one_scale(extras.input_scale),
-                permutation=extras.input_permutation,
-                down=self.floats(extras.low_rank_down, *stack, rank, inputs),
-                up=self.floats(extras.low_rank_up, *stack, outputs, rank),
-                output_format=extras.output_format and Format.parse(extras.output_format),
-                output_scale=self._one_scale(extras.output_scale),
-            )
-        input_format = weight.input_format if isinstance(weight, QTensor) else None
+        input_format = None
+        if isinstance(weight, QTensor):
+            input_format, options = weight.input_format, self._transform(weight)
+            if extras is not None:
+                options["input_scale"] = self._one_scale(extras.input_scale)
+                options["output_format"] = extras.output_format and Format.parse(extras.output_format)
+                options["output_scale"] = self._one_scale(extras.output_scale)
         return Projection(matrix, self.floats(bias, *stack, outputs), input_format, **options)
+
+    def _transform(self, weight: QTensor) -> dict[str, Any]:
+        transform, shape = weight._contents.transform, weight._contents.packed.shape
+        transform.check_shapes(shape, shape)
+        transform.check_values()
+        tensors = transform.tensors
+        if not all(t.is_contiguous() and t.device == weight.device and t.numel() for t in tensors.values()):
+            raise self.refuse(weight, "has a transform whose tensors are empty, or not laid out as they were made")
+        floats = {name: self.floats(tensor, *tensor.shape) for name, tensor in tensors.items() if name != "permutation"}
+        return floats | {"permutation": transform.permutation, "rotation": transform.rotation}
 
     def _one_scale(self, scale: Tensor | None) -> Tensor | None:
         if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
@@ -117,7 +123,8 @@ class Reader:
         if self.own(embedding, nn.Embedding).max_norm is not None:
             raise self.refuse(embedding, "has a max_norm, which is not supported")
         table = self.matrix(embedding.weight)
-        return table if isinstance(table, Packed) or table.is_contiguous() else None
+        is_whole = not embedding.weight._contents.transform if isinstance(table, Packed) else table.is_contiguous()
+        return table if is_whole else None
 
     def norm(self, layer: Any, weight_offset: float = 0.0) -> Norm:
         if self.own(layer, nn.LayerNorm).weight is None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qruntime._ops.registration import PLAIN_TYPES
-from qruntime._tensor.qtensor import Contents, QTensor, last_change
+from qruntime._tensor.qtensor import QTensor, last_change
 from qruntime._torch_internals import (
     count_of_hooks,
     dict_version,
@@ -17,7 +17,7 @@ from qruntime._torch_internals import (
     submodules,
 )
 
-_FIELDS = attrgetter(*Contents.__slots__)
+_FIELDS = attrgetter("packed", "transform", "input_format")
 
 
 class _Survey:
@@ -52,16 +52,19 @@ class Watch:
         tensors = [tensor for module in watched for d in registers(module) for tensor in d.values()]
         quantized = [tensor for tensor in tensors if isinstance(tensor, QTensor)]
         plain = list(filter(_has_memory, tensors))
-        parts = [part for q in quantized for part in q._contents.packed.parts if _has_memory(part)]
+        parts = [part for q in quantized for part in q._contents.tensors if _has_memory(part)]
         exposed = [part for q in quantized for part in _exposed_parts(q) if _has_memory(part)]
+        factors = [tensor for q in quantized for tensor in q._contents.transform.tensors.values()]
 
-        self._memory = [tensor.detach() for tensor in plain]  # So that no new tensor gets the address of an old one.
+        self._memory = [
+            tensor.detach() for tensor in plain + exposed
+        ]  # So that no new tensor gets the address of an old one.
         self._counts = _counts()
         self._always = _Survey(
             (dict_version, dicts + list(filter(None, hooks))),  # Removing a hook is not counted.
             (type, modules),
             (Tensor.data_ptr, plain + exposed),
-            (_geometry, [tensor for tensor in plain if tensor.dim() > 1]),
+            (_geometry, [tensor for tensor in plain + factors if tensor.dim() > 1]),
         )
         self._after_counts = _Survey(
             (dict_version, hooks),
@@ -97,7 +100,8 @@ def _has_memory(tensor: Any) -> bool:
 
 
 def _exposed_parts(q: QTensor) -> list[Tensor]:
-    """Those that its layout may share with the canonical form. Others can reach them, and move their memory."""
+    """The transform's, and those that the layout may share with the canonical form. Others can move their memory."""
     packed = q._contents.packed
     canonical = list(packed.encoding.canonical_parts(packed.shape).values())
-    return [part for part in packed.parts if (part.shape, part.dtype) in canonical]
+    shared = [part for part in packed.parts if (part.shape, part.dtype) in canonical]
+    return [*shared, *q._contents.transform.tensors.values()]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qruntime._checkpoints.native import Bundle
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import Extras
+from qruntime._model.extras import Extras, rounds_statically
 from qruntime._model.hosts import host_of
 from qruntime._quant.bits import pack_bits
 from qruntime._quant.format import Format
@@ -129,6 +129,10 @@ def _matrices(model: nn.Module, slot: Slot) -> Iterator[tuple[str, Packed]]:
     assert isinstance(slot.tensor, QTensor)
     if (kind := slot.tensor._arrangement.kind) != "plain":
         raise ValueError(f"it has linear layers, but no {kind} weights")
+    if transform := slot.tensor._contents.transform:
+        names = {"permutation": "input_permutation", "up": "low-rank factors", "down": "low-rank factors"}
+        what = next((names.get(name, name) for name in transform.tensors), "a rotation")
+        raise ValueError(f"a weight with {what} is not supported; call dequantize_model, and quantize it again")
     whole = canonical(slot.tensor)
     whole = Packed(whole.encoding, whole.shape, tuple(part.cpu() for part in whole.parts))
     # Row numbers go through the renaming in the weight's place, and so tell which rows each name gets.
@@ -150,17 +154,17 @@ def _input_scale(slot: Slot) -> Tensor | None:
     extras = getattr(slot.owners[slot.name].module, "extras", None)
     if not isinstance(extras, Extras):
         return None
-    if others := [name for name, _ in extras.named_buffers() if not name.endswith("input_scale")]:
-        raise ValueError(f"a layer with {others[0]} is not supported")
+    if extras.output_format is not None:
+        raise ValueError("a layer with an output_scale or an output format is not supported")
     return None if extras.input_scale is None else extras.input_scale.float().reshape(1)
 
 
 def _stays_quantized(slot: Slot) -> bool:
     """vLLM quantizes no convolutions or routers, and wants embeddings in float, with any head that is tied to one."""
     is_layer = slot.target is not None and slot.target.role in ("linear", "head", "experts") and len(slot.owners) == 1
-    # A weight with extras does not stand alone, so it is exported with them or refused.
-    has_extras = isinstance(getattr(slot.owners[slot.name].module, "extras", None), Extras)
-    return isinstance(slot.tensor, QTensor) and (is_layer or has_extras)
+    # A weight with static scales does not stand alone, so it is exported with them or refused.
+    extras = getattr(slot.owners[slot.name].module, "extras", None)
+    return isinstance(slot.tensor, QTensor) and (is_layer or (isinstance(extras, Extras) and rounds_statically(extras)))
 
 
 def _quantization_config(groups: dict[str, list[str]], heads: set[str], ignored: list[str]) -> dict[str, Any]:

@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from qruntime._api.convert import quantize
 from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import Extras, supported_extras
+from qruntime._model.extras import IN_WEIGHT, Extras, rounds_statically, split_extras, supported_extras
 from qruntime._model.targets import Owner
-from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
 from qruntime._quant.slicing import Slice, slice_packed
+from qruntime._quant.transform import Transform
 from qruntime._quant.values import FLOAT_DTYPES
 
 
@@ -47,53 +48,60 @@ def check_shape(entry: PlainEntry | QuantizedEntry, expected: Expected) -> None:
 
 
 def read_quantized(entry: QuantizedEntry, expected: Expected, part: Slice | None = None) -> QuantizedWeight:
-    """The whole weight, or a slice along an axis of its stored shape."""
+    """The whole weight, or a slice along an axis of its stored shape. Its `extras` hold only the static scales."""
     if part is not None and entry.read_slice is not None:
-        return entry.read_slice(part)
+        return _with_whole_transform(entry.read_slice(part))
     check_shape(entry, expected)
     with blaming(entry):
-        weight = entry.read(expected)
-    packed = weight.packed
-    _compare(entry, packed.shape, (weight.arrangement or expected.arrangement).stored_shape(expected.shape))
+        weight = _with_whole_transform(entry.read(expected))
+    packed, arrangement = weight.packed, weight.arrangement or expected.arrangement
+    _compare(entry, packed.shape, arrangement.stored_shape(expected.shape))
     needed = list(packed.encoding.canonical_parts(packed.shape).values())
     if (found := [(tuple(part.shape), part.dtype) for part in packed.parts]) != needed:
         raise entry_error(entry, f"{packed.format} of the shape {packed.shape} needs the parts {needed}, not {found}")
-    return weight if part is None else dataclasses.replace(weight, packed=slice_packed(packed, part))
+    with blaming(entry):
+        check_transform(weight.transform, Expected(expected.shape, arrangement))
+    return weight if part is None else sliced(weight, part)
 
 
-def _check_extras(extras: Extras, shape: Shape, input_format: Format | None) -> None:
-    *stack, rows, columns = shape
-    order, down, up = extras.input_permutation, extras.low_rank_down, extras.low_rank_up
-    if order is not None and not (
-        order.shape == (*stack, columns)
-        and order.dtype == torch.int64
-        and (order.sort().values == torch.arange(columns, device=order.device)).all()
-    ):
-        raise ValueError(f"its input_permutation is not a permutation of {columns} inputs")
-    if (down is None) != (up is None):
-        raise ValueError("it has only one of low_rank_down and low_rank_up")
-    if down is not None and up is not None and (down.shape[1:], up.shape) != ((columns,), (rows, *down.shape[:1])):
-        raise ValueError(f"low-rank factors of the shapes {tuple(up.shape)} and {tuple(down.shape)} do not fit it")
-    rounded = (("input", extras.input_scale, input_format), ("output", extras.output_scale, extras.output_format))
-    for side, scale, format in rounded:
+def _with_whole_transform(weight: QuantizedWeight) -> QuantizedWeight:
+    if weight.extras is None:
+        return weight
+    transform, extras = split_extras(weight.extras)
+    return dataclasses.replace(weight, extras=extras, transform=combined(weight.transform, transform))
+
+
+def combined(own: Transform, from_extras: Transform) -> Transform:
+    if twice := own.tensors.keys() & from_extras.tensors.keys():
+        raise ValueError(f"both the weight and its extras have a tensor for {min(twice)}")
+    tensors: dict[str, Any] = from_extras.tensors
+    return dataclasses.replace(own, **tensors)
+
+
+def sliced(weight: QuantizedWeight, part: Slice) -> QuantizedWeight:
+    transform = weight.transform.sliced(part, weight.packed.shape).map(torch.clone)
+    return dataclasses.replace(weight, packed=slice_packed(weight.packed, part), transform=transform)
+
+
+def check_transform(transform: Transform, expected: Expected) -> None:
+    shape = expected.stored_shape
+    transform.check_shapes(shape, expected.arrangement.factored_shape(shape, expected.shape))
+    transform.check_values()
+
+
+def fitted_extras(extras: Extras | None, owner: Owner, weight: QuantizedWeight) -> Extras | None:
+    """What the layer gets as its `extras`. Raises ValueError now, so that a bad file cannot fail when it runs."""
+    supported = supported_extras(owner.module, owner.attribute)
+    if extras is None or "input_scale" not in supported:  # Such a layer measures its inputs on each call.
+        extras = Extras()
+    rows, columns = (1, *weight.packed.shape)[-2:]
+    sides = ("input", extras.input_scale, weight.input_format), ("output", extras.output_scale, extras.output_format)
+    for side, scale, format in sides:
         if scale is not None and (scale.numel() != 1 or scale.dtype not in FLOAT_DTYPES):
             raise ValueError(f"its {side}_scale is not one float, but {scale.dtype} of the shape {tuple(scale.shape)}")
         if scale is not None and format is None:
             raise ValueError(f"it has an {side}_scale, but no {side} format")
-        if format is not None:  # A trial finds formats that take no static scale.
+        if format is not None and rounds_statically(extras):  # A trial finds formats that take no static scale.
             quantize(torch.zeros(1, columns if side == "input" else rows, device="cpu"), format, scale=scale)
-
-
-def fitted_extras(extras: Extras, owner: Owner, shape: Shape, input_format: Format | None) -> Extras | None:
-    """What the layer has to apply. Raises ValueError now, so that a bad file cannot fail when the layer runs."""
-    is_weight = owner.attribute == "weight" or len(shape) == 3
-    supported = supported_extras(owner.module) if is_weight else ()
-    if "input_scale" not in supported:  # Such a layer measures its inputs on each call.
-        extras.input_scale = extras.output_scale = extras.output_format = None
-    present = [name for name, _ in extras.named_buffers()]
-    if refused := [name for name in present if name not in supported]:
-        raise ValueError(f"{' and '.join(refused)} on a {type(owner.module).__name__} is not supported")
-    if not present and extras.output_format is None:
-        return None
-    _check_extras(extras, shape, input_format)
-    return extras
+    shows_transform = any(IN_WEIGHT.get(name) in weight.transform.tensors for name in supported)
+    return extras if shows_transform or rounds_statically(extras) else None

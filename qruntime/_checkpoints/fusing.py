@@ -1,18 +1,19 @@
 """Entries for weights that a checkpoint and a model divide differently: experts, and fused projections."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.entry_checks import check_shape, read_quantized
+from qruntime._checkpoints.entry_checks import check_shape, read_quantized, sliced
 from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import Extras
+from qruntime._quant import joining
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Shape
-from qruntime._quant.slicing import Slice, by_row, join_rows, scale_span, slice_packed, stack
+from qruntime._quant.slicing import Slice, by_row, scale_span
 
 Weight = PlainEntry | QuantizedEntry
 
@@ -24,15 +25,13 @@ def _input_format(weights: Sequence[QuantizedWeight], name: str) -> Format | Non
     return formats.pop()
 
 
-def _shared_permutation(weights: Sequence[QuantizedWeight], name: str) -> Tensor | None:
-    """Of pieces that read the same input. Their static scales are dropped, so the joined layer measures its inputs."""
-    extras = [weight.extras or Extras() for weight in weights]
-    if any(each.low_rank_up is not None for each in extras):
-        raise ValueError(f"low-rank factors on the pieces of {name} are not supported")
-    orders = {None if each.input_permutation is None else tuple(each.input_permutation.tolist()) for each in extras}
-    if len(orders) > 1:
-        raise ValueError(f"the pieces of {name} each have their own activation order, which is not supported")
-    return extras[0].input_permutation
+def _joined(weights: Sequence[QuantizedWeight], name: str, join: Callable[..., joining.Weight]) -> QuantizedWeight:
+    """The pieces' static scales are dropped, so the joined layer measures its inputs."""
+    packed, transform = join([(weight.packed, weight.transform) for weight in weights])
+    return QuantizedWeight(packed, _input_format(weights, name), transform=transform)
+
+
+_join_rows = functools.partial(joining.join, axis=-2)
 
 
 def _all_quantized(pieces: Sequence[Weight], name: str) -> list[QuantizedEntry]:
@@ -75,20 +74,11 @@ def stack_experts(name: str, experts: list[list[Weight]], expected: Expected) ->
     quantized = [_all_quantized(pieces, name) for pieces in experts]
 
     def read_experts(start: int, stop: int) -> QuantizedWeight:
-        weights = [[read_quantized(piece, Expected(piece_shape)) for piece in each] for each in quantized[start:stop]]
-        orders = [_shared_permutation(each, name) for each in weights]
-        extras = None
-        if any(order is not None for order in orders):
-            natural = torch.arange(columns[0], device="cpu")
-            extras = Extras(input_permutation=torch.stack([natural if order is None else order for order in orders]))
-        packed = stack([[weight.packed for weight in each] for each in weights])
-        return QuantizedWeight(packed, _input_format([weight for each in weights for weight in each], name), extras)
+        weights = ([read_quantized(piece, Expected(piece_shape)) for piece in each] for each in quantized[start:stop])
+        return _joined([_joined(each, name, _join_rows) for each in weights], name, joining.stack)
 
     def read_slice(part: Slice) -> QuantizedWeight:
-        if part.axis == 0:
-            return read_experts(part.start, part.stop)
-        whole = read_experts(0, count)
-        return dataclasses.replace(whole, packed=slice_packed(whole.packed, part))
+        return read_experts(part.start, part.stop) if part.axis == 0 else sliced(read_experts(0, count), part)
 
     return QuantizedEntry(name, first.file, lambda _: read_experts(0, count), read_slice=read_slice)
 
@@ -100,9 +90,7 @@ def join(name: str, pieces: Sequence[Weight]) -> QuantizedEntry:
     def read(expected: Expected) -> QuantizedWeight:
         equal_share = (expected.shape[0] // len(pieces), *expected.shape[1:])
         weights = [read_quantized(piece, Expected(piece.stored_shape or equal_share)) for piece in quantized]
-        order = _shared_permutation(weights, name)
-        extras = None if order is None else Extras(input_permutation=order)
-        return QuantizedWeight(join_rows([weight.packed for weight in weights]), _input_format(weights, name), extras)
+        return _joined(weights, name, _join_rows)
 
     return QuantizedEntry(name, quantized[0].file, read)
 
@@ -115,9 +103,7 @@ def split(whole: QuantizedEntry, shapes: dict[str, Shape]) -> list[QuantizedEntr
         def read(expected: Expected) -> QuantizedWeight:
             weight = read_quantized(whole, total)
             packed = by_row(weight.packed) if rows.start % scale_span(weight.packed.format, -2) else weight.packed
-            if weight.extras is not None and weight.extras.low_rank_up is not None:
-                weight.extras.low_rank_up = weight.extras.low_rank_up[rows.index].clone()
-            return dataclasses.replace(weight, packed=slice_packed(packed, rows))
+            return sliced(dataclasses.replace(weight, packed=packed), rows)
 
         return QuantizedEntry(name, whole.file, read)
 

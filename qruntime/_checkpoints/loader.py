@@ -1,19 +1,27 @@
 """`Loader`: a checkpoint matched to a model. All is checked and read before the model is changed."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._checkpoints import native
-from qruntime._checkpoints.entry_checks import blaming, check_shape, entry_error, fitted_extras, read_quantized
+from qruntime._checkpoints.entry_checks import (
+    blaming,
+    check_shape,
+    check_transform,
+    combined,
+    entry_error,
+    fitted_extras,
+    read_quantized,
+)
 from qruntime._checkpoints.files.entries import (
     Entry,
+    Expected,
     ExtrasEntry,
     PlainEntry,
     QuantizedEntry,
@@ -24,22 +32,29 @@ from qruntime._checkpoints.foreign.detect import find_reader
 from qruntime._checkpoints.naming import match_names
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import Extras, set_extras
+from qruntime._model.extras import Extras, set_extras, split_extras
 from qruntime._model.hosts import host_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.report import listed
 from qruntime._model.targets import Owner
-from qruntime._ops.convert import dequantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.slicing import Slice
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
-from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
+from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, float_values, wrap
 from qruntime._torch_internals import registers
 
 Formats = dict[str, tuple[Format, Format | None]]
 """The format of each quantized parameter, by name, and that of its inputs."""
+
+
+class Description(NamedTuple):
+    """All that decides where a weight can be cut."""
+
+    format: Format
+    input_format: Format | None
+    rotation: int
 
 
 @dataclass(frozen=True)
@@ -76,18 +91,6 @@ def _stored_slice(part: Slice, arrangement: Arrangement, rank: int) -> Slice:
     if arrangement not in (PLAIN, TRANSPOSED) and (part.axis > 0 or "transposed" in arrangement.kind):
         raise ValueError("a quantized convolution can be sliced only by its outputs")
     return dataclasses.replace(part, axis=rank + arrangement.stored_axis(part.axis - rank))
-
-
-def _sliced_extras(extras: Extras, part: Slice, rank: int) -> Extras:
-    is_columns = part.axis == rank - 1
-    if is_columns and extras.input_permutation is not None:
-        raise ValueError("its inputs are reordered, so it cannot be sliced along them")
-    if extras.input_permutation is not None and part.axis < rank - 2:
-        extras.input_permutation = extras.input_permutation[part.index].clone()
-    name = "low_rank_down" if is_columns else "low_rank_up"
-    if (factor := getattr(extras, name)) is not None:
-        setattr(extras, name, factor[part.index].clone())
-    return extras
 
 
 class Loader:
@@ -134,15 +137,19 @@ class Loader:
             raise entry_error(entry, f"is {entry.dtype} with no scales that any reader knows, but a float is expected")
 
     def formats(self) -> Formats:
-        """Of each quantized weight and its inputs. Where the headers do not tell, the weight is read to find out."""
-        formats = {}
+        """Of each quantized weight and its inputs."""
+        return {name: described[:2] for name, described in self.describe().items()}
+
+    def describe(self) -> dict[str, Description]:
+        """Each quantized weight. Where the headers do not tell, the weight is read to find out."""
+        found = {}
         for name, entry in self.entries.items():
             if isinstance(entry, QuantizedEntry) and entry.formats is not None:
-                formats[name] = entry.formats
+                found[name] = Description(*entry.formats, entry.rotation)
             elif isinstance(entry, QuantizedEntry):
                 weight = read_quantized(entry, self.slots[name].expected)
-                formats[name] = weight.packed.format, weight.input_format
-        return formats
+                found[name] = Description(weight.packed.format, weight.input_format, weight.transform.rotation)
+        return found
 
     def _entry(self, name: str) -> PlainEntry | QuantizedEntry:
         """The checkpoint may have a tied tensor under another of its names."""
@@ -157,7 +164,7 @@ class Loader:
             dtype = entry.dtype
         with blaming(entry):
             if isinstance(entry, QuantizedEntry):
-                return self._read_quantized(slot, entry, dtype, device, part)
+                return self._read_quantized(name, entry, dtype, device, part)
             if part is None:
                 values = entry.read()
             else:
@@ -166,28 +173,27 @@ class Loader:
         return Loaded(values.to(dtype).to(device))
 
     def _read_quantized(
-        self, slot: Slot, entry: QuantizedEntry, dtype: torch.dtype, device: torch.device, part: Slice | None
+        self, name: str, entry: QuantizedEntry, dtype: torch.dtype, device: torch.device, part: Slice | None
     ) -> Loaded:
+        slot = self.slots[name]
         shape = slot.expected.shape if part is None else part.of_shape(slot.expected.shape)
         stored_part = part and _stored_slice(part, (entry.described or slot.expected).arrangement, len(shape))
         weight = read_quantized(entry, slot.expected, stored_part)
-        arrangement, packed = weight.arrangement or slot.expected.arrangement, weight.packed
+        whole = Expected(slot.expected.shape, weight.arrangement or slot.expected.arrangement)
+        found = {each: split_extras(self._extras[each].read()) for each in slot.owners if each in self._extras}
+        if name in found:
+            check_transform(own := found[name][0], whole)
+            own = own if stored_part is None else own.sliced(stored_part, whole.stored_shape).map(torch.clone)
+            weight = dataclasses.replace(weight, transform=combined(weight.transform, own))
+        packed = weight.packed
+        packed = Packed(packed.encoding, packed.shape, tuple(part.contiguous().to(device) for part in packed.parts))
+        q = wrap(packed, dtype, whole.arrangement, shape, weight.input_format, weight.transform)
         is_matrix = slot.target is not None and (slot.target.role != "other" or len(shape) == 2)
         if not (is_matrix or self.checkpoint.is_native):  # Some writers cast norms and biases to fp8 too.
-            return Loaded(arrangement.show(dequantize_packed(packed, dtype), shape).to(device))
-        found = {name: self._extras[name].read() for name in slot.owners if name in self._extras}
-        if weight.extras is not None:
-            found[entry.name] = weight.extras
-        extras = {}
-        for name, each in found.items():
-            if stored_part is not None:
-                each = _sliced_extras(each, stored_part, len(packed.shape))
-            is_conv = arrangement.kind.startswith("conv")
-            matrix_shape = (shape[0], math.prod(shape[1:])) if is_conv else packed.shape
-            if (fitted := fitted_extras(each, slot.owners[name], matrix_shape, weight.input_format)) is not None:
-                extras[name] = fitted.to(device)
-        packed = Packed(packed.encoding, packed.shape, tuple(part.contiguous().to(device) for part in packed.parts))
-        return Loaded(wrap(packed, dtype, arrangement, shape, weight.input_format), extras)
+            return Loaded(float_values(q))
+        given = {entry.name: weight.extras} | {each: scales for each, (_, scales) in found.items()}
+        fitted = {each: fitted_extras(given.get(each), owner, weight) for each, owner in slot.owners.items()}
+        return Loaded(q, {each: extras.to(device) for each, extras in fitted.items() if extras is not None})
 
     @torch.inference_mode(False)
     def load(
@@ -201,7 +207,10 @@ class Loader:
         slots = [slot for slot in dict.fromkeys(self.slots.values()) if not any(name in leave for name in slot.owners)]
         for slot in tqdm(slots, "loading", unit="tensor", delay=2, leave=False, disable=None):
             part = next((Slice(*slices[name]) for name in slot.owners if slices and name in slices), None)
-            values = {name: self.read(name, device, part) for name in slot.owners if name in self.entries}
+            names = [name for name in slot.owners if name in self.entries]
+            if names and any(name in self._extras for name in slot.owners):  # They may make tied weights differ.
+                names = list(slot.owners)
+            values = {name: self.read(name, device, part) for name in names}
             staged += _by_value(slot, values)
         with uninterrupted():
             for owners, loaded in staged:
@@ -222,10 +231,9 @@ def install_extras(owners: dict[str, Owner], loaded: Loaded) -> None:
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
     if isinstance(a, QTensor) and isinstance(b, QTensor):
-        parts = zip(a._contents.packed.parts, b._contents.packed.parts, strict=False)
-        is_alike = (a._contents.packed.encoding, a.input_format) == (b._contents.packed.encoding, b.input_format)
-        return is_alike and all(
-            torch.equal(x.flatten().view(torch.uint8), y.flatten().view(torch.uint8)) for x, y in parts
+        pairs = zip(a._contents.tensors, b._contents.tensors, strict=True)
+        return a.__tensor_flatten__() == b.__tensor_flatten__() and all(
+            torch.equal(x.flatten().view(torch.uint8), y.flatten().view(torch.uint8)) for x, y in pairs
         )
     return type(a) is type(b) and torch.equal(a, b)
 
@@ -236,7 +244,7 @@ def _by_value(slot: Slot, values: dict[str, Loaded]) -> list[tuple[dict[str, Own
         return []
     (_, first), *others = values.items()
     apart = {name: loaded for name, loaded in others if not _is_same(first.tensor, loaded.tensor)}
-    extras = {name: each for loaded in values.values() for name, each in loaded.extras.items()}
+    extras = {name: loaded.extras[name] for name in slot.owners if name in (loaded := values.get(name, first)).extras}
     tied = {name: owner for name, owner in slot.owners.items() if name not in apart}
     return [(tied, Loaded(first.tensor, extras)), *(({name: slot.owners[name]}, apart[name]) for name in apart)]
 

@@ -6,13 +6,14 @@ and so on. A program that knows nothing of this fails on the record's shape, and
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qruntime._checkpoints.entry_checks import check_transform
 from qruntime._checkpoints.files.entries import (
     Entry,
     Expected,
@@ -24,24 +25,35 @@ from qruntime._checkpoints.files.entries import (
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import DTYPE_NAMES, StoredTensor
 from qruntime._checkpoints.files.text import parse_json
-from qruntime._checkpoints.slots import derived_buffers, find_slots
+from qruntime._checkpoints.slots import Slot, derived_buffers, find_slots
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import TENSORS, Extras
+from qruntime._model.extras import (
+    IN_WEIGHT,
+    SCALES,
+    TENSORS,
+    Extras,
+    extras_name,
+    rounds_statically,
+    supported_extras,
+    weight_name,
+)
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, PartSpec
 from qruntime._quant.slicing import Slice, read_packed_slice
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
-from qruntime._torch_internals import plain_name
 
 METHOD = "qruntime"
-VERSION = 1
+VERSIONS = (1, 2)
 _VERSION_KEY = "qruntime_format_version"
-METADATA = {"format": "pt", _VERSION_KEY: str(VERSION)}
 _BUFFERS_KEY = "qruntime_buffer_dtypes"
 _PARTS = ("data", "scale", "offset", "zero_point", "global_scale")
+_TRANSFORM_PARTS = {"channel_scale": "channel_scale", **IN_WEIGHT}
+"""The parts that version 2 adds to a weight, each with its name in a `Transform`."""
 _MAX_RECORD_BYTES = 1 << 16
+_NO_EXTRAS = Extras()
 
 
 FLOAT_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in SHOWN_DTYPES}
@@ -67,7 +79,11 @@ def _record(**fields: Any) -> Tensor:
     return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
 
 
-def _quantized_bundle(name: str, q: QTensor) -> Bundle:
+def _named(transform: Transform) -> dict[str, Tensor]:
+    return {name: transform.tensors[own] for name, own in _TRANSFORM_PARTS.items() if own in transform.tensors}
+
+
+def _quantized_bundle(name: str, q: QTensor, transform: Transform) -> Bundle:
     record = _record(
         format=q.format.name,
         shape=list(q.shape),
@@ -75,34 +91,46 @@ def _quantized_bundle(name: str, q: QTensor) -> Bundle:
         arrangement=q._arrangement.kind,
         groups=q._arrangement.groups,
         input_format=q.input_format and q.input_format.name,
+        **{"rotation": transform.rotation} if transform.rotation else {},
     )
     packed = q._contents.packed
     specs = {f"{name}.{part}": spec for part, spec in packed.encoding.canonical_parts(packed.shape).items()}
-    return Bundle(
-        {name: (tuple(record.shape), record.dtype), **specs},
-        lambda: {name: record, **dict(zip(specs, canonical(q).parts, strict=True))},
-    )
+    rest = Bundle.of({name: record} | {f"{name}.{part}": tensor for part, tensor in _named(transform).items()})
+    return Bundle(rest.specs | specs, lambda: rest.make() | dict(zip(specs, canonical(q).parts, strict=True)))
 
 
-def tensor_bundle(name: str, tensor: Tensor) -> Bundle:
+def _own_transform(slot: Slot) -> Transform:
+    """What is saved as parts of the weight: nothing, if the extras of version 1 can hold it for each of its layers."""
+    if not isinstance(q := slot.tensor, QTensor) or not (transform := q._contents.transform):
+        return NO_TRANSFORM
+    usual = slot.expected.arrangement
+    is_usual = q._arrangement == usual or (q._arrangement.is_convolution and usual.is_convolution)
+    abilities = (set(supported_extras(owner.module, owner.attribute)) for owner in slot.owners.values())
+    fits = is_usual and not transform.rotation and all(_named(transform).keys() <= each for each in abilities)
+    return NO_TRANSFORM if fits else transform
+
+
+def _extras_bundles(slot: Slot, q: QTensor) -> Iterator[Bundle]:
+    of_weight = {} if _own_transform(slot) else _named(q._contents.transform)
+    for name, owner in slot.owners.items():
+        extras = getattr(owner.module, extras_name(owner.attribute), None)
+        extras = extras if isinstance(extras, Extras) else _NO_EXTRAS
+        if of_weight or rounds_statically(extras):
+            tensors = of_weight | {key: scale for key in SCALES if (scale := getattr(extras, key)) is not None}
+            record = _record(output_format=extras.output_format and Format.parse(extras.output_format).name)
+            head = extras_name(name)
+            yield Bundle.of({head: record} | {f"{head}.{key}": tensor for key, tensor in tensors.items()})
+
+
+def _slot_bundles(slot: Slot) -> list[Bundle]:
+    name, tensor = slot.name, slot.tensor
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device or offloaded, so it has no values to save")
     if isinstance(tensor, QTensor):
-        return _quantized_bundle(name, tensor)
+        return [_quantized_bundle(name, tensor, _own_transform(slot)), *_extras_bundles(slot, tensor)]
     if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
         raise TypeError(f"{name} cannot be saved: it is a {tensor.layout} {type(tensor).__name__} of {tensor.dtype}")
-    return Bundle.of({name: tensor.detach()})
-
-
-def _all_extras(model: nn.Module) -> dict[str, Extras]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {plain_name(name): module for name, module in modules if isinstance(module, Extras)}
-
-
-def extras_records(model: nn.Module) -> dict[str, Tensor]:
-    """What the state dict does not tell of the layers' extras."""
-    formats = {name: extras.output_format for name, extras in _all_extras(model).items()}
-    return {name: _record(output_format=format and Format.parse(format).name) for name, format in formats.items()}
+    return [Bundle.of({name: tensor.detach()})]
 
 
 def bundles(model: nn.Module) -> list[Bundle]:
@@ -110,11 +138,14 @@ def bundles(model: nn.Module) -> list[Bundle]:
     for name, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise TypeError(f"{name or 'the model'} has extra state, and only parameters and buffers can be saved")
-    found = [tensor_bundle(name, slot.tensor) for name, slot in find_slots(model).items() if name == slot.name]
-    records = extras_records(model)
-    for name, extras in _all_extras(model).items():
-        found.append(Bundle.of({name: records[name], **dict(extras.named_buffers(name, remove_duplicate=False))}))
-    return found
+    return [bundle for slot in dict.fromkeys(find_slots(model).values()) for bundle in _slot_bundles(slot)]
+
+
+def _version(model: nn.Module) -> int:
+    """The lowest that can hold the model, so that older releases open all they can."""
+    tensors = (*model.parameters(), *model.buffers())
+    has_transforms = any(isinstance(q, QTensor) and q._contents.transform for q in tensors)
+    return 2 if has_transforms and any(map(_own_transform, find_slots(model).values())) else 1
 
 
 def flat_state(bundles: Iterable[Bundle]) -> dict[str, Tensor]:
@@ -122,7 +153,7 @@ def flat_state(bundles: Iterable[Bundle]) -> dict[str, Tensor]:
 
 
 def header_metadata(model: nn.Module) -> dict[str, str]:
-    metadata = dict(METADATA)
+    metadata = {"format": "pt", _VERSION_KEY: str(_version(model))}
     # `model.bfloat16()` rounds rotary tables too. A reloaded model has to do the same to give the same results.
     dtypes = {name: owner.tensor.dtype for name, owner in derived_buffers(model).items()}
     if rounded := {name: dtype_name(d) for name, d in dtypes.items() if d in (torch.float16, torch.bfloat16)}:
@@ -133,14 +164,14 @@ def header_metadata(model: nn.Module) -> dict[str, str]:
 def quantization_config(model: nn.Module) -> dict[str, Any]:
     """What config.json says. The weights' own records hold the details."""
     formats = {weight.format.name for weight in model.parameters() if isinstance(weight, QTensor)}
-    return {"quant_method": METHOD, "format_version": VERSION, "formats": sorted(formats)}
+    return {"quant_method": METHOD, "format_version": _version(model), "formats": sorted(formats)}
 
 
 def check_version(version: object, origin: object) -> None:
-    if str(version) != str(VERSION):
+    if str(version) not in map(str, VERSIONS):
         advice = "; upgrade qruntime" if str(version).isdecimal() and str(version) != "0" else ""
         raise CheckpointError(
-            f"{origin}: the format version is {version}, and this qruntime reads version {VERSION}{advice}"
+            f"{origin}: the format version is {version}, and this qruntime reads up to version {VERSIONS[-1]}{advice}"
         )
 
 
@@ -154,11 +185,11 @@ def _is_record(source: Source, name: str) -> bool:
 def is_native(source: Source) -> bool:
     """Whether we wrote this. A version that we cannot read is refused here, before anything else is looked at."""
     for file, metadata in source.file_metadata.items():
-        check_version(metadata.get(_VERSION_KEY, VERSION), file)
+        check_version(metadata.get(_VERSION_KEY, 1), file)
     config = source.config.get("quantization_config")
     is_named = isinstance(config, dict) and config.get("quant_method") == METHOD
     if is_named and isinstance(config, dict):
-        check_version(config.get("format_version", VERSION), source.folder / "config.json")
+        check_version(config.get("format_version", 1), source.folder / "config.json")
     # Tools that rewrite a file often drop its metadata, and a float model may have been given our config.
     return _VERSION_KEY in source.metadata or (is_named and any(_is_record(source, name) for name in source.tensors))
 
@@ -168,17 +199,17 @@ def buffer_dtypes(source: Source) -> dict[str, torch.dtype]:
     return {name: FLOAT_DTYPES_BY_NAME[d] for name, d in names.items() if str(d) in FLOAT_DTYPES_BY_NAME}
 
 
-def _read_record(tensor: StoredTensor, keys: set[str]) -> dict[str, Any]:
+def _read_record(tensor: StoredTensor, keys: set[str], optional: Collection[str] = ()) -> dict[str, Any]:
     if tensor.dtype != torch.uint8 or len(tensor.shape) != 1 or tensor.nbytes > _MAX_RECORD_BYTES:
         raise tensor.error(f"expected a record, but it has the shape {tensor.shape} and dtype {tensor.dtype}")
     record = parse_json(bytes(tensor.read().tolist()), f"{tensor.file}: {tensor.name}")
-    if odd := record.keys() ^ keys:
+    if odd := (record.keys() - optional) ^ keys:
         raise tensor.error(f"its record has unknown or missing keys: {', '.join(sorted(odd))}")
     return record
 
 
 def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry, list[StoredTensor]]:
-    record = _read_record(head, {"format", "shape", "dtype", "arrangement", "groups", "input_format"})
+    record = _read_record(head, {"format", "shape", "dtype", "arrangement", "groups", "input_format"}, {"rotation"})
     found = {part: source[f"{head.name}.{part}"] for part in _PARTS if f"{head.name}.{part}" in source}
     try:
         format = Format.parse(record["format"])
@@ -199,7 +230,8 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
         shift = found.get("zero_point", found.get("offset")) if format.kind == "uint" else None
         is_by_row = format.has_global_scale and "global_scale" in found and found["global_scale"].shape != ()
         encoding = Encoding(format, found["scale"].dtype, shift.dtype if shift else None, is_by_row)
-        shape = arrangement.stored_shape(shown)
+        shape, rotation = arrangement.stored_shape(shown), record.get("rotation", 0)
+        Transform(rotation=rotation).check_shapes(shape, shape)
     except (IndexError, TypeError, ValueError) as error:
         raise head.error(str(error)) from None
     parts = {}
@@ -208,25 +240,23 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
         if (tensor.shape, tensor.dtype) != (size, dtype):
             raise tensor.error(f"has the shape {tensor.shape} and dtype {tensor.dtype}, but needs {size} and {dtype}")
 
+    described = Expected(shown, arrangement)
+    added = {own: source[key] for part, own in _TRANSFORM_PARTS.items() if (key := f"{head.name}.{part}") in source}
+
+    def read_transform() -> Transform:
+        return Transform(rotation=rotation, **{own: tensor.read() for own, tensor in added.items()})
+
     def read(expected: Expected) -> QuantizedWeight:
         packed = Packed(encoding, shape, tuple(tensor.read() for tensor in parts.values()))
-        return QuantizedWeight(packed, input_format, arrangement=arrangement)
+        return QuantizedWeight(packed, input_format, None, arrangement, read_transform())
 
     def read_slice(part: Slice) -> QuantizedWeight:
         packed = read_packed_slice(encoding, shape, part, lambda name, index: parts[name].read(index))
-        return QuantizedWeight(packed, input_format, arrangement=arrangement)
+        check_transform(transform := read_transform(), described)
+        return QuantizedWeight(packed, input_format, None, arrangement, transform.sliced(part, shape).map(torch.clone))
 
-    dtype = FLOAT_DTYPES_BY_NAME[record["dtype"]]
-    described = Expected(shown, arrangement)
-    entry = QuantizedEntry(head.name, head.file, read, None, (format, input_format), dtype, read_slice, described)
-    return entry, list(parts.values())
-
-
-def _weight_of_extras(name: str) -> str:
-    """The inverse of `extras_name`."""
-    return (
-        name.removesuffix("extras") + "weight" if name.rpartition(".")[2] == "extras" else name.removesuffix("_extras")
-    )
+    told = (format, input_format), FLOAT_DTYPES_BY_NAME[record["dtype"]], read_slice, described, rotation
+    return QuantizedEntry(head.name, head.file, read, None, *told), [*parts.values(), *added.values()]
 
 
 def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list[StoredTensor]]:
@@ -236,7 +266,7 @@ def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list
     def read() -> Extras:
         return Extras(output_format, **{key: tensor.read() for key, tensor in parts.items()})
 
-    return ExtrasEntry(_weight_of_extras(head.name), head.file, read), list(parts.values())
+    return ExtrasEntry(weight_name(head.name), head.file, read), list(parts.values())
 
 
 def read_native(source: Source) -> Iterator[Entry]:
@@ -248,7 +278,7 @@ def read_native(source: Source) -> Iterator[Entry]:
         entry: Entry
         if any(f"{name}.{part}" in source for part in _PARTS):
             entry, parts = _quantized_entry(source, tensor)
-        elif _weight_of_extras(name) != name and tensor.dtype == torch.uint8:
+        elif weight_name(name) != name and tensor.dtype == torch.uint8:
             entry, parts = _extras_entry(source, tensor)
         else:
             entry, parts = PlainEntry.of(tensor), []

@@ -3,12 +3,12 @@
 import inspect
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qruntime._api.experts import grouped_gemm, moe
+from qruntime._api.experts import layer_grouped_gemm, moe
 from qruntime._model.hosts import between_products, has_usual_gate, post_expert_norm, set_experts_implementation
+from qruntime._ops.groups import expert_of_each
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.qtensor import QTensor
 
@@ -62,25 +62,9 @@ def adopt_experts(module: Any) -> None:
     set_experts_implementation(module, _IMPLEMENTATION)
 
 
-def _expert_of_each(rows: Tensor, ends: Tensor) -> Tensor:
-    owners = torch.searchsorted(ends, torch.arange(rows.shape[0], device=rows.device), right=True)
-    return owners.clamp(max=ends.shape[0] - 1)
-
-
 def _product(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
-    w = getattr(module, name)
-    bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    if (extras := getattr(module, f"{name}_extras", None)) is not None:
-        rows = rows.gather(1, extras.input_permutation[_expert_of_each(rows, ends)])
-    if isinstance(w, QTensor):
-        return grouped_gemm(
-            rows, w.mT if module.is_transposed else w, None, bias, group_list=ends, input_format=w.input_format
-        )
-    # One of a module's two stacks was skipped.
-    groups = rows.tensor_split(ends.tolist())
-    stack = w.mT if module.is_transposed else w
-    results = [F.linear(groups[e], stack[e], None if bias is None else bias[e]) for e in range(len(stack))]
-    return torch.cat([*results, rows.new_zeros(len(groups[-1]), stack.shape[1])])
+    w, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    return layer_grouped_gemm(rows, w.mT if module.is_transposed else w, bias, ends)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -96,7 +80,6 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         and isinstance(first, QTensor)
         and isinstance(down, QTensor)
         and first.input_format == down.input_format
-        and not (hasattr(module, "gate_up_proj_extras") or hasattr(module, "down_proj_extras"))
     ):
         return moe(
             hidden_states,
@@ -114,7 +97,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         hidden = between_products(module, _product(module, first_name, rows, ends))
         results = _product(module, "down_proj", hidden, ends)
         if getattr(module, "has_post_expert_norm", False):
-            results = post_expert_norm(module, results, _expert_of_each(rows, ends))
+            results = post_expert_norm(module, results, expert_of_each(rows.shape[0], ends))
         return results
 
     return routed_sum(hidden_states, top_k_index, top_k_weights, down.shape[0], run_experts)

@@ -14,6 +14,7 @@ from qruntime._model.schemes import Scheme
 from qruntime._ops.convert import quantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
 from qruntime.nn import Experts
@@ -85,9 +86,11 @@ class Target:
         weight = weight.detach()
         return self.arrangement.store(weight.float() if weight.dtype == torch.float64 else weight)
 
-    def wrap(self, packed: Packed, dtype: torch.dtype, input_format: Format | None) -> QTensor:
-        """The stored matrix as a QTensor of the shape that the layer expects."""
-        return wrap(packed, dtype, self.arrangement, self.weight.shape, input_format)
+    def wrap(
+        self, packed: Packed, dtype: torch.dtype, input_format: Format | None, transform: Transform = NO_TRANSFORM
+    ) -> QTensor:
+        """The stored matrix as a QTensor of the shape that the layer expects. Quantize `transform.to_stored(rows)`."""
+        return wrap(packed, dtype, self.arrangement, self.weight.shape, input_format, transform)
 
     def rounded(self, weight: Tensor, scheme: Scheme) -> QTensor:
         """Plain rounding."""

@@ -13,6 +13,7 @@ from qruntime._ops.checks import check_dtype, check_operand
 from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op, runs_directly
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, Shape
+from qruntime._quant.transform import Transform
 from qruntime._torch_internals import shares_memory
 
 
@@ -141,6 +142,17 @@ def dequantize_packed(packed: Packed, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float64:
         return dequantize_packed(packed, torch.float32).double()
     return _dequantize(*as_arguments(packed), dtype)
+
+
+def as_factors(values: Tensor, format: Format) -> tuple[Packed, Transform]:
+    """fp32 values with nothing rounded: codes of zero, and factors of which one is the identity."""
+    rows, columns = (1, *values.shape)[-2:]
+    identity = torch.eye(min(rows, columns), dtype=values.dtype, device=values.device).repeat(*values.shape[:-2], 1, 1)
+    if values.dim() == 1:
+        up, down = identity[0], values[None]
+    else:
+        up, down = (identity, values) if rows <= columns else (values, identity)
+    return pack_for_device(quantize_packed(torch.zeros_like(values), format)), Transform(down=down, up=up)
 
 
 def repack(packed: Packed, layout: str = CANONICAL) -> Packed:

@@ -3,10 +3,12 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime._ops.checks import INDEX_DTYPES, check_is_tensor, check_operand
 from qruntime._ops.registration import dense
+from qruntime._torch_internals import is_intercepted
 
 
 def check_group_list(group_list: Tensor, group_list_type: int, experts: int, device: torch.device) -> None:
@@ -50,3 +52,40 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     count = flat.shape[0]
     keys, slots = (flat.long() * count + torch.arange(count, device=ids.device)).sort()
     return slots, torch.searchsorted(keys, torch.arange(1, experts + 1, device=ids.device) * count)
+
+
+def expert_of_each(rows: int, ends: Tensor) -> Tensor:
+    """For sorted rows and the running totals of the groups. Rows past the last group count as the last expert's."""
+    owners = torch.searchsorted(ends, torch.arange(rows, dtype=ends.dtype, device=ends.device), right=True)
+    return owners.clamp(max=ends.shape[0] - 1)
+
+
+def float_grouped_gemm(x: Tensor, w: Tensor, ends: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`grouped_gemm` for a float stack `[E, N, K]`, in torch's own operators. It never waits for a device."""
+    if not (ends.is_cpu and type(ends) is Tensor) or torch.compiler.is_compiling() or is_intercepted():
+        return _in_tiles(x, w, ends, bias)
+    *groups, unrouted = x.tensor_split(ends.tolist())
+    results = [F.linear(rows, w[e], None if bias is None else bias[e]) for e, rows in enumerate(groups) if len(rows)]
+    return torch.cat([*results, x.new_zeros(len(unrouted), w.shape[1])])
+
+
+def _in_tiles(x: Tensor, w: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
+    """One batched product of static shapes: each group is padded to whole tiles, which gather their expert's matrix."""
+    (rows, columns), experts = x.shape, w.shape[0]
+    if not torch.compiler.is_compiling() and isinstance(rows, int) and rows <= 2 * experts:
+        height, tiles = 1, rows
+    else:  # Whole tiles number at most E, and each group adds at most one partial tile.
+        height, tiles = rows // experts + 2, 2 * experts
+    starts = F.pad(ends[:-1], (1, 0))
+    counts = (ends - starts + height - 1) // height
+    tile_ends = counts.cumsum(0)
+    row, owner, tile_owner = (
+        torch.arange(rows, device=x.device),
+        expert_of_each(rows, ends),
+        expert_of_each(tiles, tile_ends),
+    )
+    is_routed = (row < ends[-1]).unsqueeze(1)
+    place = torch.where(row < ends[-1], (tile_ends - counts)[owner] * height + row - starts[owner], 0)
+    padded = x.new_zeros(tiles * height, columns).index_add(0, place, torch.where(is_routed, x, 0))
+    y = (padded.view(tiles, height, columns) @ w[tile_owner].mT).flatten(0, 1)[place]
+    return torch.where(is_routed, y if bias is None else y + bias[owner].to(y.dtype), 0)

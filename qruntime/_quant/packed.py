@@ -119,6 +119,9 @@ class Packed:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def clone(self) -> "Packed":
+        return Packed(self.encoding, self.shape, tuple(part.clone() for part in self.parts))
+
     def named_parts(self) -> dict[str, Tensor]:
         """The parts by the names of `Encoding.canonical_parts`."""
         if self.encoding.layout != CANONICAL:

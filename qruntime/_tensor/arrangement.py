@@ -68,6 +68,17 @@ class Arrangement:
             return stored.reshape(shape)
         return stored.reshape(self.groups, shape[1], shape[0] // self.groups, *shape[2:]).transpose(1, 2).reshape(shape)
 
+    @property
+    def is_convolution(self) -> bool:
+        return self.kind.startswith("conv")
+
+    def factored_shape(self, stored: Sequence[int], shown: Sequence[int] | None) -> tuple[int, ...]:
+        """What low-rank factors multiply to: the stored shape, or a convolution's `weight.flatten(1)`."""
+        return (shown[0], math.prod(shown[1:])) if shown is not None and self.is_convolution else tuple(stored)
+
+    def show_factored(self, product: Tensor, shape: Sequence[int]) -> Tensor:
+        return product.reshape(shape) if self.is_convolution else self.show(product, shape)
+
     def show_scales(self, grid: Tensor, rank: int) -> Tensor:
         """Scales follow a transposition. A convolution's stay `[out, groups]`, with axes of 1 up to its rank."""
         if grid.dim() < 2 or self.kind == "plain":

@@ -9,26 +9,19 @@ from torch import Tensor
 from qruntime._dispatch.selection import preferred_layout
 from qruntime._ops.convert import empty_parts, move, pack_for_device, quantize_packed
 from qruntime._quant.packed import Packed
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.qtensor import FUNCTIONS, SHOWN_DTYPES, Contents, QTensor, float_values
 from qruntime._torch_internals import set_data
 
 aten = torch.ops.aten
 
 
-def _like(q: QTensor, packed: Packed, dtype: torch.dtype | None = None) -> QTensor:
-    return QTensor(Contents(packed, q.input_format), dtype or q.dtype, q._arrangement, q.shape)
-
-
-def _cloned(packed: Packed) -> Packed:
-    return Packed(packed.encoding, packed.shape, tuple(part.clone() for part in packed.parts))
+def _like(q: QTensor, packed: Packed, transform: Transform, dtype: torch.dtype | None = None) -> QTensor:
+    return QTensor(Contents(packed, q.input_format, transform), dtype or q.dtype, q._arrangement, q.shape)
 
 
 def _alias(q: QTensor) -> QTensor:
     return QTensor(q._contents, q.dtype, q._arrangement, q.shape, q._is_copied_view)
-
-
-def _clone(q: QTensor, **options: Any) -> QTensor:
-    return _like(q, _cloned(q._contents.packed))
 
 
 def _is_here(device: torch.device | None, q: QTensor) -> bool:
@@ -38,8 +31,10 @@ def _is_here(device: torch.device | None, q: QTensor) -> bool:
 def _to_copy(q: QTensor, dtype: torch.dtype | None = None, device: torch.device | None = None, **options: Any) -> Any:
     if dtype not in (None, *SHOWN_DTYPES):
         return NotImplemented
-    packed = q._contents.packed
-    return _like(q, _cloned(packed) if device is None or _is_here(device, q) else move(packed, device), dtype)
+    packed, transform = q._contents.packed, q._contents.transform
+    if device is None or _is_here(device, q):
+        return _like(q, packed.clone(), transform.map(torch.clone), dtype)
+    return _like(q, move(packed, device), transform.map(lambda tensor: tensor.to(device)), dtype)
 
 
 def _empty_like(
@@ -49,7 +44,9 @@ def _empty_like(
         return NotImplemented
     packed, device = q._contents.packed, torch.empty(0, device=device or q.device).device
     encoding = packed.encoding.in_layout(preferred_layout(packed.encoding, packed.shape, device))
-    return _like(q, Packed(encoding, packed.shape, tuple(empty_parts(encoding, packed.shape, device))), dtype)
+    return _like(
+        q, Packed(encoding, packed.shape, tuple(empty_parts(encoding, packed.shape, device))), NO_TRANSFORM, dtype
+    )
 
 
 def _requantized(q: QTensor, source: Tensor) -> Packed:
@@ -71,11 +68,21 @@ def _copy_(q: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
             "this view of a QTensor is read-only; write to the whole tensor, or assign with q[index] = ..."
         )
     old, new = q._contents.packed, _requantized(q, source)
-    if new.encoding == old.encoding:
+    is_adopted = isinstance(source, QTensor) and (source.format, source._arrangement, source.shape) == (
+        q.format,
+        q._arrangement,
+        q.shape,
+    )
+    transform = (
+        source._contents.transform.map(lambda t: t.to(q.device, copy=True))
+        if isinstance(source, QTensor) and is_adopted
+        else NO_TRANSFORM
+    )
+    if new.encoding == old.encoding and not (transform or q._contents.transform):
         for target, part in zip(old.parts, new.parts, strict=True):
             target.copy_(part)
     else:
-        q._contents.hold(_cloned(new))
+        q._contents.hold(new.clone(), transform)
     return q
 
 
@@ -103,7 +110,7 @@ def _set_data(q: Tensor, value: Tensor) -> Any:
         value = QTensor(Contents(packed, q.input_format), value.dtype, q._arrangement, value.shape)
     set_data(q, value)
     if value._contents is not q._contents:
-        q._contents = Contents(value._contents.packed, value.input_format or q.input_format)
+        q._contents = Contents(value._contents.packed, value.input_format or q.input_format, value._contents.transform)
     q._arrangement, q._dtype, q._is_copied_view = value._arrangement, value._dtype, False
     return None
 
@@ -113,16 +120,16 @@ def _read_as_floats(method: str) -> Callable[..., Any]:
 
 
 def _share_memory_(q: QTensor) -> QTensor:
-    for part in q._contents.packed.parts:
+    for part in q._contents.tensors:
         part.share_memory_()
-    q._contents.hold(q._contents.packed)  # Its memory has moved.
+    q._contents.hold(q._contents.packed, q._contents.transform)  # Its memory has moved.
     return q
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
-    aten.clone.default: _clone,
+    aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy_,

@@ -11,6 +11,7 @@ from qruntime._ops.convert import dequantize_packed, pack_for_device, repack
 from qruntime._ops.registration import PLAIN_TYPES, from_arguments
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
+from qruntime._quant.transform import NO_TRANSFORM, TENSORS, Transform
 from qruntime._quant.values import FLOAT_DTYPES, widen
 from qruntime._tensor.arrangement import PLAIN, Arrangement
 from qruntime._tensor.from_codes import checked_values
@@ -31,18 +32,30 @@ last_change = [object()]
 class Contents:
     """The data of a QTensor. Its aliases hold the same object, so they all see a replacement."""
 
-    __slots__ = ("input_format", "packed", "signature")
+    __slots__ = ("codes_alone", "input_format", "packed", "signature", "transform")
 
-    def __init__(self, packed: Packed, input_format: Format | None = None) -> None:
+    def __init__(self, packed: Packed, input_format: Format | None = None, transform: Transform = NO_TRANSFORM) -> None:
         self.input_format = input_format
-        self.hold(packed)
+        self.hold(packed, transform)
 
-    def hold(self, packed: Packed) -> None:
-        self.packed = packed
+    def hold(self, packed: Packed, transform: Transform) -> None:
+        self.packed, self.transform = packed, transform
         last_change[0] = object()
-        # One cheaply hashed key for all that kernel selection asks of a weight; None if there is no data to run on.
         real = all(type(part) in PLAIN_TYPES and not part.is_meta and part.is_contiguous() for part in packed.parts)
-        self.signature = f"{packed.encoding.tag} {packed.shape} {packed.device} {self.input_format}" if real else None
+        # One cheaply hashed key for all that kernel selection asks of a weight; None unless a kernel is all it needs.
+        key = f"{packed.encoding.tag} {packed.shape} {packed.device} {self.input_format}" if real else None
+        self.signature = None if transform else key
+        # What the shortcut runs on, once it has applied the transform.
+        self.codes_alone = QTensor(Contents(packed, self.input_format)) if transform and real else None
+
+    @property
+    def has_data(self) -> bool:
+        """False on the meta device, and while a compiler traces."""
+        return self.signature is not None or self.codes_alone is not None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.packed.parts, *self.transform.tensors.values())
 
 
 def _part(index: int) -> property:
@@ -52,6 +65,10 @@ def _part(index: int) -> property:
         return q._contents.packed.parts[index]
 
     return property(get)
+
+
+def _transform_part(name: str) -> property:
+    return property(lambda q: getattr(q._contents.transform, name))
 
 
 class QTensor(Tensor):
@@ -126,7 +143,7 @@ class QTensor(Tensor):
 
     @property
     def codes(self) -> Tensor:
-        """The unpacked codes, in this tensor's shape."""
+        """The unpacked codes as they are stored, in this tensor's shape."""
         return self._arrangement.show(canonical(self).to_quantized().codes, self.shape)
 
     @property
@@ -157,7 +174,7 @@ class QTensor(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """All the bytes that it holds."""
-        return self._contents.packed.nbytes
+        return sum(tensor.nbytes for tensor in self._contents.tensors)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor, by default of the dtype that this one stands for."""
@@ -167,6 +184,11 @@ class QTensor(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         extras = "" if self.device.type == "cpu" else f", device='{self.device}'"
         extras += f", input_format={self.input_format}" if self.input_format else ""
+        transform = self._contents.transform
+        extras += ", scaled inputs" * (transform.channel_scale is not None)
+        extras += ", reordered inputs" * (transform.permutation is not None)
+        extras += f", rotation={transform.rotation}" if transform.rotation else ""
+        extras += "" if transform.up is None else f", low_rank={transform.up.shape[-1]}"
         extras += ", requires_grad=True" if self.requires_grad else ""
         return f"QTensor({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}{extras})"
 
@@ -197,31 +219,36 @@ class QTensor(Tensor):
 
     # Flattening names inner tensors by attribute. A `__getattr__` would hide all of our attributes from Dynamo.
     part0, part1, part2, part3, part4, part5, part6, part7 = map(_part, range(len(_PART_NAMES)))
+    _channel_scale, _permutation, _down, _up = map(_transform_part, TENSORS)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        packed = self._contents.packed
-        return _PART_NAMES[: len(packed.parts)], (packed.encoding.tag, *_description(self))
+        packed, transform = self._contents.packed, self._contents.transform
+        names = _PART_NAMES[: len(packed.parts)] + [f"_{name}" for name in transform.tensors]
+        return names, (packed.encoding.tag, *_description(self), transform.rotation)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Sequence[int], outer_stride: Sequence[int]
     ) -> "QTensor":
-        tag, dtype, kind, groups, input_format = context
+        tag, dtype, kind, groups, input_format, rotation = context
         arrangement = Arrangement(kind, groups)
-        parts = tuple(inner[name] for name in _PART_NAMES[: len(inner)])
+        parts = tuple(inner[name] for name in _PART_NAMES if name in inner)
         packed = Packed(Encoding.from_tag(tag), arrangement.stored_shape(outer_size), parts)
-        return QTensor(Contents(packed, input_format and Format.parse(input_format)), dtype, arrangement, outer_size)
+        transform = Transform(rotation=rotation, **{name: inner.get(f"_{name}") for name in TENSORS})
+        contents = Contents(packed, input_format and Format.parse(input_format), transform)
+        return QTensor(contents, dtype, arrangement, outer_size)
 
     def _stable_hash_for_caching(self) -> str:
-        parts = [(tuple(part.shape), part.dtype) for part in self._contents.packed.parts]
+        parts = [(tuple(part.shape), part.dtype) for part in self._contents.tensors]
         return repr((self.__tensor_flatten__(), tuple(self.shape), parts, str(self.device), self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        packed = canonical(self)
+        packed, transform = canonical(self), self._contents.transform
         # Plain pickle cannot restore 8-bit floats.
         parts = tuple(part.view(torch.uint8) if part.element_size() == 1 else part for part in packed.parts)
         stored = (parts, packed.encoding.tag, tuple(self.shape))
-        return _rebuild_qtensor, (*stored, *_description(self), self.requires_grad, hasattr(self, "_is_param"))
+        arguments = (*stored, *_description(self), self.requires_grad, hasattr(self, "_is_param"))
+        return _rebuild_qtensor, (*arguments, transform.rotation, transform.tensors) if transform else arguments
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
         with torch.no_grad():
@@ -249,14 +276,18 @@ def _rebuild_qtensor(
     input_format: str | None,
     requires_grad: bool,
     is_parameter: bool,
+    rotation: int = 0,
+    transform_tensors: dict[str, Tensor] | None = None,
 ) -> Tensor:
-    """Pickles name this function and hold these arguments, so neither may change."""
+    """Pickles name this function and hold these arguments, so it may only gain optional ones."""
     arrangement = Arrangement(kind, groups)
     stored = arrangement.stored_shape(shape)
     dtypes = (part_dtype for _, part_dtype in Encoding.from_tag(tag).canonical_parts(stored).values())
     parts = [p.view(d) if p.element_size() == d.itemsize == 1 else p for p, d in zip(parts, dtypes, strict=True)]
     packed = from_arguments(parts, tag, stored)
-    q = wrap(packed, dtype, arrangement, shape, Format.parse(input_format) if input_format else None)
+    transform = Transform(rotation=rotation, **transform_tensors or {})
+    q = wrap(packed, dtype, arrangement, shape, Format.parse(input_format) if input_format else None, transform)
+    transform.check_values()
     return torch.nn.Parameter(q, requires_grad) if is_parameter else q.requires_grad_(requires_grad)
 
 
@@ -270,16 +301,45 @@ def wrap(
     arrangement: Arrangement = PLAIN,
     shape: Sequence[int] | None = None,
     input_format: Format | None = None,
+    transform: Transform = NO_TRANSFORM,
 ) -> QTensor:
-    """A QTensor over `packed`, ready for its device's kernels. A convolution's weight needs its `shape`."""
-    return QTensor(Contents(pack_for_device(packed), input_format), dtype, arrangement, shape)
+    """A QTensor that takes over `packed` and `transform`, ready for its device's kernels.
+
+    A convolution's weight needs its `shape`.
+    """
+    if transform:
+        transform.check_shapes(packed.shape, arrangement.factored_shape(packed.shape, shape))
+        transform = transform.map(lambda t: t.detach().to(packed.device, _kept_dtype(t.dtype)).contiguous())
+    return QTensor(Contents(pack_for_device(packed), input_format, transform), dtype, arrangement, shape)
+
+
+def _kept_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in (*FLOAT_DTYPES, torch.int64) else torch.float32
+
+
+def with_transform(q: QTensor, transform: Transform) -> QTensor:
+    """A copy of q's codes, with `transform` in place of its own."""
+    return wrap(
+        q._contents.packed.clone(), q.dtype, q._arrangement, q.shape, q.input_format, transform.map(torch.clone)
+    )
 
 
 def canonical(q: QTensor) -> Packed:
-    """The stored matrix in the canonical layout."""
+    """The stored matrix in the canonical layout. It is the whole weight only together with q's transform."""
     return repack(q._contents.packed)
+
+
+def transformed(stored: Tensor, transform: Transform, arrangement: Arrangement, shape: Sequence[int]) -> Tensor:
+    """The fp32 weight of `shape` that dequantized codes stand for."""
+    values = arrangement.show(transform.from_stored(stored), shape)
+    low_rank = transform.low_rank()
+    return values if low_rank is None else values + arrangement.show_factored(low_rank, shape)
 
 
 def float_values(q: QTensor, dtype: torch.dtype | None = None) -> Tensor:
     """Dequantize, unseen by autograd."""
-    return q._arrangement.show(dequantize_packed(q._contents.packed, dtype or q.dtype), q.shape).contiguous()
+    packed, transform, dtype = q._contents.packed, q._contents.transform, dtype or q.dtype
+    if not transform:
+        return q._arrangement.show(dequantize_packed(packed, dtype), q.shape).contiguous()
+    values = transformed(dequantize_packed(packed, torch.float32), transform, q._arrangement, q.shape)
+    return values.to(dtype).contiguous()

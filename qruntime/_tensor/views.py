@@ -5,23 +5,28 @@ Each handler returns NotImplemented where that cannot be, and the operator then 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from qruntime._ops.convert import dequantize_packed, has_own_scales, pack_for_device, select_packed
+from qruntime._quant.joining import join
 from qruntime._quant.packed import CANONICAL, Packed
 from qruntime._quant.slicing import Slice, by_row, scale_span, slice_packed
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._quant.values import Quantized, spread, widen
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
-from qruntime._tensor.qtensor import Contents, QTensor, canonical
+from qruntime._tensor.qtensor import Contents, QTensor, canonical, transformed
 
 aten = torch.ops.aten
 
 
-def _derived(q: QTensor, packed: Packed, arrangement: Arrangement = PLAIN, is_view: bool = True) -> QTensor:
-    return QTensor(Contents(pack_for_device(packed), q.input_format), q.dtype, arrangement, is_copied_view=is_view)
+def _derived(
+    q: QTensor, packed: Packed, transform: Transform, arrangement: Arrangement = PLAIN, is_view: bool = True
+) -> QTensor:
+    own = transform.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+    return QTensor(Contents(pack_for_device(packed), q.input_format, own), q.dtype, arrangement, is_copied_view=is_view)
 
 
 def _whole(q: QTensor, arrangement: Arrangement | None = None) -> QTensor:
@@ -53,13 +58,24 @@ def _map_leading(packed: Packed, change: Callable[[Tensor], Tensor]) -> Packed:
     return Packed(packed.encoding, (*data.shape[:-1], packed.shape[-1]), tuple(parts))
 
 
-def _on_leading(q: QTensor, change: Callable[[Tensor], Tensor], is_view: bool = True) -> QTensor:
-    return _derived(q, _map_leading(canonical(q), change), q._arrangement, is_view)
+def _on_leading(
+    q: QTensor, change: Callable[[Tensor], Tensor], moves: Literal["stack", "rows", "both"], is_view: bool = True
+) -> Any:
+    """A change of the axes before the quantized one. A transform's tensors cannot follow one that mixes the two."""
+    transform = q._contents.transform
+    if moves == "both" and transform.tensors:
+        return NotImplemented
+    transform = transform.map_rows(change) if moves == "rows" else transform.map_stack(change)
+    return _derived(q, _map_leading(canonical(q), change), transform, q._arrangement, is_view)
+
+
+def _is_stack_axis(q: QTensor, dim: int) -> bool:
+    return dim % q.dim() < q.dim() - 2
 
 
 def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Any:
     """With one scale for the whole tensor, any rearrangement of the codes will do."""
-    if q.format.granularity != "tensor" or q._contents.packed.encoding.row_global_scale:
+    if q.format.granularity != "tensor" or q._contents.packed.encoding.row_global_scale or q._contents.transform:
         return NotImplemented
     values = canonical(q).to_quantized()
     codes = change(q._arrangement.show(values.codes, q.shape).view(torch.uint8)).view(values.codes.dtype)
@@ -67,7 +83,7 @@ def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Any:
         return NotImplemented
     grids = {name: getattr(values, name) for name in ("scale", "offset", "zero_point")}
     grids = {name: grid.reshape([1] * codes.dim()) for name, grid in grids.items() if grid is not None}
-    return _derived(q, Packed.from_quantized(dataclasses.replace(values, codes=codes, **grids)))
+    return _derived(q, Packed.from_quantized(dataclasses.replace(values, codes=codes, **grids)), NO_TRANSFORM)
 
 
 def _view(q: QTensor, size: Sequence[int]) -> Any:
@@ -78,7 +94,11 @@ def _view(q: QTensor, size: Sequence[int]) -> Any:
         return _whole(q)
     kept = q.dim() - _free_axes(q)
     if q._arrangement in (PLAIN, TRANSPOSED) and shape[-kept:] == tuple(q.shape[-kept:]):
-        return _on_leading(q, lambda part: part.reshape(*shape[:-kept], *part.shape[-kept:]))
+        keeps_rows = q.dim() > 1 and shape[-2:] == tuple(q.shape[-2:])
+        kept = 2 if keeps_rows else kept
+        return _on_leading(
+            q, lambda part: part.reshape(*shape[:-kept], *part.shape[-kept:]), "stack" if keeps_rows else "both"
+        )
     return _on_codes(q, lambda codes: codes.reshape(shape))
 
 
@@ -95,7 +115,7 @@ def _permute(q: QTensor, dims: Sequence[int]) -> Any:
         return _whole(q)
     if q._arrangement in (PLAIN, TRANSPOSED):
         if order[free:] == list(range(free, rank)):
-            return _on_leading(q, lambda part: part.permute(order))
+            return _on_leading(q, lambda part: part.permute(order), "stack" if order[-2] == rank - 2 else "both")
         if q._arrangement == PLAIN and order[-2] == rank - 1:  # The quantized axis ends up next to last.
             stored = _permute(q, [*order[:-2], order[-1], order[-2]])
             return stored if stored is NotImplemented or q.dim() < 2 else _whole(stored, TRANSPOSED)
@@ -116,12 +136,16 @@ def _expand(q: QTensor, size: Sequence[int], implicit: bool = False) -> Any:
 
 
 def _select(q: QTensor, dim: int, index: int) -> Any:
-    packed = q._contents.packed
+    packed, transform = q._contents.packed, q._contents.transform
+    if transform.tensors and not _is_stack_axis(q, dim):
+        return NotImplemented
     if dim % q.dim() == 0 < _free_axes(q) and packed.encoding.layout != CANONICAL and has_own_scales(packed):
         chosen = torch.full((1,), index + q.shape[0] if index < 0 else index, device=q.device)
-        return _derived(q, select_packed(packed, chosen).matrix(0), q._arrangement)
+        return _derived(
+            q, select_packed(packed, chosen).matrix(0), transform.map(lambda tensor: tensor[index]), q._arrangement
+        )
     if dim % q.dim() < _free_axes(q):
-        return _on_leading(q, lambda part: part.select(dim % q.dim(), index))
+        return _on_leading(q, lambda part: part.select(dim % q.dim(), index), "stack")
     return _on_codes(q, lambda codes: codes.select(dim, index))
 
 
@@ -130,7 +154,9 @@ def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None =
     if dim < _free_axes(q):
         if step == 1 and not start and (end is None or end >= size):
             return _whole(q)
-        return _on_leading(q, lambda part: aten.slice(part, dim, start, end, step))
+        return _on_leading(
+            q, lambda part: aten.slice(part, dim, start, end, step), "stack" if _is_stack_axis(q, dim) else "rows"
+        )
     start, end, _ = slice(start, end).indices(int(size))
     if step == 1 and (start, end) == (0, size):
         return _whole(q)
@@ -138,7 +164,12 @@ def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None =
         axis = q._arrangement.stored_axis(dim - q.dim())
         if start % scale_span(q.format, axis):
             return NotImplemented
-        return _derived(q, slice_packed(canonical(q), Slice(q.dim() + axis, start, end)), q._arrangement)
+        part = Slice(q.dim() + axis, start, end)
+        try:
+            transform = q._contents.transform.sliced(part, q._contents.packed.shape)
+        except ValueError:
+            return NotImplemented
+        return _derived(q, slice_packed(canonical(q), part), transform, q._arrangement)
     return _on_codes(q, lambda codes: aten.slice(codes, dim, start, end, step))
 
 
@@ -162,59 +193,49 @@ def _unbind(q: QTensor, dim: int = 0) -> Any:
 def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
     if not isinstance(q, QTensor) or dim % q.dim() >= _free_axes(q):
         return NotImplemented
-    return _on_leading(q, lambda part: part.index_select(dim % q.dim(), index), is_view=False)
+    return _on_leading(
+        q,
+        lambda part: part.index_select(dim % q.dim(), index),
+        "stack" if _is_stack_axis(q, dim) else "rows",
+        is_view=False,
+    )
 
 
 def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any) -> Any:
     """Only the rows asked for are dequantized."""
     if weight._arrangement != PLAIN or weight.dim() != 2:
         return NotImplemented
-    packed = weight._contents.packed
-    rows = select_packed(packed if has_own_scales(packed) else by_row(canonical(weight)), ids.reshape(-1))
-    return dequantize_packed(rows, weight.dtype).view(*ids.shape, weight.shape[1])
+    packed, transform, flat = weight._contents.packed, weight._contents.transform, ids.reshape(-1)
+    rows = select_packed(packed if has_own_scales(packed) else by_row(canonical(weight)), flat)
+    values = dequantize_packed(rows, torch.float32 if transform else weight.dtype)
+    if transform:
+        values = transformed(values, transform.map_rows(lambda up: up[flat]), PLAIN, rows.shape).to(weight.dtype)
+    return values.view(*ids.shape, weight.shape[1])
 
 
-def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     first = tensors[0]
-    if not isinstance(first, QTensor) or not all(isinstance(q, QTensor) for q in tensors):
+    if not all(isinstance(q, QTensor) for q in tensors) or first._arrangement.is_convolution:
         return NotImplemented
-    packs = [canonical(q) for q in tensors]  # type: ignore[arg-type]
-    kinds = {(p.encoding, q._arrangement, q.dtype, q.dim()) for p, q in zip(packs, tensors, strict=True)}  # type: ignore[attr-defined]
-    format, dim = first.format, dim % first.dim()
-    if len(kinds) > 1 or first._arrangement not in (PLAIN, TRANSPOSED):
+    if (
+        len({(q._arrangement, q.dtype, q.dim(), q.device) for q in tensors}) > 1
+        or not -first.dim() <= dim < first.dim()
+    ):
         return NotImplemented
-    axis = first._arrangement.stored_axis(dim - first.dim())
-    if any(pack.shape[axis] % scale_span(format, axis) for pack in packs[:-1]):
+    axis = first._arrangement.stored_axis(dim % first.dim() - first.dim())
+    try:
+        packed, transform = join([(canonical(q), q._contents.transform) for q in tensors], axis)
+    except ValueError:
         return NotImplemented
-    values = [pack.to_quantized() for pack in packs]
-    # Scales with an entry for each stretch of the axis are joined too; the others have to be the same in all.
-    shared_axes = {"tensor": first.dim(), "expert": 2, "channel": 1}.get(format.granularity, 0)
-    joined: dict[str, Any] = {}
-    for name in ("codes", "scale", "offset", "zero_point", "global_scale"):
-        parts = [getattr(value, name) for value in values]
-        if parts[0] is None:
-            continue
-        is_shared = (parts[0].dim() == 0 or axis == -1) if name == "global_scale" else -axis <= shared_axes
-        if name == "codes" or not is_shared:
-            joined[name] = torch.cat(parts, axis)
-        elif all(_same_numbers(parts[0], part) for part in parts[1:]):
-            joined[name] = parts[0].clone()
-        else:
-            return NotImplemented
-    return _derived(first, Packed.from_quantized(Quantized(format, **joined)), first._arrangement, is_view=False)
+    return _derived(first, packed, transform, first._arrangement, is_view=False)
 
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
-def _same_numbers(a: Tensor, b: Tensor) -> bool:
-    """False where finding out would wait for a device, or there are no numbers to read."""
-    return a is b or (type(a) is Tensor and a.is_cpu and a.shape == b.shape and torch.equal(a.float(), b.float()))
-
-
 def _relu(q: QTensor) -> Any:
-    if q.format.kind not in ("int", "float8"):
+    if q.format.kind not in ("int", "float8") or q._contents.transform:
         return NotImplemented
     values = canonical(q).to_quantized()
     # A checkpoint's scales may be negative.

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from qruntime._checkpoints.loader import Formats
+from qruntime._checkpoints.loader import Description
 from qruntime._model.experts import is_transformers_experts
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._quant.slicing import scale_span
@@ -19,6 +19,8 @@ from qruntime.distributed._shards import cut_points
 from qruntime.nn import Experts
 
 Style = Literal["colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "experts"]
+Formats = Mapping[str, Description]
+"""Of each quantized parameter, by name."""
 
 _EXPERT_PARAMETERS = ("gate_up", "down", "gate_up_proj", "up_proj", "down_proj")
 
@@ -61,8 +63,10 @@ class Cut:
 
     def unit(self, formats: Formats) -> int:
         """Cuts have to fall on multiples of this."""
-        weights, inputs = formats.get(self.full_name("weight"), (None, None))
-        return scale_span(weights, -2) if self.is_colwise else math.lcm(scale_span(weights, -1), scale_span(inputs, -1))
+        weights, inputs, rotation = formats.get(self.full_name("weight"), (None, None, 0))
+        if self.is_colwise:
+            return scale_span(weights, -2)
+        return math.lcm(scale_span(weights, -1), scale_span(inputs, -1), rotation or 1)
 
 
 def _matching_layers(model: nn.Module, plan: Mapping[str, Style]) -> list[Cut]:

@@ -12,10 +12,10 @@ from torch.distributed import ProcessGroup
 from qruntime._api.convert import dequantize, quantize
 from qruntime._api.linear import linear
 from qruntime._api.operands import autocast_input
+from qruntime._api.transformed import moved_input
 from qruntime._model.extras import Extras
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._ops.products import kernels_take
-from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 from qruntime.distributed._collectives import gathered, replicated, scattered, summed
 
@@ -30,11 +30,12 @@ def colwise_forward(
     return y if points is None else gathered(y, points, group)
 
 
-def _whole_row_scale(x: Tensor, format: Format | None, group: ProcessGroup) -> Tensor | None:
+def _whole_row_scale(x: Tensor, w: QTensor, group: ProcessGroup) -> Tensor | None:
     """The scale that one process would measure, where it spans columns that other ranks hold."""
+    format = w.input_format
     if format is None or format.block or not kernels_take(format) or x.numel() == 0:
         return None
-    size = x.detach().abs()
+    size = moved_input(w._contents.transform, x.detach()).abs()
     absmax = size.amax(-1, keepdim=True) if format.granularity == "channel" else size.amax().reshape(1)
     absmax = absmax.float().nan_to_num(torch.inf, torch.inf)  # A maximum across ranks may drop a NaN.
     dist.all_reduce(absmax, dist.ReduceOp.MAX, group=group)
@@ -49,14 +50,12 @@ def rowwise_forward(layer: Any, points: Sequence[int] | None, group: ProcessGrou
     x = autocast_input(x if points is None else scattered(x, points, group))
     w, extras = layer.weight.t() if is_gpt2_conv(layer) else layer.weight, getattr(layer, "extras", _NO_EXTRAS)
     if isinstance(w, QTensor):
-        scale = _whole_row_scale(x, w.input_format, group) if extras.input_scale is None else extras.input_scale
+        scale = _whole_row_scale(x, w, group) if extras.input_scale is None else extras.input_scale
         # Accelerators' kernels and links are tuned for 16 bits; on the CPU, fp32 partial sums cost nothing.
         partial_dtype = torch.float32 if x.is_cpu else None
         y = linear(x, w, input_format=w.input_format, input_scale=scale, out_dtype=partial_dtype)
     else:
         y = F.linear(x, w)
-    if extras.low_rank_down is not None and extras.low_rank_up is not None:
-        y = y + F.linear(F.linear(x, extras.low_rank_down.to(x.dtype)), extras.low_rank_up.to(x.dtype))
     y = summed(y, group)
     y = (y if layer.bias is None else y + layer.bias).to(x.dtype)
     return dequantize(quantize(y, extras.output_format, scale=extras.output_scale)) if extras.output_format else y

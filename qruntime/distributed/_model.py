@@ -12,8 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.files.source import Source
-from qruntime._checkpoints.loader import Checkpoint, Loader
-from qruntime._model.extras import Extras
+from qruntime._checkpoints.loader import Checkpoint, Description, Loader
 from qruntime._model.install import release_memory
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
@@ -25,9 +24,6 @@ from qruntime.distributed._cuts import Cut, Style, plan_cuts
 from qruntime.distributed._experts import experts_forward
 from qruntime.distributed._linear import colwise_forward, rowwise_forward
 from qruntime.distributed._shards import piece
-
-# Of what a checkpoint adds to a layer, the tensor that runs along the cut axis, and its dim.
-_CUT_EXTRAS = {"colwise": ("low_rank_up", 0), "rowwise": ("low_rank_down", 1), "experts": ("input_permutation", 0)}
 
 
 def _make_parallel(cut: Cut, group: ProcessGroup) -> None:
@@ -51,13 +47,9 @@ def _pieces(cut: Cut, rank: int) -> list[tuple[nn.Module, str, Tensor]]:
     found: list[tuple[nn.Module, str, Tensor]] = []
     for name, dim in cut.dims.items():
         whole = getattr(cut.layer, name)
-        found.append((cut.layer, name, nn.Parameter(piece(whole, dim, *cut.span(rank)), whole.requires_grad)))
-    name, dim = _CUT_EXTRAS[cut.style.partition("_")[0]]
-    for extras in (child for child in cut.layer.children() if isinstance(child, Extras)):
-        if extras.input_permutation is not None and cut.style.startswith("rowwise"):
+        if cut.style.startswith("rowwise") and isinstance(whole, QTensor) and whole._permutation is not None:
             raise ValueError(f"{cut.name} cannot be {cut.style}, since its checkpoint reorders its inputs")
-        if (whole := getattr(extras, name)) is not None:
-            found.append((extras, name, piece(whole, dim, *cut.span(rank))))
+        found.append((cut.layer, name, nn.Parameter(piece(whole, dim, *cut.span(rank)), whole.requires_grad)))
     return found
 
 
@@ -75,7 +67,11 @@ def parallelize(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Style]) -
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, got {type(model).__name__}")
     group = group_of(mesh)
-    formats = {name: (q.format, q.input_format) for name, q in model.named_parameters() if isinstance(q, QTensor)}
+    formats = {
+        name: Description(q.format, q.input_format, q._contents.transform.rotation)
+        for name, q in model.named_parameters()
+        if isinstance(q, QTensor)
+    }
     cuts = plan_cuts(model, plan, formats, group.size())
     staged = [each for cut in cuts for each in _pieces(cut, group.rank())]
     with uninterrupted():
@@ -88,7 +84,7 @@ def parallelize(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Style]) -
 
 
 def _load_share(loader: Loader, group: ProcessGroup, plan: Mapping[str, Style], device: torch.device | None) -> None:
-    cuts = plan_cuts(loader.model, plan, loader.formats(), group.size())
+    cuts = plan_cuts(loader.model, plan, loader.describe(), group.size())
     slices = {cut.full_name(name): (dim, *cut.span(group.rank())) for cut in cuts for name, dim in cut.dims.items()}
     loader.load(device, slices)
     for cut in cuts:

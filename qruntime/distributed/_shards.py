@@ -18,10 +18,14 @@ def cut_points(size: int, unit: int, ranks: int, what: str) -> list[int]:
     return [min(-(-units * rank // ranks) * unit, size) for rank in range(ranks + 1)]
 
 
-def _stored_axis(q: QTensor, dim: int) -> int:
+def _span(q: QTensor, dim: int) -> int:
+    """Cuts have to fall on multiples of this."""
     if q._arrangement.kind not in ("plain", "transposed"):
         raise ValueError("the quantized weight of a convolution cannot be sharded")
-    return q._arrangement.stored_axis(dim % q.dim() - q.dim())
+    axis, transform = q._arrangement.stored_axis(dim % q.dim() - q.dim()), q._contents.transform
+    if axis == -1 and transform.permutation is not None:
+        raise ValueError("this weight reorders its inputs, so it cannot be sharded along them")
+    return math.lcm(scale_span(q.format, axis), (axis == -1 and transform.rotation) or 1)
 
 
 def piece(tensor: Tensor, dim: int, start: int, stop: int) -> Tensor:
@@ -53,6 +57,6 @@ def shard(tensor: Tensor, dim: int, rank: int, world_size: int, *, multiple_of: 
         raise ValueError(f"rank must be from 0 to world_size - 1, got rank {rank} of {world_size}")
     if multiple_of < 1:
         raise ValueError(f"multiple_of must be positive, got {multiple_of}")
-    span = scale_span(tensor.format, _stored_axis(tensor, dim)) if isinstance(tensor, QTensor) else 1
+    span = _span(tensor, dim) if isinstance(tensor, QTensor) else 1
     points = cut_points(tensor.shape[dim], math.lcm(span, multiple_of), world_size, f"dim {dim}")
     return piece(tensor, dim, points[rank], points[rank + 1])

@@ -1,6 +1,7 @@
 """`QRuntimeConfig` for diffusers. Importing this also lets `from_pretrained` open our checkpoints."""
 
 import enum
+import functools
 from typing import Any
 
 import torch
@@ -48,8 +49,8 @@ class _Quantizer(DiffusersQuantizer):
     _checkpoint: Checkpoint | None = None
     _supply: Quantizing | Reading | None = None
     _slots: dict[str, Slot] | None = None
-    extras_records: dict[str, Tensor]
-    """Kept here because saving shows us only the state dict."""
+    _being_saved: Any = None
+    """The model, since diffusers shows us only its state dict."""
 
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
         refuse_disk(device_map)
@@ -87,7 +88,6 @@ class _Quantizer(DiffusersQuantizer):
 
     def describe(self, model: Any) -> None:
         self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
-        self.extras_records = native.extras_records(model)
         model.register_to_config(quantization_config=self.quantization_config.to_dict())
 
     def get_state_dict_and_metadata(
@@ -95,8 +95,7 @@ class _Quantizer(DiffusersQuantizer):
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         if not safe_serialization:
             raise ValueError("qruntime saves only safetensors; leave safe_serialization=True")
-        state = native.flat_state(native.tensor_bundle(name, tensor) for name, tensor in state_dict.items())
-        return state | self.extras_records, dict(native.METADATA)
+        return native.flat_state(native.bundles(self._being_saved)), native.header_metadata(self._being_saved)
 
 
 def _attach(model: Any) -> None:
@@ -108,6 +107,24 @@ def _is_ours(model: Any, arguments: dict[str, Any]) -> bool:
     return isinstance(getattr(model, "hf_quantizer", None), _Quantizer)
 
 
+def _show_model_when_saving() -> None:
+    original = ModelMixin.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_ours(self, options):
+            return original(self, *arguments, **options)
+        self.hf_quantizer.describe(self)  # Writes to its weights may have changed what it needs.
+        self.hf_quantizer._being_saved = self
+        try:
+            return original(self, *arguments, **options)
+        finally:
+            self.hf_quantizer._being_saved = None
+
+    ModelMixin.save_pretrained = save_pretrained
+
+
+_show_model_when_saving()
 _methods.save_all_or_nothing(ModelMixin, _is_ours)
 _methods.report_real_bytes(ModelMixin)
 AUTO_QUANTIZER_MAPPING[native.METHOD] = _Quantizer

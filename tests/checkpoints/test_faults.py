@@ -79,8 +79,8 @@ def missing_scale(file, name):
 
 
 def newer_version(file, name):
-    rewrite(file, lambda tensors: None, qruntime_format_version="2")
-    return "format version is 2.*upgrade"
+    rewrite(file, lambda tensors: None, qruntime_format_version="9")
+    return "format version is 9.*upgrade"
 
 
 def unknown_format(file, name):
@@ -152,8 +152,8 @@ def test_a_model_of_another_shape(tmp_path):
 def test_faults_that_show_only_when_a_layer_is_read(name, value, cause, tmp_path):
     model, _ = quantized_model("plain", "w4a16")
     add_extras(model.last)
-    setattr(model.last.extras, name, value)
     qr.save(model, tmp_path)
+    rewrite(tmp_path / "model.safetensors", lambda tensors: tensors.update({f"last.extras.{name}": value}))
     other = Plain()
     before = snapshot(other)
     with pytest.raises(qr.CheckpointError, match=rf"last\.weight: .*{cause}"):
@@ -164,7 +164,7 @@ def test_faults_that_show_only_when_a_layer_is_read(name, value, cause, tmp_path
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        (dict(quantization_config=dict(quant_method="qruntime", format_version=2)), "config.json.*version is 2"),
+        (dict(quantization_config=dict(quant_method="qruntime", format_version=9)), "config.json.*version is 9"),
         (dict(vocab_size=2**40), "but the model expects"),
         (dict(num_hidden_layers=10**9), "config.json: num_hidden_layers"),
         (dict(hidden_size="wide"), "config.json: no model can be built"),

@@ -13,7 +13,9 @@ from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedE
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.fusing import join, split
 from qruntime._checkpoints.loader import Checkpoint, Loader
-from qruntime._quant.slicing import Slice, slice_packed, stack
+from qruntime._quant import joining
+from qruntime._quant.slicing import Slice, slice_packed
+from qruntime._quant.transform import NO_TRANSFORM
 from qruntime._tensor.qtensor import canonical, wrap
 from tests.checkpoints.helpers import float_model, formats, output, quantized_model
 
@@ -42,7 +44,8 @@ def test_slices(format, axis, data):
 def test_stacks(format, pieces):
     experts = [[packed(format, 8, 27) for _ in range(pieces)] for _ in range(3)]
     expected = torch.stack([torch.cat([values(matrix) for matrix in matrices]) for matrices in experts])
-    assert torch.equal(values(stack(experts)), expected)
+    joined = [joining.join([(matrix, NO_TRANSFORM) for matrix in matrices], -2) for matrices in experts]
+    assert torch.equal(values(joining.stack(joined)[0]), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)

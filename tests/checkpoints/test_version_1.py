@@ -17,7 +17,8 @@ FOLDER = Path(__file__).parent / "version_1"
 def test_it_opens():
     model = qr.load_into(Plain(), FOLDER)
     expected = load_file(FOLDER / "expected.safetensors")
-    assert model.tied.weight is model.first.weight
+    # The two layers share their codes, but only one reorders its inputs, and so each gets a weight of its own.
+    assert torch.equal(model.tied.weight.codes, model.first.weight.codes)
     assert (str(model.last.weight.input_format), model.tied.extras.output_format) == ("int8-g8", "int8-tensor")
     for name, values in expected.items():
         if name not in ("x", "y"):
@@ -30,6 +31,7 @@ def test_it_opens():
 def test_saving_it_again_writes_the_same_tensors(tmp_path):
     qr.save(qr.load_into(Plain(), FOLDER), tmp_path)
     old, new = (load_file(folder / "model.safetensors") for folder in (FOLDER, tmp_path))
+    old |= {name.replace("first", "tied"): tensor for name, tensor in old.items() if name.startswith("first.weight")}
     assert {name: (t.dtype, t.shape) for name, t in old.items()} == {
         name: (t.dtype, t.shape) for name, t in new.items()
     }

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import qruntime as qr
 from qruntime._model.extras import Extras, set_extras
 from qruntime.distributed import parallelize
+from tests.tensor.transforms import transform_weights
 
 MLP_PLAN = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
 LLAMA_PLAN = {"[qkv]_proj": "colwise", "o_proj": "rowwise", "gate_proj": "colwise", "up_proj": "colwise"}
@@ -109,6 +110,21 @@ def extras_match(mesh):
     set_extras(whole.down, Extras(input_permutation=torch.randperm(512)))
     with pytest.raises(ValueError, match=r"down cannot be rowwise.*reorders its inputs"):
         parallelize(whole, mesh, MLP_PLAN)
+
+
+@torch.no_grad()
+def transforms_match(mesh, folder):
+    whole, x = transform_weights(quantized(Mlp(), "int8", "int8"), "scale rotation factors"), torch.randn(3, 128)
+    qr.save(whole, own := f"{folder}/{mesh.get_local_rank()}")
+    for mine in (
+        parallelize(copy.deepcopy(whole), mesh, MLP_PLAN),
+        qr.distributed.load_into(Mlp(), own, mesh, MLP_PLAN),
+    ):
+        assert_close(mine(x), whole(x))
+
+
+def test_transforms_are_cut_with_their_weights(two_ranks, tmp_path):
+    two_ranks(transforms_match, tmp_path)
 
 
 def test_what_a_checkpoint_adds_to_a_layer_is_kept_or_refused(two_ranks):

@@ -100,8 +100,8 @@ def test_damage_is_reported(name, tmp_path):
     rewrite(file, lambda tensors: tensors.pop(f"{weight}.data"))
     with pytest.raises(qr.CheckpointError, match=f"{weight}.data is missing"):
         type(model).from_pretrained(tmp_path)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "qruntime", "format_version": 2})
-    with pytest.raises(qr.CheckpointError, match="version is 2"):
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "qruntime", "format_version": 9})
+    with pytest.raises(qr.CheckpointError, match="version is 9"):
         type(model).from_pretrained(tmp_path)
 
 

@@ -50,6 +50,16 @@ def test_a_pickled_model_runs_and_can_be_copied_and_saved(tmp_path):
     assert sorted(model.permuted.extras.input_permutation.tolist()) == list(range(32))
 
 
+@torch.no_grad()
+def test_unpickled_weights_are_the_whole_map_before_any_call():
+    model, twin = unpickled("layers"), layers()
+    assert torch.nn.Module.__setstate__.__module__.startswith("torch.")
+    twin.load_state_dict(model.state_dict(), strict=False)
+    for name in ("permuted", "low_rank", "gpt2", "low_rank_conv", "low_rank_transposed_conv"):
+        arguments, expected = EXPECTED["layers"][name]
+        assert_same(twin[name](*arguments), expected, name)
+
+
 def test_a_folder_with_every_kind_of_extras():
     assert_calls(qr.load_into(layers(), FOLDER / "layers"), EXPECTED["layers"])
 

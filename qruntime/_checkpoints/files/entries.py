@@ -16,6 +16,7 @@ from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed, Shape
 from qruntime._quant.slicing import Slice
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.arrangement import PLAIN, Arrangement
 
 
@@ -40,6 +41,8 @@ class QuantizedWeight:
     extras: Extras | None = None
     arrangement: Arrangement | None = None
     """If the weight is not stored the way that was expected."""
+    transform: Transform = NO_TRANSFORM
+    """What the weight applies besides its codes. A permutation and factors may come in `extras` instead."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ class QuantizedEntry:
     """Along an axis of the stored shape. Without this, a slice is cut from the whole."""
     described: Expected | None = None
     """The layer's own shape and how it is stored, if the checkpoint records both."""
+    rotation: int = 0
+    """Of the weight's transform. An entry that tells `formats` has to tell this too."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from qruntime._quant.bits import pack_bits, unpack_bits
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed, Shape
+from qruntime._quant.transform import Transform
 
 _FORMATS = (
     *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
@@ -213,14 +214,14 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
             raise recorded_shape.error(f"is {recorded[:4]}, but the model needs {list(shape)}")
         packed, order = (read_floats(shape), None) if weights.is_float else read_integers(shape)
         extras = None
-        if order is not None or input_scale or output_scale:
+        if input_scale or output_scale:
             extras = Extras(
                 str(scheme.outputs.activation_format(shape[0])) if scheme.outputs else None,
-                input_permutation=order,
                 input_scale=read_static_scale(input_scale) if input_scale else None,
                 output_scale=read_static_scale(output_scale) if output_scale else None,
             )
-        return QuantizedWeight(packed, scheme.inputs.activation_format(shape[1]) if scheme.inputs else None, extras)
+        input_format = scheme.inputs.activation_format(shape[1]) if scheme.inputs else None
+        return QuantizedWeight(packed, input_format, extras, transform=Transform(permutation=order))
 
     layer.offer(weight, read)
 

@@ -18,8 +18,8 @@ from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import Catalog, Layer, check_shape
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import as_bytes, from_stream, grouped, read_scale, sort_groups
-from qruntime._model.extras import Extras
 from qruntime._quant.bits import unpack_bits
+from qruntime._quant.transform import Transform
 
 _HARMLESS = """
     act_group_aware autoround_version backend batch_size block_name_to_quantize cache_block_outputs
@@ -89,7 +89,7 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
             check_shape(g_idx, (inputs,), reason)
             stream, order = sort_groups(stream, format, g_idx)
         packed = from_stream(format, inputs, stream, read_scale(scales).view(groups, outputs).T, zeros)
-        return QuantizedWeight(packed, extras=None if order is None else Extras(input_permutation=order))
+        return QuantizedWeight(packed, transform=Transform(permutation=order))
 
     layer.offer(qweight, read)
 

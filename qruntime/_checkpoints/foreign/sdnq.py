@@ -21,8 +21,8 @@ from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_
 from qruntime._checkpoints.foreign.sdnq_codes import NumberType, number_type
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import from_codes, grouped, read_scale
-from qruntime._model.extras import Extras
 from qruntime._quant.format import Format
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.arrangement import Arrangement, Kind
 
 _HARMLESS = """
@@ -121,15 +121,15 @@ def _grid(values: Tensor, format: Format, expected: Expected) -> Tensor:
     return values.reshape(format.scale_shape(expected.stored_shape))
 
 
-def _low_rank(up: StoredTensor, down: StoredTensor, expected: Expected, is_for_product: bool) -> Extras:
+def _low_rank(up: StoredTensor, down: StoredTensor, expected: Expected, is_for_product: bool) -> Transform:
     rows, columns = expected.shape[0], math.prod(expected.shape[1:])
     rank = math.prod(up.shape) // rows
     fits = (up.shape, down.shape) == ((rows, rank), (rank, columns))
     if (up.shape, down.shape) == ((rank, rows), (columns, rank)) and (is_for_product or not fits):
-        return Extras(low_rank_up=up.read().T.contiguous(), low_rank_down=down.read().T.contiguous())
+        return Transform(up=up.read().T, down=down.read().T)
     if not fits:
         raise up.error(f"factors {list(up.shape)} and {list(down.shape)} do not make a weight {list(expected.shape)}")
-    return Extras(low_rank_up=up.read(), low_rank_down=down.read())
+    return Transform(up=up.read(), down=down.read())
 
 
 def _offer(layer: Layer, settings: Settings) -> None:
@@ -158,8 +158,8 @@ def _offer(layer: Layer, settings: Settings) -> None:
         return QuantizedWeight(
             from_codes(format, codes, _grid(scales, format, expected), offsets),
             _input_format(settings, numbers) if is_for_product and len(expected.shape) == 2 else None,
-            _low_rank(*factors, expected, is_for_product) if factors else None,
-            arrangement,
+            arrangement=arrangement,
+            transform=_low_rank(*factors, expected, is_for_product) if factors else NO_TRANSFORM,
         )
 
     layer.offer(weight, read)

@@ -1,0 +1,38 @@
+"""What a weight's transform adds to a product: one step before the kernel, and one after.
+
+Autograd and compilers see both as torch's own operators.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qruntime._ops.groups import expert_of_each, float_grouped_gemm
+from qruntime._quant.transform import Transform
+from qruntime._tensor.qtensor import QTensor
+
+
+def moved_input(transform: Transform, x: Tensor, ends: Tensor | None = None) -> Tensor:
+    """x as the codes take it. For a stack, `ends` are the running totals of each expert's rows."""
+    if not transform.moves_inputs:
+        return x
+    x = x.dequantize() if isinstance(x, QTensor) else x
+    if ends is None or (transform.channel_scale is None and transform.permutation is None):
+        moved = transform.moved(x)
+    else:  # Each row is a stack of its own.
+        experts = expert_of_each(x.shape[0], ends)
+        own = Transform(transform.channel_scale, transform.permutation, transform.rotation).map(lambda t: t[experts])
+        moved = own.moved(x.unsqueeze(1)).squeeze(1)
+    return moved if x.is_cpu else moved.to(x.dtype)  # Accelerators' kernels are tuned for 16 bits.
+
+
+def plus_low_rank(transform: Transform, y: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
+    """y, the product with the codes, plus that of the factors with x as it came: neither moved nor rounded."""
+    if transform.up is None or transform.down is None:
+        return y
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    x = x.dequantize(dtype) if isinstance(x, QTensor) else x.to(dtype)
+    down, up = transform.down.to(dtype), transform.up.to(dtype)
+    if ends is None:
+        return y + F.linear(F.linear(x, down), up).to(y.dtype)
+    return y + float_grouped_gemm(float_grouped_gemm(x, down, ends), up, ends).to(y.dtype)

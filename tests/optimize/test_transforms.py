@@ -1,0 +1,57 @@
+"""Weights with a transform stay on the native path, which follows every change to one."""
+
+import pytest
+import torch
+
+from tests.optimize.families import (
+    CLOSE,
+    assert_close,
+    errors,
+    language_model,
+    native_calls,
+    optimized_and_plain,
+    tokens,
+)
+from tests.tensor.transforms import ALL, transform_weights
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("llama", ALL), ("gpt2", ALL), ("mixtral", "order"), ("mixtral", ALL), ("gpt_oss", ALL)]
+)
+def test_the_native_path_applies_it(name, kinds):
+    (model, plain), ids = optimized_and_plain(transform_weights(language_model(name), kinds)), tokens(2, 9)
+    with native_calls() as calls:
+        assert errors(model(ids).logits, plain(ids).logits).median() < CLOSE
+    assert len(calls) == 1
+
+
+def transform_of(model):
+    return model.model.layers[1].mlp.up_proj.weight._contents.transform
+
+
+CHANGES = {
+    "new transforms": lambda m: transform_weights(m, "order"),
+    "none": lambda m: m.load_state_dict(language_model().state_dict()),
+    "values": lambda m: transform_of(m).up.mul_(9),
+    "memory": lambda m: setattr(transform_of(m).down, "data", torch.randn(3, 64)),
+    "order": lambda m: setattr(transform_of(m).permutation, "data", torch.randperm(64)),
+    "shared memory": lambda m: transform_of(m.share_memory()).channel_scale.neg_(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_takes_effect(name):
+    pair, ids, results = (
+        optimized_and_plain(transform_weights(language_model(), "scale order factors")),
+        tokens(2, 9),
+        [],
+    )
+    before = pair[0](ids).logits
+    with native_calls() as calls:
+        for model in pair:
+            torch.manual_seed(1)
+            CHANGES[name](model)
+            results.append(model(ids).logits)
+    assert errors(results[0], before).max() > 4 * CLOSE
+    assert_close(*results)
+    assert len(calls) == 1
