@@ -7,53 +7,77 @@ from torch import Tensor
 
 from qruntime.backend import Packed, Precision, Problem, Run
 from qruntime_cuda.gpu import Gpu
-from qruntime_cuda.launch import launch
-from qruntime_cuda.product import Product, add_slices
+from qruntime_cuda.launch import launcher
+from qruntime_cuda.method import method_for
+from qruntime_cuda.product import Product, slice_adder
 from qruntime_cuda.specs import Routes
 
-MOST_EXPERTS = 2047
-"""Each program searches the whole group list, in registers."""
+
+def _empty_tiles(product: Product, rows: int, like: Tensor) -> tuple[Tensor, int]:
+    """A table for the routing kernel to fill, and the rows of each tile in it."""
+    plan = product.plan((rows, product.K), 1, True)
+    return like.new_empty(plan.counts[1], 3, dtype=torch.int32), plan.tile.m
+
+
+class GroupTiler:
+    """Turns a group list, of `counts` or else of running totals, into a product's table of row tiles."""
+
+    def __init__(self, product: Product, counts: bool) -> None:
+        self.product, self._launch = product, launcher("tile_groups", product.gpu, counts, 256)
+
+    def __call__(self, group_list: Tensor, rows: int) -> Tensor:
+        tiles, height = _empty_tiles(self.product, rows, group_list)
+        self._launch((self.product.experts + 1, 1), (tiles, group_list), (rows, self.product.experts, height))
+        return tiles
 
 
 def bind_grouped_gemm(problem: Problem, gpu: Gpu) -> Run:
     product = Product(problem, gpu)
+    tiler = GroupTiler(product, problem.group_list_type == 1)
 
     def grouped_gemm(x: Tensor, w: Packed, bias: Tensor | None, x_scale: Tensor | None, group_list: Tensor) -> Tensor:
-        return product(x, w.parts, bias, x_scale, Routes(group_list, product.experts))
+        return product.run(x, w, bias, x_scale, Routes(tiler(group_list, x.shape[0])))
 
     return grouped_gemm
 
 
 def bind_quant_gmm(problem: Problem, gpu: Gpu) -> Run:
     product = Product(problem, gpu)
+    tiler = GroupTiler(product, problem.group_list_type == 1)
 
     def quant_gmm(
         x: Tensor, weight: Tensor, scale: Tensor, x_scale: Tensor | None, bias: Tensor | None, group_list: Tensor
     ) -> Tensor:
-        return product(x, (weight, scale), bias, x_scale, Routes(group_list, product.experts))
+        w = Packed(problem.encoding, problem.shape, (weight, scale))
+        return product.run(x, w, bias, x_scale, Routes(tiler(group_list, x.shape[0])))
 
     return quant_gmm
 
 
-def moe_products(problem: Problem, gpu: Gpu) -> tuple[Product, Product]:
+def _stages(problem: Problem) -> tuple[Problem, Problem]:
     assert problem.down_encoding is not None and problem.down_shape is not None
-    first = replace(problem, group_list_type=1)
     # One expert's share could overflow fp16 where the sum does not.
     share_dtype = torch.bfloat16 if problem.x_dtype == torch.bfloat16 else torch.float32
-    second = replace(
-        first, encoding=problem.down_encoding, shape=problem.down_shape, activation=None, out_dtype=share_dtype
+    return problem, replace(
+        problem, encoding=problem.down_encoding, shape=problem.down_shape, activation=None, out_dtype=share_dtype
     )
+
+
+def moe_products(problem: Problem, gpu: Gpu) -> tuple[Product, Product]:
+    first, second = _stages(problem)
     return Product(first, gpu, "gate_up"), Product(second, gpu, "down")
 
 
 def moe_precision(problem: Problem, gpu: Gpu) -> Precision:
-    first, second = (product.precision for product in moe_products(problem, gpu))
+    first, second = (method_for(stage, gpu).precision for stage in _stages(problem))
     coarser = max(first, second, key=lambda precision: precision.sums)
     return replace(coarser, operands=max(first.operands, second.operands, torch.finfo(problem.x_dtype).eps / 2))
 
 
 def bind_moe(problem: Problem, gpu: Gpu) -> Run:
     first, second = moe_products(problem, gpu)
+    route_few, route_many = (launcher("route", gpu, block, num_warps=8) for block in (512, 4096))
+    add_shares = {dtype: slice_adder(second.N, gpu) for dtype in (torch.bfloat16, torch.float32)}
     experts = first.experts
 
     def moe(
@@ -67,13 +91,13 @@ def bind_moe(problem: Problem, gpu: Gpu) -> Run:
     ) -> Tensor:
         tokens, top_k = x.shape[0], ids.shape[1]
         count = tokens * top_k
-        slots = torch.empty(count, dtype=torch.int32, device=x.device)
-        sizes = torch.empty(experts, dtype=torch.int64, device=x.device)
-        block = 512 if count <= 1024 else 4096
-        launch("route", (experts + 1,), slots, sizes, ids, count, experts, block, num_warps=8)
-        routes = Routes(sizes, experts, slots, weights, top_k)
-        hidden = first(x, gate_up.parts, gate_up_bias, None, routes)
-        shares = second(hidden, down.parts, down_bias, None, routes)
-        return add_slices(shares.view(tokens, top_k, -1), 1, problem.out_dtype)
+        slots = x.new_empty(count, dtype=torch.int32)
+        first_tiles, first_height = _empty_tiles(first, count, x)
+        second_tiles, second_height = _empty_tiles(second, count, x)
+        route = route_few if count <= 1024 else route_many
+        route((experts + 1, 1), (slots, first_tiles, second_tiles, ids), (count, experts, first_height, second_height))
+        hidden = first.run(x, gate_up, gate_up_bias, None, Routes(first_tiles, slots), top_k)
+        shares = second.run(hidden, down, down_bias, None, Routes(second_tiles, slots, weights))
+        return add_shares[shares.dtype](torch.empty_like(x), shares, tokens, shares.numel() // x.numel())
 
     return moe

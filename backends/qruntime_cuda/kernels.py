@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from qruntime.backend import Backend, Kernel, Op, Precision, Problem, Run
-from qruntime_cuda.experts import MOST_EXPERTS, bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_precision
-from qruntime_cuda.gpu import OLDEST_ARCH, Gpu, GpuOf, installed_gpu
+from qruntime_cuda.experts import bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_precision
+from qruntime_cuda.gpu import Gpu, GpuOf, installed_gpu
 from qruntime_cuda.launch import on_device, precompiled
 from qruntime_cuda.layout import Planes
-from qruntime_cuda.product import LONGEST_INT32_SUM, Product, why_not_in_bytes
+from qruntime_cuda.method import LONGEST_INT32_SUM, method_for, why_not_in_bytes
+from qruntime_cuda.product import Product
 from qruntime_cuda.rounding import bind_quantize, can_round_to
 from qruntime_cuda.scaled_mm import bind_scaled_mm, why_not_scaled_mm
 from qruntime_cuda.weights import bind_dequantize
@@ -25,9 +26,8 @@ class CudaKernel(Kernel):
     gpu_of: GpuOf
 
     def why_not(self, problem: Problem) -> str | None:
-        gpu = self.gpu_of(problem.device)
-        if gpu.arch < OLDEST_ARCH:
-            return f"{gpu.name} is sm_{gpu.arch}, and the kernels need sm_{OLDEST_ARCH} or newer"
+        if reason := self.gpu_of(problem.device).why_unsupported():
+            return reason
         if max(problem.shape) > _LONGEST_SIDE:
             return f"no axis may be longer than 2**30, got the shape {problem.shape}"
         return None
@@ -40,15 +40,13 @@ class Conversion(CudaKernel):
     def offers(self, problem: Problem) -> bool:
         """The others are rare or happen once, at load, and the reference's torch calls serve."""
         in_scope = can_round_to(problem.format) if self.op == "quantize" else len(problem.shape) in (2, 3)
-        return in_scope and super().why_not(problem) is None
+        return in_scope and 0 not in problem.shape and super().why_not(problem) is None
 
 
 class Matmul(CudaKernel):
     def why_not(self, problem: Problem) -> str | None:
         if reason := super().why_not(problem):
             return reason
-        if len(problem.shape) == 3 and problem.shape[0] > MOST_EXPERTS:
-            return f"at most {MOST_EXPERTS} experts fit in one stack, got {problem.shape[0]}"
         if self.op == "quant_gmm":
             too_long = problem.shape[1] > LONGEST_INT32_SUM
             return f"int32 sums could overflow with K above {LONGEST_INT32_SUM}" if too_long else None
@@ -56,23 +54,28 @@ class Matmul(CudaKernel):
 
     def precision(self, problem: Problem) -> Precision:
         gpu = self.gpu_of(problem.device)
-        return moe_precision(problem, gpu) if self.op == "moe" else Product(problem, gpu).precision
+        return moe_precision(problem, gpu) if self.op == "moe" else method_for(problem, gpu).precision
 
     def bind(self, problem: Problem) -> Run:
         return on_device(problem, precompiled(self.binder(problem, self.gpu_of(problem.device))))
 
 
+class Linear(Matmul):
+    ignores_shapes = True
+
+
 class ScaledMm(Matmul):
     def offers(self, problem: Problem) -> bool:
-        return all(format and format.kind == "float8" for format in (problem.format, problem.input_format))
+        """ROCm's `_scaled_mm` has other rules."""
+        in_float8 = all(format and format.kind == "float8" for format in (problem.format, problem.input_format))
+        return in_float8 and not self.gpu_of(problem.device).is_amd
 
     def why_not(self, problem: Problem) -> str | None:
         return super().why_not(problem) or why_not_scaled_mm(problem, self.gpu_of(problem.device))
 
 
 def _bind_linear(problem: Problem, gpu: Gpu) -> Run:
-    product = Product(problem, gpu)
-    return lambda x, w, bias, x_scale: product(x, w.parts, bias, x_scale)
+    return Product(problem, gpu).run
 
 
 def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note: str = "") -> Backend:
@@ -81,7 +84,7 @@ def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note:
         Conversion("triton_quantize", "quantize", bind_quantize, gpu_of),
         Conversion("triton_dequantize", "dequantize", bind_dequantize, gpu_of),
         ScaledMm("scaled_mm", "linear", bind_scaled_mm, gpu_of),
-        Matmul("triton_linear", "linear", _bind_linear, gpu_of),
+        Linear("triton_linear", "linear", _bind_linear, gpu_of),
         Matmul("triton_grouped_gemm", "grouped_gemm", bind_grouped_gemm, gpu_of),
         Matmul("triton_moe", "moe", bind_moe, gpu_of),
         Matmul("triton_quant_gmm", "quant_gmm", bind_quant_gmm, gpu_of),

@@ -3,7 +3,8 @@
 A code is cut into planes of 4, 2 and 1 bits, the widest holding the lowest bits: 7 = 4 + 2 + 1. In a plane of p bits,
 a block is 128 / p consecutive codes of one row, in four 32-bit words. Code `8j + 2t + h` of the block is in word t at
 bit `16h + pj`. So one shift and one mask give two neighbouring codes in the two halves of a register, which is how
-thread t of a quad holds them in an `mma` or `wgmma` operand.
+thread t of a quad holds them in an `mma` or `wgmma` operand. At 4 bits, one shift and one mask also give four codes as
+bytes, in an order that 8-bit x is then given too: columns i and 16 + i of each block side by side.
 
 The words are `[..., blocks, N, 4]`, one plane after another, and the scales are transposed to `[..., groups, rows]`.
 Either way, a tile's rows lie side by side. 8-bit codes stay canonical, like the plain tensors that callers bring.
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime.backend import CANONICAL, Encoding, Layout, Packed, PartSpec, Shape, pack_bits, unpack_bits
-from qruntime_cuda.gpu import OLDEST_ARCH, GpuOf
+from qruntime_cuda.gpu import GpuOf
 
 _CHUNK_CODES = 1 << 25
 
@@ -80,7 +81,7 @@ class Planes(Layout):
         self.gpu_of = gpu_of
 
     def accepts(self, encoding: Encoding, shape: Shape, device: torch.device) -> bool:
-        return encoding.format.bits < 8 and device.type != "meta" and self.gpu_of(device).arch >= OLDEST_ARCH
+        return encoding.format.bits < 8 and device.type != "meta" and not self.gpu_of(device).why_unsupported()
 
     def part_specs(self, encoding: Encoding, shape: Shape) -> Sequence[PartSpec]:
         *stack, rows, columns = shape

@@ -1,62 +1,57 @@
-"""Plan one product: how x is prepared, where the scales apply, and the tile and grid for each number of rows."""
+"""Plan and launch one product: how x is prepared, and the tile and grid for each number of rows."""
 
 import bisect
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qruntime.backend import Precision, Problem
+from qruntime.backend import Packed, Problem, Shape
 from qruntime_cuda.gpu import Gpu
-from qruntime_cuda.launch import ceil_div, launch, next_power_of_two
-from qruntime_cuda.rounding import Quantizer
+from qruntime_cuda.launch import Launch, ceil_div, launcher
+from qruntime_cuda.method import method_for
+from qruntime_cuda.rounding import Form, Quantizer
 from qruntime_cuda.specs import Routes, Steps, Tile
-from qruntime_cuda.tiles import BUCKETS, Family, shipped_tiles, tuned_tiles
+from qruntime_cuda.tiles import BUCKETS, tiles_for
 from qruntime_cuda.weights import WeightReader, group_size
 
-LONGEST_INT32_SUM = 2**17 - 1
-"""A product of two int8 reaches 2**14."""
-FP8_PRECISION = Precision(sums=2.0**-13, sum_length=128)
-"""fp8 tensor cores keep about 14 bits of a sum, and truncate."""
-
-_TENSOR_CORE_SUMS = 2.0**-23  # fp32, truncated.
-_THREE_TF32_PRODUCTS = 2.0**-21
-_RESCALE_STEP = 128
 _FEWEST_COLUMNS_IN_A_SPLIT = 512
 _MOST_SPLITS = 16
 
 
-def why_not_in_bytes(problem: Problem, gpu: Gpu) -> str | None:
-    """Why x and the weight cannot meet on the 8-bit tensor cores. Then x is rounded through its format instead."""
-    weight, inputs, columns = problem.format, problem.input_format, problem.shape[-1]
-    if inputs is None or weight.bits != 8 or weight.kind != inputs.kind:
-        return f"8-bit tensor cores take int8 by int8 or fp8 by fp8, got {inputs} by {weight}"
-    for format in (weight, inputs):
-        if format.kind == "float8" and not gpu.reads_float8(format.element):
-            return f"sm_{gpu.arch} cannot multiply {format.element}"
-        if group_size(format, columns) % _RESCALE_STEP:
-            return f"rescaling 8-bit sums pays only for groups that are multiples of {_RESCALE_STEP}, got {format}"
-    return None
-
-
-def add_slices(parts: Tensor, axis: Literal[0, 1], dtype: torch.dtype) -> Tensor:
-    """Sum `[slices, M, N]` over axis 0, or `[M, slices, N]` over axis 1."""
-    slices, rows, columns = parts.shape[axis], parts.shape[1 - axis], parts.shape[2]
-    y = torch.empty((rows, columns), dtype=dtype, device=parts.device)
-    steps, block = (1, slices) if axis else (rows, 1), 1024
-    launch("add_slices", (rows * ceil_div(columns, block),), y, parts, columns, slices, *steps, 8, block)
-    return y
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Plan:
-    """The launch for one bucket of rows."""
+    """The launch for one shape of x."""
 
+    matmul: Launch
+    grid: tuple[int, int]
+    """Tiles, and splits of K."""
+    counts: tuple[int, int, int, int]
+    """Rows, row tiles, steps in a split, and top_k."""
     tile: Tile
-    steps: Steps
-    splits: int
-    steps_per_split: int
+    shape: Shape
+    dtype: torch.dtype
+    """Of what `matmul` writes."""
+    summed_shape: Shape | None = None
+    """Of the result, if that has splits to sum."""
+
+
+def slice_adder(columns: int, gpu: Gpu, activation: str | None = None) -> Callable[[Tensor, Tensor, int, int], Tensor]:
+    """Sums parts `[M, slices, N]` into y `[M, N]`; or with an activation, sums `[M, slices, 2N]` and gates it."""
+    block, early = 1024, gpu.has_sm(90)  # It starts as the product's last programs end, and waits for them itself.
+    options = {"launch_pdl": True} if early else {}
+    launch = launcher("add_slices", gpu, columns, activation, early, 8, block, **options)
+    blocks = ceil_div(columns, block)
+
+    def add_slices(y: Tensor, parts: Tensor, rows: int, slices: int) -> Tensor:
+        launch((rows * blocks, 1), (y, parts), (slices,))
+        return y
+
+    return add_slices
 
 
 class Product:
@@ -68,101 +63,124 @@ class Product:
         self.problem, self.gpu, self.stage = problem, gpu, stage
         self.experts = shape[0] if len(shape) == 3 else 0
         self.N, self.K = shape[-2:]
-        self.in_bytes = k_major or why_not_in_bytes(problem, gpu) is None
+        self.method = method = method_for(problem, gpu)
         self.reader = WeightReader(problem.encoding, shape, gpu, problem.x_dtype, k_major)
+        nibbles = method.in_bytes and problem.format.bits == 4
+        self.shift_run = method.run if nibbles and self.reader.coding.shift else 0
         self.quantizer = None
-        if inputs and not problem.x_is_quantized:
-            self.quantizer = Quantizer(inputs, self.K, gpu, problem.static_scale, keep_float=not self.in_bytes)
-        self.x_group = group_size(inputs, self.K) if inputs and self.in_bytes else 0
+        if inputs and (nibbles or not problem.x_is_quantized):
+            form: Form = "interleaved" if nibbles else "operand" if method.in_bytes else "values"
+            self.quantizer = Quantizer(inputs, self.K, gpu, problem.static_scale, form, self.shift_run)
+        self.x_group = group_size(inputs, self.K) if inputs and method.in_bytes else 0
         self.x_scale_stride = ceil_div(self.K, self.x_group or self.K)
         if inputs and inputs.granularity == "tensor":
             self.x_scale_stride = 0
-        self.scaling, self.family = self._scaling_and_family()
+        gates = stage == "gate_up"
+        self.columns = self.N // 2 if gates else self.N
+        self._add_slices = slice_adder(self.columns, gpu, problem.activation if gates else None)
         sizes = "x".join(map(str, shape))
         self.key = f"{gpu.name}/{stage or problem.op}/{problem.format}/{sizes}/{problem.x_dtype}/{inputs}"
-        tiles = tuned_tiles().get(self.key) or shipped_tiles(gpu.arch, self.family)
-        self.plans = [self.plan(bucket, tile) for bucket, tile in enumerate(tiles)]
+        self.key += "/in bytes" * nibbles  # Tiles that were tuned for the 16-bit product do not suit this one.
+        self.use_tiles(tiles_for(self.key, gpu, method.family))
 
-    def _scaling_and_family(self) -> tuple[Literal["result", "weights", "sums"], Family]:
-        coding = self.reader.coding
-        if self.in_bytes:
-            in_int32 = coding.kind == "int" and not coding.group and not self.x_group and self.K <= LONGEST_INT32_SUM
-            if self.problem.op == "quant_gmm":  # Its weights turn in registers, so it needs the smaller tiles too.
-                return "result", "rescaled"
-            return ("result", "int8") if in_int32 else ("sums", "rescaled")
-        # Without wgmma, x is in registers too, and zero points would spill them in the longer steps.
-        short_steps = coding.bits == 8 or (coding.shift == "zero_point" and self.gpu.arch != 90)
-        family: Family = "bytes" if short_steps else "packed"
-        if self.problem.x_dtype == torch.float32 or coding.group % 16 or self.K % 16:
-            family = "general"
-        return "weights" if coding.group or coding.shift else "result", family
-
-    @property
-    def precision(self) -> Precision:
-        if self.in_bytes:
-            return FP8_PRECISION if self.reader.coding.kind == "float8" else Precision()
-        if self.problem.x_dtype == torch.float32:
-            return Precision(_THREE_TF32_PRODUCTS, _TENSOR_CORE_SUMS)
-        if self.scaling == "weights" or self.reader.coding.kind == "table" or self.quantizer:
-            return Precision(torch.finfo(self.problem.x_dtype).eps / 2, _TENSOR_CORE_SUMS)
-        return Precision(sums=_TENSOR_CORE_SUMS)
-
-    def plan(self, bucket: int, tile: Tile) -> Plan:
-        if self.scaling == "sums":
-            tile = replace(tile, k=min(tile.k, _RESCALE_STEP))
-        # Triton copies scales ahead of time only if each thread gets 4 bytes, so a few are fetched several times.
-        copies = 4 * 32 * tile.warps // (tile.n * self.problem.encoding.scale_dtype.itemsize)
-        steps = Steps(
-            self.scaling,
-            scale_run=self.reader.scale_run(tile.k // max(copies, 1)),
-            x_group=self.x_group,
-            ragged_k=self.K % tile.k != 0,
-            expert_block=next_power_of_two(self.experts + 1) if self.experts else 0,
-            counts=self.problem.group_list_type == 1,
-            stage=self.stage,
-            activation=self.problem.activation,
-        )
-        splits, all_steps = 1, ceil_div(self.K, tile.k)
-        if bucket < len(BUCKETS) and not self.experts:
-            programs = ceil_div(BUCKETS[bucket], tile.m) * ceil_div(self.N, tile.n)
-            wanted = tile.waves * self.gpu.multiprocessors // programs
-            splits = max(min(wanted, self.K // _FEWEST_COLUMNS_IN_A_SPLIT, _MOST_SPLITS), 1)
-        steps_per_split = ceil_div(all_steps, splits)
-        return Plan(tile, steps, ceil_div(all_steps, steps_per_split), steps_per_split)
+    def use_tiles(self, tiles: tuple[Tile, ...]) -> None:
+        """One for each bucket of rows."""
+        self.tiles = tiles
+        self._matmul = functools.cache(self._make_launcher)
+        self.plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
     def bucket(self, rows: int) -> int:
         """Routing is uneven, so an expert is expected to get half as many again as its share."""
         return bisect.bisect_left(BUCKETS, min(rows, 3 * rows // (2 * self.experts)) if self.experts else rows)
 
-    def __call__(
+    def _steps(self, tile: Tile, partial: bool) -> Steps:
+        method, coding = self.method, self.reader.coding
+        # Triton copies scales ahead of time only if each thread gets 4 bytes, so a few are fetched several times.
+        copies = 4 * 32 * tile.warps // (tile.n * self.problem.encoding.scale_dtype.itemsize)
+        scale_run = self.reader.scale_run(tile.k // max(copies, 1))
+        side = tile.n // 2 if self.stage == "gate_up" else tile.n
+        one_scale = coding.rows_per_scale % side == 0 and (self.stage != "gate_up" or self.columns % side == 0)
+        # Where the weight need not pass through registers, a thread's sums can lie in two rows of x, with two scales.
+        as_stored = method.in_bytes and coding.bits == 8 and self.problem.op != "quant_gmm"
+        x_on_the_left = as_stored and tile.m >= 64 and (one_scale or not coding.group)
+        return Steps(
+            method.scaling,
+            scale_run=scale_run,
+            sums_run=min(method.run, tile.k),
+            x_scale_run=min(method.run, tile.k // max(32 * tile.warps // tile.m, 1)),
+            x_group=self.x_group,
+            shift_run=self.shift_run,
+            code_unit=method.code_unit,
+            int8_in_pairs=method.int8_in_pairs,
+            ragged_k=self.K % tile.k != 0,
+            one_weight_scale=one_scale,
+            x_on_the_left=x_on_the_left,
+            fp32_dot="bf16x6" if self.gpu.is_rdna else "ieee" if self.gpu.is_amd else "tf32x3",
+            wgmma=self.gpu.arch == 90,
+            partial=partial,
+            stage=self.stage,
+            activation=self.problem.activation,
+        )
+
+    def _make_launcher(self, tile: Tile, partial: bool, no_bias: bool) -> Launch:
+        """A moe problem does not say which stack has a bias, so each answer gets a launcher."""
+        fixed = (self.x_scale_stride, self.reader.numbers, self.reader.coding, self._steps(tile, partial))
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+        return launcher("matmul", self.gpu, *fixed, tile.m, tile.n, tile.k, tile.stages, **options)
+
+    def _wanted_splits(self, rows: int, bucket: int, tile: Tile) -> int:
+        """A stack splits only in the lower half of its first bucket.
+
+        A split product is another kernel. That way rows that double, as `precompiled` tries them, meet both kinds.
+        """
+        if self.problem.op == "quant_gmm" or bucket == len(BUCKETS) or (self.experts and self.bucket(2 * rows) > 0):
+            return 1
+        busy_row_tiles = min(rows, self.experts) if self.experts else ceil_div(BUCKETS[bucket], tile.m)
+        wanted = tile.waves * self.gpu.multiprocessors // (busy_row_tiles * ceil_div(self.N, tile.n))
+        # moe sums the results of "down" in any case, so there a split costs less.
+        fewest_columns = _FEWEST_COLUMNS_IN_A_SPLIT // (2 if self.stage == "down" else 1)
+        return max(min(wanted, self.K // fewest_columns, _MOST_SPLITS), 1)
+
+    def _make_plan(self, x_shape: Shape, top_k: int, no_bias: bool) -> Plan:
+        leading = (x_shape[0] * top_k, *x_shape[1:-1]) if len(x_shape) > 1 else ()
+        rows = math.prod(leading)
+        bucket = self.bucket(rows)
+        tile = self.tiles[bucket]
+        if self.method.scaling == "sums" and tile.m > 16:  # There are registers for one run's sums only.
+            tile = replace(tile, k=min(tile.k, self.method.run))
+        tile = replace(tile, k=max(tile.k, self.shift_run))  # No split may cut one of x's sums.
+        # For a stack this is `first_tile` of jit/row_tiles.py, past the last group.
+        row_tiles = min(rows, rows // tile.m + self.experts + 1) if self.experts else ceil_div(rows, tile.m)
+        steps = ceil_div(self.K, tile.k)
+        steps_per_split = ceil_div(steps, self._wanted_splits(rows, bucket, tile))
+        splits = ceil_div(steps, steps_per_split)
+        grid = (row_tiles * ceil_div(self.N, tile.n), splits)
+        counts = (rows, row_tiles, steps_per_split, top_k)
+        launch, shape = (self._matmul(tile, splits > 1, no_bias), grid, counts, tile), (*leading, self.columns)
+        if splits == 1:
+            return Plan(*launch, shape, self.problem.out_dtype)
+        return Plan(*launch, (rows, splits, self.N), torch.float32, None if self.stage == "down" else shape)
+
+    def run(
         self,
         x: Tensor,
-        parts: tuple[Tensor, ...],
+        w: Packed,
         bias: Tensor | None,
         x_scale: Tensor | None,
         routes: Routes | None = None,
+        top_k: int = 1,
     ) -> Tensor:
+        """x is `[..., K]`. gate_up uses each row `top_k` times, and down may return `[M, splits, N]`."""
+        plan, x_sums = self.plan(x.shape, top_k, bias is None), None
         if self.quantizer:
-            x, x_scale = self.quantizer(x, x_scale)
-        rows, columns = x.shape[0], self.N
-        if routes and self.stage == "gate_up":
-            rows, columns = rows * routes.top_k, columns // 2
-        plan, dtype = self.plans[self.bucket(rows)], self.problem.out_dtype
-        tile, splits = plan.tile, plan.splits
-        # At worst every group, and the rows past the last, ends in a tile of one row.
-        row_tiles = (rows + min(self.experts + 1, rows) * (tile.m - 1)) // tile.m
-        if splits > 1:
-            y = torch.empty((splits, rows, columns), dtype=torch.float32, device=x.device)
-        else:
-            y = torch.empty((rows, columns), dtype=dtype, device=x.device)
-        launch(
-            "matmul",
-            (row_tiles * ceil_div(self.N, tile.n), splits),
-            *(y, x, x_scale if self.in_bytes else None, self.x_scale_stride, self.reader.arguments(parts), bias),
-            *(routes, rows, row_tiles, plan.steps_per_split, self.reader.coding, plan.steps),
-            *(tile.m, tile.n, tile.k, tile.stages),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            enable_fp_fusion=True,
-        )
-        return add_slices(y, 0, dtype) if splits > 1 else y
+            x, x_scale, x_sums = self.quantizer(x, x_scale)
+            x_scale = x_scale if self.method.in_bytes else None
+        codes, scale, extra = self.reader.tensors(w.parts)
+        tiles, slots, slot_weights = routes or (None, None, None)
+        y = x.new_empty(size=plan.shape, dtype=plan.dtype)
+        tensors = (y, x, x_scale, x_sums, bias, codes, scale, extra, tiles, slots, slot_weights)
+        plan.matmul(plan.grid, tensors, plan.counts)
+        if plan.summed_shape is None:
+            return y
+        total = x.new_empty(size=plan.summed_shape, dtype=self.problem.out_dtype)
+        return self._add_slices(total, y, plan.counts[0], plan.grid[1])

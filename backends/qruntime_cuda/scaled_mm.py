@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qruntime.backend import Packed, Problem, Run
 from qruntime_cuda.gpu import Gpu
-from qruntime_cuda.product import Product, why_not_in_bytes
+from qruntime_cuda.method import why_not_in_bytes
+from qruntime_cuda.product import Product
 from qruntime_cuda.weights import group_size
 
 Mode = Literal["tensor", "row", "block"]
@@ -96,9 +97,9 @@ def bind_scaled_mm(problem: Problem, gpu: Gpu) -> Run:
         misaligned = any(t is not None and t.data_ptr() % 16 for t in (x, *w.parts, bias, x_scale))
         # Meta tensors ask for whatever a later call could need to be compiled.
         if misaligned or (mode == "block" and (len(x) % 4 or x.is_meta)):
-            return in_triton(x, w.parts, bias, x_scale)
+            return in_triton.run(x, w, bias, x_scale)
         if quantizer:
-            x, x_scale = quantizer(x, x_scale)
+            x, x_scale, _ = quantizer(x, x_scale)
         assert x_scale is not None
         return x if x.is_meta else _multiply(mode, x, x_scale, w.parts[0], w.parts[1], bias, problem.out_dtype)
 

@@ -1,13 +1,23 @@
 """What the host tells the Triton kernels. Dataclasses are compile-time constants; named tuples are run-time values."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 
+class _Constant(dict[str, Any]):
+    """Triton writes constants as JSON for its compile hooks, so each is also a dict of its fields.
+
+    A named tuple would not do: Triton drops its names.
+    """
+
+    def __post_init__(self) -> None:
+        self.update(vars(self))
+
+
 @dataclass(frozen=True)
-class Float8:
+class Float8(_Constant):
     mantissa_bits: int
     bias: int
     unsigned_zero: bool
@@ -22,7 +32,7 @@ class Float8:
 
 
 @dataclass(frozen=True)
-class Coding:
+class Coding(_Constant):
     """How to read a weight."""
 
     kind: Literal["int", "uint", "float8", "e2m1", "table"]
@@ -39,13 +49,16 @@ class Coding:
     scale_type: Literal["fp32", "half", "e8m0", "e4m3"]
     shift: Literal["offset", "zero_point"] | None
     has_global_scale: bool
+    on_amd: bool
 
 
 class Weight(NamedTuple):
+    """Kernels put this together from a `WeightReader`'s tensors and numbers."""
+
     codes: Tensor
     scale: Tensor
-    shift: Tensor | None
-    global_scale: Tensor | None
+    extra: Tensor | None
+    """The offsets, the zero points or the global scale."""
     N: int
     K: int
     code_expert_stride: int
@@ -57,16 +70,17 @@ class Weight(NamedTuple):
     global_scale_stride: int
     base_pair: int
     """The bits of 128 in bf16 or 1024 in fp16, twice. As a constant it would cost an instruction for every pair."""
+    low_nibbles: int
+    """0x0F0F0F0F. As a constant, LLVM would take each word apart to mask its bytes."""
 
 
 class Routes(NamedTuple):
     """Which expert takes which rows. For moe, row m stands for `slots[m] = token * top_k + choice`."""
 
-    group_list: Tensor
-    experts: int
+    tiles: Tensor
+    """int32 `[row tiles, 3]`: see jit/row_tiles.py."""
     slots: Tensor | None = None
     slot_weights: Tensor | None = None
-    top_k: int = 1
 
 
 @dataclass(frozen=True)
@@ -83,27 +97,41 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Steps:
+class Steps(_Constant):
     """What a product does around its dot."""
 
     scaling: Literal["result", "weights", "sums"]
     """Where scales that vary along K apply: on the weights before the dot, or on each step's sums after it."""
+    sums_run: int
+    """For "sums": columns that the tensor cores add up between two rescalings."""
     scale_run: int
-    """For "weights": a power of two, such that each aligned run of that many columns has one scale."""
+    """A power of two, such that each aligned run of that many columns has one scale of the weight."""
+    x_scale_run: int
+    """The same for x."""
     x_group: int
     """Columns of 8-bit x that share a scale; 0 for a whole row."""
+    shift_run: int
+    """Columns in each of the sums of 8-bit x that the weight's offsets multiply; 0 if there are none."""
+    code_unit: float
+    """What a product of 1 on the tensor cores stands for, before the scales."""
+    int8_in_pairs: bool
+    """See `Method`."""
     ragged_k: bool
-    expert_block: int
-    """A power of two above the number of experts; 0 for a plain matrix."""
-    counts: bool
-    """Whether the group list holds counts and not running totals."""
+    one_weight_scale: bool
+    """For "sums": whether a tile's rows share their scale. gate_up's gate and up rows then have one each."""
+    x_on_the_left: bool
+    fp32_dot: Literal["tf32x3", "ieee", "bf16x6"]
+    """How the tensor cores take fp32 x."""
+    wgmma: bool
+    partial: bool
+    """Whether K is split, so that the result is one of several that `add_slices` sums."""
     stage: Literal["gate_up", "down"] | None
     """moe's first product gathers its rows and gates its result; the second weights and scatters it."""
     activation: str | None
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Rounding(_Constant):
     """How `quantize` works through its segments: the runs of a row that share a scale."""
 
     float8: Float8 | None
@@ -119,3 +147,7 @@ class Rounding:
     single_step: bool
     ragged: bool
     """Whether a row's last segment is shorter."""
+    interleaved: bool
+    """Whether to store codes in the order of a 4-bit weight's bytes (see layout.py)."""
+    sum_run: int
+    """Also store the sum of the rounded values in each run of this many columns; 0 for none."""

@@ -8,10 +8,12 @@ import warnings
 from pathlib import Path
 from typing import Literal
 
+from qruntime_cuda.gpu import Gpu
 from qruntime_cuda.specs import Tile
 
-Family = Literal["packed", "bytes", "int8", "rescaled", "general"]
-"""16-bit x by weights of under 8 bits, or of 8; int8 summed in int32; other 8-bit pairs; fp32 x or odd groups."""
+Family = Literal["packed", "bytes", "int8", "rescaled", "nibbles", "rescaled nibbles", "general"]
+"""16-bit x by weights of under 8 bits, or of 8; 8 bits by 8, summed in int32 or rescaled on the way; the same two for
+8-bit x by 4-bit weights; fp32 x or odd groups."""
 
 BUCKETS = (16, 64, 256)
 """The most rows that each of a family's tiles takes, except the last."""
@@ -20,11 +22,14 @@ BUCKETS = (16, 64, 256)
 # programs fit on each multiprocessor. Each is (m, n, k, warps, stages, waves).
 _Table = dict[Family, tuple[tuple[int, ...], ...]]
 _GENERAL = ((16, 64, 32, 4, 3, 4), (32, 64, 32, 4, 3, 2), (64, 64, 32, 4, 3), (64, 64, 32, 4, 3))
+# Triton waits for an integer `wgmma` at every step, so those tiles fit twice: one program runs while the other waits.
 _HOPPER: _Table = {
     "packed": ((16, 128, 128, 4, 4, 4), (64, 128, 128, 8, 4, 2), (128, 128, 64, 8, 4, 1), (256, 128, 64, 8, 4)),
-    "bytes": ((16, 64, 128, 4, 4, 4), (64, 128, 128, 8, 3, 2), (128, 128, 64, 8, 4, 1), (256, 128, 64, 8, 4)),
-    "int8": ((16, 64, 128, 4, 5, 4), (64, 64, 128, 4, 4, 2), (128, 128, 128, 8, 4, 1), (256, 128, 128, 8, 4)),
+    "bytes": ((16, 128, 128, 4, 4, 3), (64, 128, 128, 8, 3, 2), (128, 128, 64, 8, 4, 1), (256, 128, 64, 8, 4)),
+    "int8": ((16, 64, 128, 4, 5, 4), (64, 64, 128, 4, 4, 2), (128, 128, 128, 8, 4, 1), (128, 128, 128, 4, 3)),
     "rescaled": ((16, 64, 128, 4, 5, 4), (64, 64, 128, 4, 4, 2), (128, 128, 128, 8, 4, 1), (128, 128, 128, 8, 4)),
+    "nibbles": ((16, 128, 128, 4, 4, 4), (64, 128, 128, 4, 4, 2), (128, 128, 128, 4, 4, 2), (128, 128, 128, 4, 4)),
+    "rescaled nibbles": ((16, 128, 128, 4, 4, 4), *[(64, 128, 128, 4, 5, 2)] * 3),
     "general": _GENERAL,
 }
 _AMPERE: _Table = {
@@ -32,21 +37,38 @@ _AMPERE: _Table = {
     "bytes": ((16, 64, 128, 4, 4, 4), (64, 64, 64, 4, 4, 2), (128, 128, 32, 8, 5, 1), (128, 128, 32, 8, 5)),
     "int8": ((16, 64, 128, 4, 4, 4), (64, 64, 128, 4, 4, 2), (128, 128, 128, 8, 4, 1), (128, 256, 64, 8, 4)),
     "rescaled": ((16, 64, 128, 4, 4, 4), (64, 64, 128, 4, 4, 2), (64, 128, 128, 8, 4, 1), (64, 128, 128, 8, 4)),
+    "nibbles": ((16, 128, 128, 4, 4, 4), (64, 128, 128, 8, 4, 2), (128, 128, 128, 8, 4, 1), (128, 128, 128, 8, 4)),
+    "rescaled nibbles": ((16, 128, 128, 4, 4, 4), *[(64, 128, 128, 8, 4, 1)] * 3),
     "general": _GENERAL,
 }
-# For every other GPU: within the 99 KiB of shared memory of sm_86, sm_89 and sm_120.
-_COMPACT: _Table = {
+# For every other NVIDIA GPU: within the 99 KiB of shared memory of sm_86, sm_89 and sm_120.
+_COMPACT: _Table = _AMPERE | {
     "packed": ((16, 64, 128, 4, 4, 4), (64, 64, 64, 4, 4, 2), (128, 128, 64, 8, 3, 1), (128, 128, 64, 8, 3)),
     "bytes": ((16, 64, 128, 4, 3, 4), (64, 64, 64, 4, 4, 2), (128, 128, 32, 8, 5, 1), (128, 128, 32, 8, 5)),
     "int8": ((16, 64, 128, 4, 4, 4), (64, 64, 128, 4, 3, 2), (128, 128, 64, 8, 4, 1), (128, 128, 64, 8, 4)),
     "rescaled": ((16, 64, 128, 4, 4, 4), (64, 64, 128, 4, 3, 2), (64, 128, 128, 8, 3, 1), (64, 128, 128, 8, 3)),
-    "general": _GENERAL,
 }
-_TABLES = {80: _AMPERE, 90: _HOPPER}
+# AMD's loads are fetched one step ahead, into 64 KiB. An Instinct's warp has 64 threads, and a Radeon's 32.
+_AMD_GENERAL = ((16, 64, 32, 4, 2, 4), (32, 64, 32, 4, 2, 2), (64, 64, 32, 4, 2), (64, 64, 32, 4, 2))
+_INSTINCT_16_BITS = ((16, 64, 128, 4, 2, 4), (64, 64, 64, 4, 2, 2), (128, 128, 64, 8, 2, 1), (128, 128, 64, 8, 2))
+_INSTINCT_8_BITS = ((16, 64, 128, 4, 2, 4), (64, 64, 128, 4, 2, 2), (128, 128, 128, 8, 2, 1), (128, 128, 128, 8, 2))
+_RADEON_8_BITS = ((16, 64, 128, 4, 2, 4), (64, 64, 64, 8, 2, 2), (64, 128, 64, 8, 2, 1), (64, 128, 64, 8, 2))
+_INSTINCT: _Table = dict.fromkeys(_HOPPER, _INSTINCT_8_BITS) | {
+    "packed": _INSTINCT_16_BITS,
+    "bytes": _INSTINCT_16_BITS,
+    "general": _AMD_GENERAL,
+}
+_RADEON: _Table = dict.fromkeys(_HOPPER, _RADEON_8_BITS) | {
+    "packed": ((16, 64, 64, 4, 2, 4), (64, 64, 32, 4, 2, 2), (128, 64, 32, 4, 2, 1), (128, 64, 32, 4, 2)),
+    "bytes": ((16, 64, 64, 4, 2, 4), (64, 64, 32, 4, 2, 2), (64, 128, 32, 8, 2, 1), (64, 128, 32, 8, 2)),
+    "general": _AMD_GENERAL,
+}
+_TABLES: dict[int | str, _Table] = {80: _AMPERE, 90: _HOPPER, "gfx942": _INSTINCT, "gfx950": _INSTINCT}
 
 
-def shipped_tiles(arch: int, family: Family) -> tuple[Tile, ...]:
-    return tuple(Tile(*numbers) for numbers in _TABLES.get(arch, _COMPACT)[family])
+def shipped_tiles(gpu: Gpu, family: Family) -> tuple[Tile, ...]:
+    table = _TABLES.get(gpu.arch, _RADEON if gpu.is_rdna else _COMPACT)
+    return tuple(Tile(*numbers) for numbers in table[family])
 
 
 def tuned_file() -> Path:
@@ -65,22 +87,34 @@ def _checked(tiles: list[dict[str, int]]) -> tuple[Tile, ...]:
     return found
 
 
-def tuned_tiles() -> dict[str, tuple[Tile, ...]]:
-    """What `python -m qruntime_cuda.tune` has saved, by product."""
+def read_tuned_tiles() -> dict[str, tuple[Tile, ...]]:
+    """What `python -m qruntime_cuda.tune` has saved, by product: JSON in UTF-8. Any other file raises ValueError."""
     path = tuned_file()
     try:
-        return {key: _checked(tiles) for key, tiles in json.loads(path.read_text("utf-8-sig")).items()}
+        table = json.loads(path.read_text("utf-8-sig"))
+        if not isinstance(table, dict):
+            raise ValueError("expected an object, with a list of tiles for each product")
+        return {key: _checked(tiles) for key, tiles in table.items()}
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        warnings.warn(f"ignoring the tuned tiles in {path}: {error}", stacklevel=2)
-        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"cannot read the tuned tiles in {path}: {error}") from error
+
+
+def tiles_for(key: str, gpu: Gpu, family: Family) -> tuple[Tile, ...]:
+    """Tuning affects only speed, so a damaged file stops no product."""
+    try:
+        tuned = read_tuned_tiles().get(key)
+    except ValueError as error:
+        warnings.warn(f"{error}; using the shipped ones", stacklevel=2)
+        tuned = None
+    return tuned or shipped_tiles(gpu, family)
 
 
 def save_tuned_tiles(key: str, tiles: tuple[Tile, ...]) -> None:
     path = tuned_file()
-    table = {name: list(map(dataclasses.asdict, row)) for name, row in (tuned_tiles() | {key: tiles}).items()}
+    table = {name: list(map(dataclasses.asdict, row)) for name, row in (read_tuned_tiles() | {key: tiles}).items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
         json.dump(table, file, indent=1)
     os.replace(file.name, path)

@@ -11,26 +11,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from qruntime.backend import Encoding, Format, Problem, Shape
-from qruntime_cuda.experts import moe_products
+from qruntime.backend import Encoding, Format, Packed, Problem, Shape
+from qruntime_cuda.experts import GroupTiler, moe_products
 from qruntime_cuda.gpu import Gpu, installed_gpu
 from qruntime_cuda.layout import Planes
 from qruntime_cuda.product import Product
 from qruntime_cuda.rounding import can_round_to
 from qruntime_cuda.specs import Routes, Tile
-from qruntime_cuda.tiles import BUCKETS, save_tuned_tiles, tuned_file
+from qruntime_cuda.tiles import BUCKETS, read_tuned_tiles, save_tuned_tiles, tuned_file
 
 Timer = Callable[[Callable[[], object]], float]
 """Runs a call, and returns its time."""
 
-_CHOICES = {"n": (64, 128, 256), "k": (64, 128, 256), "warps": (4, 8), "stages": (3, 4, 5), "waves": (0, 1, 2, 4, 8)}
+_SIDES = (64, 128, 256)
+_CHOICES = {"m": _SIDES, "n": _SIDES, "k": _SIDES, "warps": (4, 8), "stages": (2, 3, 4, 5), "waves": (0, 1, 2, 4, 8)}
 _WORTHWHILE = 0.98
 """A smaller gain is likely noise."""
 
 
-def _random_parts(product: Product) -> tuple[Tensor, ...]:
+def _random_weight(product: Product) -> Packed:
     """Random codes, since zeros run faster than real data does."""
     problem = product.problem
     specs = list(problem.encoding.canonical_parts(problem.shape).values())
@@ -38,34 +38,39 @@ def _random_parts(product: Product) -> tuple[Tensor, ...]:
         specs = list(Planes(installed_gpu).part_specs(problem.encoding, problem.shape))
     (size, dtype), *grids = specs
     codes = torch.randint(0x78, (*size[:-1], size[-1] * dtype.itemsize), dtype=torch.uint8, device=problem.device)
-    return codes.view(dtype), *(torch.ones(size, dtype=dtype, device=problem.device) for size, dtype in grids)
+    parts = (codes.view(dtype), *(torch.ones(size, dtype=dtype, device=problem.device) for size, dtype in grids))
+    return Packed(problem.encoding, problem.shape, parts)
 
 
-def _sample_call(product: Product, parts: tuple[Tensor, ...], rows_each: int) -> Callable[[], object]:
+def _sample_call(product: Product, w: Packed, rows_each: int) -> Callable[[], object]:
+    """With the tiles that the product has now."""
     device, experts = product.problem.device, product.experts
     rows, routes = rows_each, None
     if experts:
         rows = rows_each * experts * 2 // 3
-        sizes = torch.randint(experts, (rows,), device=device).bincount(minlength=experts)
-        slots = torch.randperm(rows, dtype=torch.int32, device=device)
-        routes = Routes(sizes, experts, slots, torch.ones(rows, device=device))
+        drawn = torch.randint(experts, (rows,), generator=torch.Generator().manual_seed(0))
+        tiles = GroupTiler(product, counts=True)(drawn.bincount(minlength=experts).to(device), rows)
+        routes = Routes(tiles, torch.randperm(rows, dtype=torch.int32, device=device), torch.ones(rows, device=device))
     x = torch.randn(rows, product.K, dtype=product.problem.x_dtype, device=device)
-    return functools.partial(product, x, parts, None, None, routes)
+    return functools.partial(product.run, x, w, None, None, routes)
 
 
 def fastest_tiles(product: Product, timer: Timer) -> tuple[Tile, ...]:
     """For each bucket of rows, vary one number of the tile at a time and keep what helps."""
-    parts = _random_parts(product)
+    w, best = _random_weight(product), product.tiles
     for bucket, rows in enumerate((*BUCKETS, 512 if product.experts else 4096)):
-        call, best = _sample_call(product, parts, rows), product.plans[bucket]
-        shortest = timer(call)
+        product.use_tiles(best)
+        shortest = timer(_sample_call(product, w, rows))
         for field, values in _CHOICES.items():
             for value in values:
-                product.plans[bucket] = product.plan(bucket, replace(best.tile, **{field: value}))
-                if product.plans[bucket] != best and (time := timer(call)) < _WORTHWHILE * shortest:
-                    best, shortest = product.plans[bucket], time
-        product.plans[bucket] = best
-    return tuple(plan.tile for plan in product.plans)
+                tiles = (*best[:bucket], replace(best[bucket], **{field: value}), *best[bucket + 1 :])
+                if tiles == best or (field == "m" and value > rows):
+                    continue
+                product.use_tiles(tiles)
+                if (time := timer(_sample_call(product, w, rows))) < _WORTHWHILE * shortest:
+                    best, shortest = tiles, time
+    product.use_tiles(best)
+    return best
 
 
 def products_of(arguments: argparse.Namespace, device: torch.device, gpu: Gpu) -> Sequence[Product]:
@@ -103,19 +108,23 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 def _gpu_time(call: Callable[[], object]) -> float:
-    from triton import OutOfResources
+    from triton import TritonError
     from triton.testing import do_bench
 
     try:
         return float(do_bench(call, return_mode="median"))  # It empties the L2 cache before each run.
-    except OutOfResources:
+    except TritonError:  # Too little shared memory, or too few registers.
         return math.inf
 
 
 def main() -> None:
     arguments = parse_arguments()
+    try:
+        read_tuned_tiles()  # Saving must not replace a file that it could not read.
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
     if not torch.cuda.is_available():
-        raise SystemExit("tuning needs an NVIDIA GPU, and torch sees none")
+        raise SystemExit("tuning needs a GPU, and torch sees none")
     device = torch.device("cuda", torch.cuda.current_device())
     for product in products_of(arguments, device, installed_gpu(device)):
         tiles = fastest_tiles(product, _gpu_time)

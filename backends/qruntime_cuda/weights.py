@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qruntime.backend import Encoding, Format, Packed, Problem, Run, Shape
 from qruntime_cuda.gpu import Gpu
-from qruntime_cuda.launch import ceil_div, launch
+from qruntime_cuda.launch import ceil_div, launcher
 from qruntime_cuda.layout import row_blocks
-from qruntime_cuda.specs import Coding, Float8, Weight
+from qruntime_cuda.specs import Coding, Float8
 
 _E2M1 = Format.parse("mxfp4").table
 
@@ -33,7 +33,7 @@ def _coding(encoding: Encoding, columns: int, gpu: Gpu, dtype: torch.dtype) -> C
     return Coding(
         kind="e2m1" if format.table == _E2M1 else format.kind,
         bits=format.bits,
-        largest=float(max(map(abs, format.code_range))),
+        largest=float(max(1, *map(abs, format.code_range))),
         float8=Float8.of(float8, gpu.reads_float8(float8)),
         table=_table_words(format.table, dtype) if format.table and format.table != _E2M1 else (),
         group=group_size(format, columns),
@@ -41,6 +41,7 @@ def _coding(encoding: Encoding, columns: int, gpu: Gpu, dtype: torch.dtype) -> C
         scale_type=scale_type,  # type: ignore[arg-type]
         shift=None if encoding.offset_dtype is None else "zero_point" if encoding.has_zero_point else "offset",
         has_global_scale=encoding.has_global_scale,
+        on_amd=gpu.is_amd,
     )
 
 
@@ -60,13 +61,14 @@ class WeightReader:
             code_strides = (row_blocks(format.bits, columns) * rows * 4, 4, 1)
             row_stride, group_stride = 1, grid_rows
         scale_strides = (grid_rows * groups * (math.prod(stack) > 1), row_stride * (grid_rows > 1), group_stride)
-        base_pair = 0x43004300 if dtype == torch.bfloat16 else 0x64006400
-        self._numbers = (rows, columns, *code_strides, *scale_strides, int(encoding.row_global_scale), base_pair)
+        base_pair = 0x43004300 if dtype == torch.bfloat16 and not gpu.is_amd else 0x64006400
+        strides = (*code_strides, *scale_strides, int(encoding.row_global_scale))
+        self.numbers = (rows, columns, *strides, base_pair, 0x0F0F0F0F)
 
-    def arguments(self, parts: tuple[Tensor, ...]) -> Weight:
+    def tensors(self, parts: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor | None]:
+        """With `numbers`, the fields of a `Weight`."""
         codes = parts[0].view(torch.uint8) if self._as_bytes else parts[0]
-        shift = parts[2] if self.coding.shift else None
-        return Weight(codes, parts[1], shift, parts[2] if self.coding.has_global_scale else None, *self._numbers)
+        return codes, parts[1], parts[2] if len(parts) > 2 else None
 
     def scale_run(self, step: int) -> int:
         """The longest aligned run of columns, within a step along K, that always has one scale."""
@@ -77,13 +79,13 @@ def bind_dequantize(problem: Problem, gpu: Gpu) -> Run:
     shape, dtype = problem.shape, problem.out_dtype
     reader = WeightReader(problem.encoding, shape, gpu, torch.float32)
     rows, columns = 32, 128
-    grid = (math.prod(shape[:-2]) * ceil_div(shape[-2], rows) * ceil_div(shape[-1], columns),)
-    constants = (reader.coding, rows, columns, reader.scale_run(columns))
+    grid = (math.prod(shape[:-2]) * ceil_div(shape[-2], rows) * ceil_div(shape[-1], columns), 1)
+    fixed = (reader.numbers, reader.coding, rows, columns, reader.scale_run(columns))
+    launch = launcher("dequantize", gpu, *fixed)
 
     def dequantize(w: Packed) -> Tensor:
         y = torch.empty(shape, dtype=dtype, device=w.device)
-        # Fused multiply-adds would round differently from the reference.
-        launch("dequantize", grid, y, reader.arguments(w.parts), *constants, enable_fp_fusion=False)
+        launch(grid, (y, *reader.tensors(w.parts)), ())
         return y
 
     return dequantize

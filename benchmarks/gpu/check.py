@@ -1,37 +1,42 @@
 """Everything that needs a GPU, in one command: the checks, then the benchmarks, into one JSON file.
 
 It runs from the checkout and installs nothing. It needs torch, triton, numpy and pytest, and no network or C++ build.
+The file is rewritten every few seconds, so a run that is cut off leaves what it had found.
 """
 
 import argparse
 import collections
 import concurrent.futures
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tomllib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.journal import Journal
 
 ROOT = Path(__file__).resolve().parents[2]
-_CHECKS = [f"tests/cuda/check_{name}.py" for name in ("contract", "exactness", "runtime")]
-_SECONDS_FOR_CHECKS, _SECONDS_IN_ALL = 370, 560
+_CHECKS = [f"tests/cuda/check_{name}.py" for name in ("contract", "exactness", "runtime", "models")]
+_SECONDS_FOR_CHECKS, _SECONDS_IN_ALL = 340, 560
+_SECONDS_BETWEEN_REPORTS = 2
 _DESCRIBE = """
 import json, torch, triton
 gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
-print(json.dumps({"torch": torch.__version__, "cuda": torch.version.cuda, "triton": triton.__version__,
-                  "gpu": gpu and gpu.name, "gpu_bytes": gpu.total_memory if gpu else 0}))
+print(json.dumps({"torch": torch.__version__, "cuda": torch.version.cuda, "rocm": torch.version.hip,
+                  "triton": triton.__version__, "gpu": gpu and gpu.name, "gpu_bytes": gpu.total_memory if gpu else 0}))
 """
 
 
-def _environment(scratch: Path, rehearse: bool) -> dict[str, str]:
+def _environment(scratch: Path, rehearse: str | None) -> dict[str, str]:
     """Make the checkout importable, with the entry points that an install would register."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     points = project["entry-points"]["qruntime"]
     info = scratch / f"qruntime-{project['version']}.dist-info"
     info.mkdir()
@@ -47,7 +52,8 @@ def _environment(scratch: Path, rehearse: bool) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "OMP_NUM_THREADS": "1",
-        "TRITON_INTERPRET": str(int(rehearse)),
+        "TRITON_INTERPRET": str(int(bool(rehearse))),
+        "QRUNTIME_CUDA_REHEARSE_AS": rehearse or "90",
         "QRUNTIME_CUDA_PRECOMPILE": "0",  # Each check needs one batch size.
     }
 
@@ -69,18 +75,54 @@ def run_to_the_end(command: list[str], journal: Journal, environment: dict[str, 
         journal.write(f"{journal.path.name} stopped early", "failed", detail=output[-3000:] or "out of time")
 
 
-def _run_checks(scratch: Path, environment: dict[str, str], workers: int, only: str, deadline: float) -> list[Any]:
+def _run_checks(journals: list[Journal], environment: dict[str, str], only: str, deadline: float) -> None:
     # --noconftest: tests/conftest.py needs hypothesis.
     pytest = [sys.executable, "-m", "pytest", "-q", "--noconftest", "--tb=short", "-p", "no:cacheprovider"]
     pytest += ["-p", "benchmarks.gpu.journal", "-m", "not full", "-k", only, *_CHECKS]
-    journals = [Journal(scratch / f"checks-{index}") for index in range(workers)]
 
     def run_shard(index: int) -> None:
-        run_to_the_end([*pytest, f"--shard={index}/{workers}"], journals[index], environment, deadline)
+        run_to_the_end([*pytest, f"--shard={index}/{len(journals)}"], journals[index], environment, deadline)
 
-    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        list(pool.map(run_shard, range(workers)))
-    return [entry for journal in journals for entry in journal.read().values()]
+    with concurrent.futures.ThreadPoolExecutor(len(journals)) as pool:
+        list(pool.map(run_shard, range(len(journals))))
+
+
+@contextlib.contextmanager
+def reporting(path: Path, gather: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    """Keep the file current while the block runs. It says whether the block reached its end."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft, stop, finished = path.with_name(path.name + ".new"), threading.Event(), False
+
+    def write() -> None:
+        draft.write_text(json.dumps({"finished": finished, **gather()}, indent=1), "utf-8")
+        draft.replace(path)
+
+    def keep_writing() -> None:
+        while not stop.wait(_SECONDS_BETWEEN_REPORTS):
+            write()
+
+    write()  # A path that cannot be written fails here, before any work.
+    writer = threading.Thread(target=keep_writing)
+    writer.start()
+    try:
+        yield
+        finished = True
+    finally:
+        stop.set()
+        writer.join()
+        write()
+
+
+def _print_benchmark(entry: dict[str, Any]) -> None:
+    if "graph_us" in entry:
+        graph, eager = entry["graph_us"]["qruntime"], entry["eager_us"]["qruntime"]
+        print(f"{entry['name']}: {graph:.1f} us in a graph, {eager:.1f} us eager")
+    for peer, speed_up in entry.get("speed_ups", {}).items():
+        measured, target = speed_up["measured"], speed_up["target"]
+        verdict = f" (an H100's target is {target}x: {'met' if measured >= target else 'MISSED'})" if target else ""
+        print(f"    {measured:5.2f}x {peer}{'' if speed_up['in_graph'] else ', both eager'}{verdict}")
+    for peer, reason in entry.get("absent_peers", {}).items():
+        print(f"    no {peer}: {reason}")
 
 
 def summarize(report: dict[str, Any]) -> bool:
@@ -89,11 +131,7 @@ def summarize(report: dict[str, Any]) -> bool:
     for entry in [entry for entry in entries if entry["status"] == "failed"][:20]:
         print(f"FAILED {entry['name']}\n    {entry['detail'].strip()[-300:]}")
     for entry in report["benchmarks"]:
-        for peer, speed_up in entry.get("speed_ups", {}).items():
-            measured, target = speed_up["measured"], speed_up["target"]
-            times = f"{entry['graph_us']['qruntime']:8.1f} us in a graph, {entry['eager_us']['qruntime']:8.1f} us eager"
-            verdict = "met" if measured >= target else "MISSED"
-            print(f"{entry['name']:16}{times}, {measured:5.2f}x {peer} (target {target}x, {verdict})")
+        _print_benchmark(entry)
     for part in ("checks", "benchmarks"):
         counts = collections.Counter(entry["status"] for entry in report[part])
         print(f"{part}: " + ", ".join(f"{count} {status}" for status, count in sorted(counts.items())))
@@ -103,30 +141,38 @@ def summarize(report: dict[str, Any]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("build/gpu-check.json"))
-    parser.add_argument("--rehearse", action="store_true", help="run in Triton's interpreter, at tiny sizes")
+    rehearsal = "run in Triton's interpreter, at tiny sizes, as this GPU: 90, or such as 80 or gfx942"
+    parser.add_argument("--rehearse", nargs="?", const="90", metavar="ARCH", help=rehearsal)
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="run only these checks, as in pytest")
     arguments, start = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        environment = _environment(scratch, arguments.rehearse)
+        scratch, rehearse = Path(folder), arguments.rehearse
+        environment = _environment(scratch, rehearse)
         machine = json.loads(subprocess.check_output([sys.executable, "-c", _DESCRIBE], env=environment))
-        if not (machine["gpu"] or arguments.rehearse):
-            sys.exit("torch sees no NVIDIA GPU here. `make check-cuda` runs the checks that need none.")
+        if not (machine["gpu"] or rehearse):
+            sys.exit("torch sees no GPU here. `make check-cuda` runs the checks that need none.")
         # Compiling takes most of the time, so the checks run side by side; benchmarks have the GPU to themselves.
-        workers = 1 if arguments.rehearse else max(min(os.cpu_count() or 1, machine["gpu_bytes"] // (6 << 30), 12), 1)
-        allowance = 100 if arguments.rehearse else 1  # The interpreter is slow, and CI machines are shared.
-        print(f"Checking with {workers} processes: {machine}", flush=True)
-        checks = _run_checks(scratch, environment, workers, arguments.k, start + allowance * _SECONDS_FOR_CHECKS)
-        print("Benchmarking", flush=True)
-        journal = Journal(scratch / "benchmarks")
-        benchmarks = [sys.executable, "-m", "benchmarks.gpu.run"]
-        run_to_the_end(benchmarks, journal, environment, start + allowance * _SECONDS_IN_ALL)
-        report = {"ran_on": "the interpreter" if arguments.rehearse else machine["gpu"], "machine": machine}
-        report |= {"seconds": time.monotonic() - start, "checks": checks, "benchmarks": list(journal.read().values())}
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(report, indent=1))
-    succeeded = summarize(report)
-    print(f"Ran on {report['ran_on']}. The full report is {arguments.output}")
+        workers = 1 if rehearse else max(min(os.cpu_count() or 1, machine["gpu_bytes"] // (6 << 30), 12), 1)
+        # The interpreter is slow, and CI machines are shared. A small card's few workers need longer too.
+        allowance = 100 if rehearse else 12 / workers
+        checks, benchmarks = [Journal(scratch / f"checks-{i}") for i in range(workers)], Journal(scratch / "benchmarks")
+        ran_on = f"the interpreter, as {rehearse}" if rehearse else machine["gpu"]
+
+        def gather() -> dict[str, Any]:
+            report = {"ran_on": ran_on, "machine": machine, "seconds": time.monotonic() - start}
+            found = [entry for journal in checks for entry in journal.read().values()]
+            return report | {"checks": found, "benchmarks": list(benchmarks.read().values())}
+
+        with reporting(arguments.output, gather):
+            print(f"Checking with {workers} processes, into {arguments.output}: {machine}", flush=True)
+            _run_checks(checks, environment, arguments.k, start + allowance * _SECONDS_FOR_CHECKS)
+            print("Benchmarking", flush=True)
+            program = "tests.cuda.rehearse_benchmarks" if rehearse else "benchmarks.gpu.run"
+            run_to_the_end(
+                [sys.executable, "-m", program], benchmarks, environment, start + allowance * _SECONDS_IN_ALL
+            )
+        succeeded = summarize(gather())
+    print(f"Ran on {ran_on}. The full report is {arguments.output}")
     return 0 if succeeded else 1
 
 

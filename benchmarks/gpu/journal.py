@@ -36,7 +36,7 @@ class Journal:
         return [name for name in names if name not in known or known[name]["status"] == "not run"]
 
     def start(self, name: str) -> None:
-        self.write(name, "failed", detail="the process died or ran out of time here")
+        self.write(name, "failed", detail="it had not ended: the process died or ran out of time here")
 
 
 class _Recorder:
@@ -55,7 +55,7 @@ class _Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Iterator[None]:
-        from tests.cuda.machine import device_is_lost
+        from benchmarks.gpu.device import device_is_lost  # Only the workers load torch.
 
         self.journal.start(item.nodeid)
         self.reports.clear()

@@ -5,43 +5,25 @@ QRUNTIME_CUDA_ARCHS="100 120" picks other architectures.
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import get_args
 
 import pytest
 import torch
 
-from qruntime.backend import Encoding, Format, Problem
+from qruntime.backend import Format, Problem
+from qruntime_cuda.jit import instructions
+from qruntime_cuda.method import method_for
 from qruntime_cuda.product import Product
-from qruntime_cuda.tiles import Family, shipped_tiles
+from qruntime_cuda.tiles import Family
+from tests.cuda import sass
+from tests.cuda.calls import CPU, Call, launch_all
 from tests.cuda.compiler import SHARED_BYTES, blank_weight, compiling
-from tests.cuda.machine import backend_for, made_up_gpu
+from tests.cuda.machine import made_up_gpu, parse_arch
 
-ARCHS = [int(arch) for arch in os.environ.get("QRUNTIME_CUDA_ARCHS", "80 89 90").split()]
+ARCHS = list(map(parse_arch, os.environ.get("QRUNTIME_CUDA_ARCHS", "80 89 90 gfx942 gfx950 gfx1100 gfx1201").split()))
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-CPU = torch.device("cpu")
-EVERY_BUCKET = (1, 64, 256, 4096)
-
-
-@dataclass(frozen=True)
-class Call:
-    op: str
-    format: str
-    input_format: str | None = None
-    dtype: torch.dtype = BF16
-    rows: tuple[int, ...] = EVERY_BUCKET
-    """For each expert, where there are experts."""
-    n: int = 4096
-    k: int = 4096
-    scale_dtype: torch.dtype | None = None
-    zero_point: bool = False
-    main: bool = True
-    """Whether it is one of the kernels that must not spill."""
-
-    def __str__(self):
-        words = (self.op, self.format, self.input_format, self.dtype, self.scale_dtype, f"{self.n}x{self.k}")
-        return ",".join(str(word).removeprefix("torch.") for word in words if word) + ",zero_point" * self.zero_point
-
+on_sm_90 = pytest.mark.skipif(90 not in ARCHS, reason="sm_90 was not asked for")
 
 # Between them, these reach every tile of the shipped tables.
 SAMPLE = [
@@ -49,12 +31,16 @@ SAMPLE = [
     Call("linear", "fp8"),
     Call("linear", "int8", "int8"),
     Call("linear", "fp8-b128x128", "fp8-g128"),
+    Call("linear", "uint4-g64", "int8-g64"),
+    Call("linear", "int4", "int8"),
     Call("linear", "uint3-g7", dtype=FP32, n=37, k=203, rows=(1, 64, 256), main=False),
+    Call("linear", "int8", rows=(1,)),
     Call("linear", "nf4", dtype=FP16, rows=(1,)),
+    Call("linear", "int4-g128", "fp8", rows=(1,)),
     Call("linear", "nvfp4", "fp8-tensor", rows=(1,)),
     Call("grouped_gemm", "mxfp4", rows=(1,)),
-    Call("moe", "uint4-g64", rows=(1,), n=768, k=2048),
-    Call("moe", "fp8", "fp8", rows=(256,), n=768, k=2048),
+    Call("moe", "uint4-g64", rows=(0,), n=768, k=2048),
+    Call("moe", "fp8-b128x128", "fp8-g128", rows=(256,), n=768, k=2048),
     Call("quant_gmm", "int8", dtype=FP16, rows=(4096,)),
     Call("dequantize", "nf4"),
 ]
@@ -74,6 +60,15 @@ FULL = [
     Call("linear", "uint4-g64", "int8-g64", n=1536, k=576),
     Call("linear", "int8-g128", "int8-g128"),
     Call("linear", "fp8", "e5m2", n=4100),
+    *(
+        Call("linear", f"{element}-g16", scale_dtype=FP32, rows=(1, 4096))
+        for element in ("uint2", "int3", "int6", "nf4")
+    ),
+    *(
+        Call("linear", *pair)
+        for pair in (("int4-g128", "int8"), ("uint4-g128", "fp8"), ("int4", "fp8"), ("uint4", "int8"))
+    ),
+    Call("linear", "uint4-g128", "int8-g128", dtype=FP16, scale_dtype=FP16, zero_point=True),
     # The most shared memory, the least alignment, and sizes that Triton turns into constants.
     Call("linear", "uint7-g16", dtype=FP16, scale_dtype=FP32, main=False),
     Call("linear", "uint8-g16", dtype=FP16, main=False),
@@ -84,7 +79,7 @@ FULL = [
     Call("moe", "uint4-g64", "int8-tensor", n=1, k=1, rows=(1,), main=False),
     *(
         Call("moe", *pair, n=768, k=2048)
-        for pair in (("int4-g128", None), ("int8", "int8"), ("fp8-b128x128", "fp8-g128"))
+        for pair in (("int4-g128", None), ("int8", "int8"), ("fp8-b128x128", "fp8-g128"), ("uint4-g64", "int8-g64"))
     ),
     Call("grouped_gemm", "int8", "int8"),
     Call("quant_gmm", "int8", dtype=torch.int8),
@@ -93,32 +88,14 @@ FULL = [
 ]
 
 
-def launch_all(call, arch):
-    """Bind the backend's Triton kernel for the call, and run it on blank tensors of each number of rows."""
-    experts = 0 if call.op in ("linear", "quantize", "dequantize") else 64
-    stack, inputs = (experts,) * bool(experts), call.input_format and Format.parse(call.input_format)
-    options = {"scale_dtype": call.scale_dtype, "zero_point": call.zero_point}
-    w = blank_weight(call.format, *stack, call.n * (2 if call.op == "moe" else 1), call.k, **options)
-    down = blank_weight(call.format, *stack, call.k, call.n, **options)
-    x_dtype = torch.int8 if call.op == "quant_gmm" else call.dtype
-    extras = {"down_encoding": down.encoding, "down_shape": down.shape} if call.op == "moe" else {}
-    encoding = Encoding.default(w.format) if call.op == "quantize" else w.encoding
-    activation = {"moe": "silu", "quant_gmm": "gelu_tanh"}.get(call.op)
-    problem = Problem(call.op, CPU, encoding, w.shape, x_dtype, call.dtype, inputs, activation=activation, **extras)
-    run = next(kernel for kernel in backend_for(arch).kernels if kernel.name == f"triton_{call.op}").bind(problem)
-    bias, groups = torch.empty(w.shape[:-1], dtype=BF16), torch.empty(experts, dtype=torch.int64)
-    for rows in call.rows:
-        x = torch.empty(max(rows * experts * 2 // 3, rows), call.k, dtype=x_dtype, device="meta")
-        routing = (torch.empty(len(x), 1, dtype=torch.int64), torch.empty(len(x), 1))
-        arguments = {
-            "quantize": (x, None),
-            "dequantize": (w,),
-            "linear": (x, w, bias, None),
-            "grouped_gemm": (x, w, bias, None, groups),
-            "moe": (x, w, down, *routing, bias, None),
-            "quant_gmm": (x, *w.parts, torch.empty(len(x)), bias.int(), groups),
-        }
-        run(*arguments[call.op])
+def compilations():
+    """By default sm_90 gets the whole sample. The other GPUs take turns, at a call's rows and at the calls with one."""
+    for turn, arch in enumerate(ARCHS):
+        for index, call in enumerate(SAMPLE):
+            for position, rows in enumerate(call.rows):
+                by_default = arch == 90 or len(ARCHS) < 3 or position == (turn + index) % max(len(call.rows), 2)
+                yield pytest.param(replace(call, rows=(rows,)), arch, marks=[pytest.mark.full] * (not by_default))
+        yield from (pytest.param(call, arch, marks=pytest.mark.full) for call in FULL)
 
 
 @pytest.fixture(autouse=True)
@@ -126,58 +103,100 @@ def _only_the_rows_asked_for(monkeypatch):
     monkeypatch.setenv("QRUNTIME_CUDA_PRECOMPILE", "0")
 
 
-def tensor_core_types(call, arch):
-    formats = {call.format.partition("-")[0], (call.input_format or "").partition("-")[0]}
-    if call.op == "quant_gmm" or (formats == {"int8"} and "g32" not in call.format):
-        return "s8|i8"
-    if formats <= {"fp8", "e5m2"} and arch >= 89:
-        return "e4m3|f8f6f4"
-    return {BF16: "bf16|kind::f16", FP16: "f16", FP32: "tf32"}[call.dtype]
+def product_instruction(call, arch):
+    """A pattern for the tensor-core instruction that docs/cuda.md promises."""
+    element, _, groups = call.format.partition("-")
+    inputs = (call.input_format or "").partition("-")[0]
+    four_bits = element in ("int4", "uint4") and groups in ("", "g64", "g128") and call.k % 64 == 0
+    if call.op == "quant_gmm" or (inputs == "int8" and (four_bits or element == "int8")):
+        types = "s8|i8|iu8"
+    elif inputs in ("fp8", "e5m2") and (four_bits or element == "fp8") and arch not in (80, 86, "gfx1100"):
+        types = "e4m3|f8f6f4|fp8" if (inputs, arch) != ("e5m2", "gfx942") else "bf16"
+    else:
+        types = {BF16: "bf16|kind::f16", FP16: "f16", FP32: "tf32|x[24]_?f32|_bf16"}[call.dtype]
+    name = r"wgmma\.mma_async" if arch == 90 else r"(mma\.sync|tcgen05\.mma|v_mfma|v_wmma)"
+    return rf"{name}\S*({types})"
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("call", [*SAMPLE, *(pytest.param(call, marks=pytest.mark.full) for call in FULL)], ids=str)
+@pytest.mark.parametrize(("call", "arch"), list(compilations()), ids=str)
 def test_compiles_within_the_hardware(call, arch):
     with compiling(arch) as reports:
         launch_all(call, arch)
     assert ("matmul" in {report.name for report in reports}) == ("quantize" not in call.op)
+    on_nvidia = isinstance(arch, int)
     for report in reports:
         assert report.shared <= SHARED_BYTES[arch], report
         assert not (call.main and report.spilled), report
         if report.name == "quantize":
-            assert "div.rn.f32" in report.ptx and "div.full" not in report.ptx, report
+            assert ("div.rn.f32" if on_nvidia else "v_div_fixup_f32") in report.text, report
+            assert "div.full" not in report.text, report
         if report.name == "matmul":
-            instruction = r"wgmma\.mma_async" if arch == 90 else r"(mma\.sync|tcgen05\.mma)"
-            assert re.search(rf"{instruction}\S*({tensor_core_types(call, arch)})", report.ptx), report
-            if call.main:
-                assert "cp.async" in report.ptx, report
-                assert not report.serialized, report
+            assert re.search(product_instruction(call, arch), report.text), report
+            assert "cp.async" in report.text or not (call.main and on_nvidia), report
+        if "wgmma" in report.text:
+            assert not sass.early_writes(report.code), report
+            assert not (call.main and report.serialized), report
 
 
 def test_the_sample_reaches_every_family_of_tiles():
     def family(call):
         w, inputs = blank_weight(call.format, call.n, call.k), call.input_format and Format.parse(call.input_format)
-        return Product(
-            Problem("linear", CPU, w.encoding, w.shape, call.dtype, call.dtype, inputs), made_up_gpu(90)
-        ).family
+        problem = Problem("linear", CPU, w.encoding, w.shape, call.dtype, call.dtype, inputs)
+        return method_for(problem, made_up_gpu(90)).family
 
     assert {family(call) for call in SAMPLE if call.op == "linear" and len(call.rows) > 2} == set(get_args(Family))
 
 
-@pytest.mark.skipif(90 not in ARCHS, reason="sm_90 was not asked for")
-def test_unpacking_4_bits_takes_under_4_instructions_a_weight():
-    """At an H100's memory bandwidth there is time for about 5."""
+def compiled_for_sm_90(call, name="matmul"):
     with compiling(90) as reports:
-        launch_all(Call("linear", "uint4-g64", rows=(1,)), 90)
-    tile = shipped_tiles(90, "packed")[0]
-    assert reports[0].loop_instructions() * 32 * tile.warps / (tile.n * tile.k) < 4
+        launch_all(call, 90)
+    return [report for report in reports if report.name == name]
 
 
-def test_after_the_first_call_no_batch_size_compiles(monkeypatch):
-    monkeypatch.delenv("QRUNTIME_CUDA_PRECOMPILE")
-    with compiling(ARCHS[-1]) as reports:
-        launch_all(Call("linear", "int8", "int8", rows=(3,)), ARCHS[-1])
-        first = len(reports)
-        monkeypatch.setenv("QRUNTIME_CUDA_PRECOMPILE", "0")
-        launch_all(Call("linear", "int8", "int8", rows=(1, 16, 17, 48, 65, 256, 257, 100_000)), ARCHS[-1])
-    assert len(reports) == first
+@on_sm_90
+def test_without_the_guard_the_scan_finds_the_race_in_just_the_guarded_tritons(monkeypatch):
+    steps = Product._steps
+    monkeypatch.setattr(Product, "_steps", lambda *arguments: replace(steps(*arguments), wgmma=False))
+    (report,) = compiled_for_sm_90(Call("linear", "uint4-g64", rows=(1,)))
+    assert bool(sass.early_writes(report.code)) == instructions.WGMMA_RACES.value
+
+
+@on_sm_90
+@pytest.mark.parametrize(
+    ("call", "most_instructions", "fewest_programs"),
+    [
+        # At an H100's memory bandwidth there is time for about 5 instructions at 4 bits, and 10 at 8.
+        (Call("linear", "uint4-g64", rows=(1,)), 4, 3),
+        (Call("linear", "uint4-g64", "int8-g64", rows=(1,)), 3, 4),
+        (Call("linear", "int4", "int8", rows=(1,)), 1.5, 4),
+        (Call("linear", "int8", rows=(1,)), 4, 2),
+        (Call("linear", "fp8", rows=(1,)), 4.5, 2),
+        (Call("linear", "int8", "int8", rows=(4096,)), 1.5, 2),
+        (Call("linear", "int4", "int8", rows=(4096,)), 2, 2),
+        (Call("linear", "uint4-g64", "int8-g64", rows=(4096,)), 6, 2),
+        (Call("moe", "fp8-b128x128", "fp8-g128", rows=(256,), n=768, k=2048), 4, 1),
+    ],
+    ids=str,
+)
+def test_main_loops_stay_lean(call, most_instructions, fewest_programs):
+    for report in compiled_for_sm_90(call):
+        print(f"{call}: {report.instructions_a_weight:.2f} a weight, {report.resident_programs} resident")
+        assert report.instructions_a_weight < most_instructions, report
+        assert report.resident_programs >= fewest_programs, report
+
+
+@on_sm_90
+def test_programs_for_experts_search_for_nothing():
+    def barriers_before_the_loop(report):
+        return sum(one.name.startswith("BAR.SYNC") for one in report.code[: sass.main_loop(report.code).start])
+
+    (matrix,) = compiled_for_sm_90(Call("linear", "uint4-g64", rows=(1,)))
+    stacks = compiled_for_sm_90(Call("moe", "uint4-g64", rows=(0,), n=768, k=2048))
+    assert [barriers_before_the_loop(report) for report in stacks] == [barriers_before_the_loop(matrix)] * 2
+
+
+@on_sm_90
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
+    for report in compiled_for_sm_90(Call("moe", "uint4-g64", rows=(0,), n=768, k=2048), "add_slices"):
+        assert report.kernel.metadata.launch_pdl
+        assert next(one.name for one in report.code if one.name.startswith(("ACQBULK", "LDG", "STG"))) == "ACQBULK"

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qruntime.backend import Format
+from benchmarks.gpu.device import DEVICE, INTERPRETED
+from qruntime.backend import Encoding, Format, Problem
 from qruntime.testing import Case, cases, check
-from tests.cuda.machine import INTERPRETED, backend
+from qruntime_cuda.scaled_mm import why_not_scaled_mm
+from tests.cuda.machine import backend, gpu
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -32,6 +34,23 @@ LARGER = [
     Case("grouped_gemm", "int8", 50, 16, 32, BF16, "int8", experts=64, group_list_type=1),
     Case("moe", "uint4-g64", 3, 200, 128, BF16, experts=16, routing="short", activation="silu", bias=True),
     Case("moe", "fp8", 100, 72, 64, BF16, "fp8", experts=1, routing="short", activation="silu"),
+    # One token splits K in both products; many put x on the left, with one scale for gate and one for up, or with more.
+    Case("moe", "uint4-g64", 1, 520, 1024, BF16, experts=2, routing="short", activation="silu", bias=True),
+    Case("moe", "int8", 2, 12, 1100, FP16, "int8", experts=3, activation="gelu", bias=True),
+    Case("moe", "fp8-b128x128", 40, 128, 256, BF16, "fp8-g128", experts=2, activation="silu"),
+    Case("moe", "fp8-b128x128", 40, 72, 256, BF16, "fp8-g128", experts=2, activation="silu"),
+    Case("grouped_gemm", "uint4-g64", 4, 24, 1088, BF16, "int8-g64", experts=3, routing="short", bias=True),
+    # 4-bit weights on the 8-bit tensor cores.
+    Case("linear", "uint4-g64", 3, 40, 2240, BF16, "int8-g64", bias=True),
+    Case("linear", "uint4-g128", 20, 70, 1152, FP16, "int8", zero_point=True, scale_dtype=FP16),
+    Case("linear", "uint4-g192", 2, 24, 1024, FP32, "int8-g128", "quantized", scale_dtype=FP32),
+    Case("linear", "uint4", 70, 24, 256, BF16, "int8-tensor", "static"),
+    Case("linear", "int4", 270, 150, 192, FP16, "int8", bias=True),
+    Case("linear", "int4-b128x128", 3, 140, 320, BF16, "int8-g64"),
+    Case("linear", "int4-g128", 3, 40, 1088, BF16, "fp8", bias=True),
+    Case("linear", "uint4-g64", 20, 40, 192, FP16, "fp8-g128", "quantized"),
+    Case("linear", "uint4-g128", 7, 24, 256, BF16, "fp8", hard_values=True),
+    Case("linear", "uint4", 1, 8, 16448, BF16, "int8"),
     Case("quant_gmm", "int8", 300, 150, 160, experts=1, bias=True),
     Case("quantize", "int8", n=5, k=20000, dtype=BF16, hard_values=True),
     Case("quantize", "fp8-g17000", n=2, k=20000),
@@ -59,7 +78,7 @@ WITH_FP8 = [case for case in SAMPLE if any(name in str(case) for name in ("fp8",
 def left_to_the_reference(case):
     format = Format.parse(case.format)
     as_for_inputs = format.bits == 8 and format.kind != "uint" and format.granularity not in ("block", "expert")
-    return case.op == "quantize" and not as_for_inputs
+    return case.op == "blocks" or (case.op == "quantize" and not as_for_inputs)
 
 
 @pytest.mark.parametrize("case", [*SAMPLE, *LARGER, MANY_TOKENS, *FULL], ids=str)
@@ -68,25 +87,36 @@ def test_contract(case):
     assert outcome.status == ("declined" if left_to_the_reference(case) else "passed"), outcome.detail
 
 
+def scaled_mm_declines(case):
+    """Which calls it takes depends on the GPU and on the build of torch. tests/cuda/test_host.py has the rules."""
+    encoding, device = Encoding.default(Format.parse(case.format)), torch.empty(1, device=DEVICE).device
+    inputs, bias = Format.parse(case.input_format), case.dtype if case.bias else None
+    problem = Problem("linear", device, encoding, (case.n, case.k), case.dtype, case.dtype, inputs, bias_dtype=bias)
+    return "ROCm" if gpu().is_amd else why_not_scaled_mm(problem, gpu())
+
+
 @pytest.mark.parametrize("case", SCALED_MM, ids=str)
 def test_scaled_mm_takes_what_fits_it_and_triton_the_rest(case):
     aligned, ragged = check(case, backend()), check(replace(case, n=case.n + 1), backend())
-    assert (aligned.status, aligned.detail) == ("passed", "scaled_mm")
-    assert (ragged.status, ragged.detail) == ("passed", "triton_linear")
+    assert (aligned.status, ragged.status) == ("passed", "passed"), (aligned.detail, ragged.detail)
+    assert ragged.detail.startswith("triton_linear")
+    if (reason := scaled_mm_declines(case)) and not (INTERPRETED and gpu().arch == 90):
+        pytest.skip(f"Triton ran it correctly, since _scaled_mm declines: {reason}")
+    assert aligned.detail == "scaled_mm"
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a GPU runs its own architecture's code")
 @pytest.mark.parametrize(
     ("arch", "case"),
     [
-        pytest.param(arch, case, marks=[pytest.mark.full] * (index % 8 != arch % 8 or case.op == "moe"))
-        for arch in (80, 89)
+        pytest.param(arch, case, marks=[pytest.mark.full] * (index % 12 != 2 * turn or case.op == "moe"))
+        for turn, arch in enumerate((80, 89, "gfx942", "gfx950", "gfx1100", "gfx1201"))
         for index, case in enumerate(WITH_FP8 + LARGER)
         if not left_to_the_reference(case)
     ],
     ids=str,
 )
-def test_older_gpus(arch, case):
-    """They have other tiles, and do in software what sm_90 does with fp8 in hardware."""
+def test_other_gpus(arch, case):
+    """They have other tiles and instructions, and do in software what sm_90 does with fp8 in hardware."""
     outcome = check(case, backend(arch))
     assert outcome.status == "passed", outcome.detail

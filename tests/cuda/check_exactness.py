@@ -4,12 +4,16 @@ import pytest
 import torch
 
 import qruntime as qr
+from benchmarks.gpu.device import DEVICE, INTERPRETED
+from qruntime._quant.elements import ELEMENTS, Element
 from qruntime.backend import Format
-from tests.cuda.machine import DEVICE, INTERPRETED, backend
+from tests.cuda.machine import backend, gpu
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 NARROW = (*(f"int{bits}" for bits in range(2, 8)), *(f"uint{bits}" for bits in range(1, 8)), "nf4", "mxfp4", "nvfp4")
-ARCHS = (80, 89, 90) if INTERPRETED else (90,)
+ARCHS = (80, 89, 90, "gfx942") if INTERPRETED else (90,)
+VENDORS = (90, "gfx942") if INTERPRETED else (90,)
+IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def on_the_backend(q):
@@ -100,6 +104,69 @@ def test_moe_is_close_to_the_reference(format, input_format):
     assert errors.median() <= 10 * torch.finfo(x.dtype).eps / 2
     # In a few rows they also move a hidden value to the next 8-bit code, which is at most an eighth away.
     assert errors.max() <= (1 / 8 if input_format else 10 * torch.finfo(x.dtype).eps / 2)
+
+
+@pytest.mark.parametrize("arch", VENDORS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("element", ["new_table", "tiny_table", "int6"])
+def test_new_tables_and_negative_fp32_scales_in_groups_of_16(monkeypatch, element, dtype, arch):
+    """A table element is one row of the core's table, and nothing here knows its name."""
+    for name, unit in (("new_table", 1.0), ("tiny_table", 2.0**-10)):
+        monkeypatch.setitem(ELEMENTS, name, Element("table", 4, tuple(unit * value for value in IQ4)))
+    format, scale = Format(element, "group", (1, 16)), torch.randn(24, 5) * torch.logspace(-6, 6, 24).unsqueeze(1)
+    codes = torch.randint(16, (24, 80)).to(format.code_dtype)
+    expected = (torch.tensor(format.table)[codes.long()] if format.table else codes) * scale.repeat_interleave(16, 1)
+    with qr.use_backend(backend(arch)):
+        w = qr.QTensor.from_codes(codes.to(DEVICE), scale.to(DEVICE), format)
+        assert torch.equal(w.dequantize(torch.float32).cpu(), expected)
+        found = qr.linear(torch.eye(80, dtype=dtype, device=DEVICE), w, out_dtype=torch.float32).cpu()
+    # 16 bits round the scale and the product, and TF32 cuts the weight and the sum.
+    # fp16 has fewer bits for weights that are far below their row's largest.
+    bound = max(1.01 * torch.finfo(dtype).eps, 2.0**-20) * expected.abs() + 2.0**-30 * expected.abs().amax(1, True)
+    assert ((found.T - expected).abs() <= bound).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("element", ["int8", "float8_e4m3fn", "float8_e5m2"])
+def test_every_8_bit_code_meets_16_bit_inputs_exactly(element, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(256, 1).view(Format(element).code_dtype)
+    x, scale = torch.ones(1, 1, dtype=dtype, device=DEVICE), torch.ones(256, device=DEVICE)
+    with qr.use_backend(backend()):
+        found = qr.linear(x, codes.to(DEVICE), scale, out_dtype=torch.float32)
+    torch.testing.assert_close(found.cpu(), codes.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", VENDORS)
+def test_every_e4m3_code_meets_fp8_inputs_exactly(arch):
+    """gfx942 multiplies them as fnuz, in which minus zero's bits are a NaN."""
+    codes = torch.arange(256, dtype=torch.uint8).view(256, 1).view(torch.float8_e4m3fn)
+    x = torch.tensor([[1.0], [-0.0], [-448.0], [2.0**-9]])
+    options = {"input_format": "fp8-tensor", "input_scale": torch.ones(1, 1, device=DEVICE)}
+    with qr.use_backend(backend(arch)):
+        found = qr.linear(x.to(DEVICE), codes.to(DEVICE), torch.ones(256, device=DEVICE), **options)
+    torch.testing.assert_close(found.cpu(), x @ codes.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", VENDORS)
+@pytest.mark.parametrize("format", ["uint4-g64", "int4-g128", "uint4", "int4"])
+@pytest.mark.parametrize("input_format", ["int8-g64", "fp8"])
+def test_w4a8_rounds_nothing_to_16_bits(format, input_format, arch):
+    """As the 16-bit product would, by 2**-9 of each weight and input."""
+    if input_format == "fp8" and not (INTERPRETED and arch != gpu().arch) and not gpu().float8_operand("float8_e4m3fn"):
+        pytest.skip("this GPU has no fp8 tensor cores")
+    (q, values), columns = reference_weight(torch.randn(24, 256), format), torch.randperm(256)[:48]
+    x = (torch.eye(256)[columns] * torch.randn(48, 1)).bfloat16()
+    with qr.use_backend(backend(arch)):
+        found = qr.linear(x.to(DEVICE), on_the_backend(q), input_format=input_format, out_dtype=torch.float32).cpu()
+    assert ((found - x.float() @ values.T).abs() <= 2.0**-19 * x.abs().amax(1, True) * values.abs().amax(1)).all()
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (4, 0)])
+@pytest.mark.parametrize("format", ["int8-tensor", "fp8"])
+def test_empty_tensors_convert(format, shape):
+    with qr.use_backend(backend()):
+        q = qr.quantize(torch.empty(shape, device=DEVICE), format)
+        assert q.scale.isfinite().all() and q.dequantize().shape == shape
 
 
 def test_int8_sums_do_not_wrap_past_int32():

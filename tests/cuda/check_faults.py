@@ -6,22 +6,26 @@ import pytest
 import torch
 
 from qruntime.testing import Case, check
-from qruntime_cuda.jit import matmul, quantize, weights
+from qruntime_cuda.jit import codes, matmul, quantize, row_tiles, scales, sums
 from tests.cuda.machine import backend
 
 LINEAR = Case("linear", "uint3-g32", 3, 37, 203, torch.float32)
+W4A8 = Case("linear", "uint4-g64", 3, 37, 256, torch.bfloat16, "int8-g64")
 OUTSIDE, WRONG = "outside its arguments", "values are wrong"
 
 FAULTS = {
-    "store mask": (matmul.matmul, "(column < width) & live[None, :]", "live[None, :]", LINEAR, OUTSIDE),
-    "load mask": (matmul._load_x, "[:, None] < K", "[:, None] <= K", LINEAR, OUTSIDE),
-    "scale index": (weights.load_groups, "k // C.group", "k // (2 * C.group)", LINEAR, WRONG),
-    "plane index": (weights._plane_words, "wider_planes + first", "first", LINEAR, WRONG),
+    "store mask": (matmul.matmul, "inside[:, None] & live[None, :]", "live[None, :]", LINEAR, OUTSIDE),
+    "load mask": (sums._load_x, "[:, None] < K", "[:, None] <= K", LINEAR, OUTSIDE),
+    "scale index": (scales.load_groups, "k // C.group", "k // (2 * C.group)", LINEAR, WRONG),
+    "plane index": (codes._plane_words, "wider_planes + first", "first", LINEAR, WRONG),
     "unwritten rows": (matmul.matmul, "m < end", "m < end - 1", LINEAR, WRONG),
     "expert index": (
-        *(matmul._find_rows, "tl.where(found, index, 0)", "tl.where(found, index // 2, 0)"),
+        *(row_tiles.write_tiles, "experts, group, -1)", "experts, group // 2, -1)"),
         *(Case("grouped_gemm", "int8", 16, experts=3), WRONG),
     ),
+    "order of x": (quantize._store_rounded, "32, 2, 16)", "32, 4, 8)", W4A8, WRONG),
+    "run of a step": (sums._run_scales, "SKIPPED // S.x_scale_run", "0", W4A8, WRONG),
+    "low bits of the sums of x": (sums.add_shifts, "range(3 - i)", "range(1)", W4A8, WRONG),
     "rounding": (
         quantize._store_rounded,
         "(scaled, -127.0)",

@@ -11,15 +11,17 @@ import pytest
 import torch
 
 import qruntime as qr
+from benchmarks.gpu.device import DEVICE, INTERPRETED, capture, no_host_sync
 from qruntime.backend import Encoding, Format, Packed, Problem, group_ends
 from qruntime.testing import Case, check
 from qruntime_cuda import experts, tune
-from qruntime_cuda.gpu import installed_gpu
-from qruntime_cuda.product import FP8_PRECISION
-from tests.cuda.machine import DEVICE, INTERPRETED, backend, capture, made_up_gpu
+from qruntime_cuda.launch import launcher
+from qruntime_cuda.method import FP8_PRECISION
+from tests.cuda.machine import backend, gpu
 
 PAIRS = [
     ("uint4-g64", None),
+    ("uint4-g64", "int8-g64"),
     ("int8", "int8"),
     ("fp8", "fp8"),
     ("fp8-b128x128", "fp8-g128"),
@@ -39,23 +41,20 @@ def assert_close(found, expected, relative):
     assert ((found.float() - expected).norm(dim=-1) <= relative * expected.norm(dim=-1)).all()
 
 
+@contextlib.contextmanager
+def if_memory_allows():
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        pytest.skip("this GPU has too little free memory for 2**31 elements")
+
+
 @pytest.fixture(autouse=True)
 def _on_the_backend():
     with qr.use_backend(backend()), torch.no_grad():
         yield
     if not INTERPRETED:  # Other processes share the GPU.
         torch.cuda.empty_cache()
-
-
-@contextlib.contextmanager
-def no_host_sync():
-    if not INTERPRETED:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if not INTERPRETED:
-            torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize(("format", "input_format"), PAIRS)
@@ -90,14 +89,28 @@ def test_a_bad_group_list_is_clamped(kind):
     x, w = randn(40, 64), qr.quantize(randn(5, 16, 64), "int8")
     packed = Packed(Encoding.default(w.format), (5, 16, 64), (w.codes, w.scale))
     problem = Problem("grouped_gemm", x.device, packed.encoding, packed.shape, x.dtype, x.dtype, group_list_type=kind)
-    run = experts.bind_grouped_gemm(problem, made_up_gpu(90) if INTERPRETED else installed_gpu(x.device))
+    run = experts.bind_grouped_gemm(problem, gpu())
     for values in ([9, -3, 4, 2**62, 2**62], [-(2**63), 7, 2, 0, 21]):
         bad = torch.tensor(values, device=DEVICE)
         expected = qr.grouped_gemm(x, w, group_list=group_ends(bad, kind, len(x)))
         assert torch.equal(run(x, packed, None, None, bad), expected)
 
 
+@pytest.mark.parametrize(("count", "height"), [(1, 1), (7, 128), (7, 16), (260, 16)])
+def test_row_tiles_cover_each_row_once(count, height):
+    """With more experts, and more tiles for one of them, than the kernel takes at a step."""
+    sizes = torch.randint(40, (count,)) * (torch.rand(count) < 0.3)
+    sizes[count // 2] = 300
+    rows, tile_groups = int(sizes.sum()) + 5, launcher("tile_groups", gpu(), True, 256)
+    tiles = torch.full((min(rows, rows // height + count + 1), 3), -7, dtype=torch.int32, device=DEVICE)
+    tile_groups((count + 1, 1), (tiles, sizes.to(DEVICE)), (rows, count, height))
+    assert tiles.min() >= -1
+    found = [(row, e) for e, start, end in tiles.tolist() for row in range(start, min(start + height, end))]
+    assert found == list(enumerate([*torch.arange(count).repeat_interleave(sizes).tolist(), *[-1] * 5]))
+
+
 @pytest.mark.parametrize(("format", "input_format"), [("int8", "int8"), ("uint4-g64", None)])
+@if_memory_allows()
 def test_the_last_expert_of_a_huge_stack(format, input_format):
     """On the GPU it has more than 2**31 elements."""
     count, side = size((136, 4096), (3, 64))
@@ -113,6 +126,7 @@ def test_the_last_expert_of_a_huge_stack(format, input_format):
     assert torch.equal(w.dequantize(torch.bfloat16)[-1], last.dequantize())
 
 
+@if_memory_allows()
 def test_the_last_rows_of_a_huge_input():
     """On the GPU x and the result have more than 2**31 elements."""
     rows, side = size((2**21 + 64, 1024), (40, 64))
@@ -128,6 +142,8 @@ def test_fp8_error_does_not_grow_with_k(columns):
     """With all terms positive, a 14-bit sum of all of K would be off by percents."""
     inner = size(16384, 256)
     x, w = (qr.quantize(torch.rand(n, inner, device=DEVICE), "fp8") for n in (size(512, 3), columns))
+    if qr.explain(x, w).rounds_input:
+        pytest.skip("this GPU does not multiply these in fp8")
     expected = x.dequantize().double() @ w.dequantize().double().T
     # The hardware adds 32 terms at a time, so a step of 128 truncates four sums and the terms of each.
     assert ((qr.linear(x, w) - expected).abs() <= 32 * FP8_PRECISION.sums * expected).all()
@@ -202,16 +218,14 @@ def test_a_new_batch_size_compiles_nothing(monkeypatch):
 
 @pytest.mark.parametrize("words", ["uint4-g64 16x64", "fp8 2x32x32 --input-format fp8 --moe"])
 def test_tuning_keeps_the_faster_tile(words):
-    device = randn(1).device
-    gpu = made_up_gpu(90) if INTERPRETED else installed_gpu(device)
-    for product in tune.products_of(tune.parse_arguments(words.split()), device, gpu):
-        shipped, calls = [plan.tile for plan in product.plans], itertools.count()
+    for product in tune.products_of(tune.parse_arguments(words.split()), randn(1).device, gpu()):
+        shipped, calls = product.tiles, itertools.count()
 
         def timer(product, calls, call):
             """Runs the first call for real, and then pretends that five stages are best."""
             if next(calls) == 0:
                 call()
-            return 1.0 if product.plans[product.bucket(len(call.args[0]))].tile.stages == 5 else 2.0
+            return 1.0 if product.tiles[product.bucket(len(call.args[0]))].stages == 5 else 2.0
 
         tiles = tune.fastest_tiles(product, functools.partial(timer, product, calls))
         assert [(tile.n, tile.stages) for tile in tiles] == [(tile.n, 5) for tile in shipped]

@@ -1,6 +1,7 @@
 """Compile what the real launcher would, with no GPU, and read the compiler's report."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -14,15 +15,23 @@ from triton.runtime.jit import JITFunction
 
 from qruntime.backend import Encoding, Format, Packed
 from qruntime_cuda.layout import Planes
+from tests.cuda import sass
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+SHARED_BYTES |= {"gfx942": 65536, "gfx950": 163840, "gfx1100": 65536, "gfx1201": 65536}
 
 
 class Report:
+    """`text` is the PTX, or AMD's assembly. `spilled` is each thread's bytes of stack."""
+
     def __init__(self, kernel):
-        self.kernel, self.name, self.ptx, self.shared = kernel, kernel.name, kernel.asm["ptx"], kernel.metadata.shared
-        usage = self._dump("-res-usage")
-        self.registers, self.spilled = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
+        self.kernel, self.name, self.shared = kernel, kernel.name, kernel.metadata.shared
+        if "amdgcn" in kernel.asm:
+            self.text = usage = kernel.asm["amdgcn"]
+            fields = (r"\.vgpr_count:", r"\.private_segment_fixed_size:")
+        else:
+            self.text, usage, fields = kernel.asm["ptx"], self._dump("-res-usage"), ("REG:", "STACK:")
+        self.registers, self.spilled = (int(re.search(rf"{field}\s*(\d+)", usage)[1]) for field in fields)
 
     def __repr__(self):
         constants = [value for value in self.kernel.src.constants.values() if value is not None]
@@ -32,22 +41,41 @@ class Report:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.kernel.asm["cubin"])
             file.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+            command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    @functools.cached_property
+    def code(self):
+        return sass.parse(self._dump("-sass"))
+
+    @property
+    def loop(self):
+        return [self.code[at] for at in sass.main_loop(self.code)]
 
     @property
     def serialized(self):
         """Whether ptxas gave up overlapping `wgmma`, and waits for each before the next."""
-        if "wgmma" not in self.ptx:
-            return False
-        code = self._dump("-sass")
-        return code.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") >= len(re.findall(r"\b[HIQ]GMMA", code)) > 2
+        drains = sum(one.name == "WARPGROUP.DEPBAR.LE" and one.operands.endswith("0x0") for one in self.loop)
+        return drains >= sum(one.is_product for one in self.loop) > 2
 
-    def loop_instructions(self):
-        """Machine instructions in the innermost loop around the tensor-core ones."""
-        code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4})\*/\s+(.*?);", self._dump("-sass"))}
-        products = [at for at, text in code.items() if "MMA" in text]
-        jumps = ((int(to[1], 16), at) for at, text in code.items() if (to := re.search(r"BRA.*0x(\w+)", text)))
-        return min((end - start) // 16 + 1 for start, end in jumps if start <= products[0] and products[-1] <= end)
+    @property
+    def instructions_a_weight(self):
+        """In the main loop of `matmul`, with each thread's counted."""
+        source = self.kernel.src
+        rows, columns = (source.constants[(source.fn.arg_names.index(name),)] for name in ("BN", "BK"))
+        return len(self.loop) * 32 * self.kernel.metadata.num_warps / (rows * columns)
+
+    @property
+    def resident_programs(self):
+        """On a multiprocessor of sm_90, which has 228 KiB and 65,536 registers, and hands those out in eights."""
+        registers = -(-self.registers // 8) * 8 * 32 * self.kernel.metadata.num_warps
+        return min(228 * 1024 // (self.shared + 1024), 65536 // registers)
+
+
+def _target(arch):
+    if isinstance(arch, int):
+        return GPUTarget("cuda", arch, 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
 @contextlib.contextmanager
@@ -56,8 +84,8 @@ def compiling(arch):
     reports, seen, run, previous = [], set(), JITFunction.run, driver._active
 
     class Driver:
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", arch, 32))
-        get_current_device = staticmethod(lambda: f"sm_{arch}")  # Keys Triton's cache of kernels.
+        get_current_target = staticmethod(lambda: _target(arch))
+        get_current_device = staticmethod(lambda: str(arch))  # Keys Triton's cache of kernels.
         get_current_stream = staticmethod(lambda device: 0)
 
     def compile_only(self, *arguments, grid, warmup, **options):

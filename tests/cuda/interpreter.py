@@ -1,4 +1,4 @@
-"""Repair Triton's interpreter, and make it strict. Written against the internals of triton 3.6.
+"""Repair Triton's interpreter, and make it strict. Written against the internals of triton 3.6 and 3.7.
 
 As shipped it computes on the bit patterns of bf16, rounds wrongly to bf16 and fp8, and checks no address.
 """
@@ -9,12 +9,19 @@ import operator
 import numpy as np
 import torch
 import triton.language as tl
-from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
+from tests.cuda import instruction_models
+
 # The interpreter holds these as unsigned integers.
-_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_AS_BITS = {
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
+}
 
 
 def _widen(handle):
@@ -61,15 +68,12 @@ def _repair_arithmetic():
     np.seterr(all="ignore")
 
 
-def _byte_perm(*operands):
-    """A model of CUDA's `__byte_perm`. The interpreter has no libdevice."""
-    operands = (interpreter.interpreter_semantic.to_tensor(operand).handle.data for operand in operands)
-    low, high, selector = np.broadcast_arrays(*(operand.astype(np.int64) for operand in operands))
-    result = 0
-    for position in range(4):
-        nibble = selector >> 4 * position
-        result |= ((np.where(nibble & 4, high, low) >> 8 * (nibble & 3)) & 0xFF) << 8 * position
-    return tl.tensor(TensorHandle(result.astype(np.int32), tl.int32), tl.block_type(tl.int32, list(result.shape)))
+def _allow_what_amd_takes():
+    options = interpreter.interpreter_builder.options
+    object.__setattr__(options, "arch", "gfx942")  # The one on which `dot` leaves the fnuz types as they are.
+    object.__setattr__(options, "allowed_dot_input_precisions", ("ieee", "tf32x3", "bf16x6"))
+    to_ir = tl.dtype.to_ir
+    tl.dtype.to_ir = lambda self, builder: self if self.name in _AS_BITS else to_ir(self, builder)
 
 
 def _tensors(arguments):
@@ -150,6 +154,7 @@ def repair():
     _repair_arithmetic()
     _check_addresses()
     _patch_language_once()
-    libdevice.byte_perm = _byte_perm
+    _allow_what_amd_takes()
+    instruction_models.install()
     # Fills torch.empty with NaN, so that a result that no program wrote cannot pass.
     torch.use_deterministic_algorithms(True)

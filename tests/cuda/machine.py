@@ -1,19 +1,29 @@
-"""Where the checks and benchmarks run: on the GPU, or with TRITON_INTERPRET=1 on the CPU as a stand-in for one."""
+"""The backend that the checks use: the installed one on a GPU, and otherwise the same code on a made-up GPU."""
 
 import functools
 import os
 
 import torch
 
-from qruntime_cuda.gpu import Gpu
+from benchmarks.gpu.device import DEVICE, INTERPRETED
+from qruntime_cuda.gpu import Gpu, installed_gpu
 from qruntime_cuda.kernels import make_backend
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
+
+def parse_arch(name):
+    return int(name) if name.isdecimal() else name
+
+
+REHEARSED_ARCH = parse_arch(os.environ.get("QRUNTIME_CUDA_REHEARSE_AS", "90"))
 
 
 def made_up_gpu(arch):
-    return Gpu(f"a made-up sm_{arch}", arch, multiprocessors=132, cuda_version=(13, 0))
+    return Gpu(f"a made-up {arch}", arch, multiprocessors=132, cuda_version=(13, 0) if isinstance(arch, int) else ())
+
+
+def gpu():
+    """The one that `backend()` runs on."""
+    return made_up_gpu(REHEARSED_ARCH) if INTERPRETED else installed_gpu(torch.empty(1, device=DEVICE).device)
 
 
 @functools.cache
@@ -22,8 +32,7 @@ def backend_for(arch):
     return make_backend(lambda device: made_up_gpu(arch), device_type="cpu")
 
 
-@functools.cache
-def backend(interpreted_arch=90):
+def backend(interpreted_arch=REHEARSED_ARCH):
     if not INTERPRETED:
         return "cuda"
     from tests.cuda import interpreter, scaled_mm_model
@@ -31,28 +40,3 @@ def backend(interpreted_arch=90):
     interpreter.repair()
     torch._scaled_mm = scaled_mm_model.scaled_mm
     return backend_for(interpreted_arch)
-
-
-def capture(call):
-    """A function that replays `call` from a CUDA graph and returns its result. The interpreter just calls again."""
-    call()
-    if INTERPRETED:
-        return call
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-
-    def replay():
-        graph.replay()
-        return result
-
-    return replay
-
-
-def device_is_lost():
-    """After a fault such as an illegal address, every later CUDA call in the process fails too."""
-    try:
-        torch.ones(1, device=DEVICE).item()
-    except RuntimeError:
-        return True
-    return False

@@ -1,9 +1,16 @@
 """`make gpu-check` goes on after a crash, and never calls unfinished work a success."""
 
+import json
 import os
 import sys
 import time
 
+import pytest
+import torch
+
+from benchmarks.gpu import check
+from benchmarks.gpu import run as benchmark
+from benchmarks.gpu.cases import Contest, Peer
 from benchmarks.gpu.check import ROOT, run_to_the_end, summarize
 from benchmarks.gpu.journal import Journal
 
@@ -45,6 +52,42 @@ def test_running_out_of_time_is_a_failure(tmp_path):
 
 def test_a_missed_target_is_shown_but_is_no_failure(capsys):
     times = {"graph_us": {"qruntime": 30.0}, "eager_us": {"qruntime": 50.0}}
-    entry = {"name": "case", "status": "passed", "speed_ups": {"peer": {"measured": 2.0, "target": 2.5}}, **times}
+    entry = {
+        "name": "case",
+        "status": "passed",
+        "speed_ups": {"peer": {"measured": 2.0, "target": 2.5, "in_graph": True}},
+        **times,
+    }
     assert summarize({"checks": [], "benchmarks": [entry]})
     assert "MISSED" in capsys.readouterr().out
+
+
+def test_the_report_is_written_as_it_goes_and_outlasts_an_interrupt(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_SECONDS_BETWEEN_REPORTS", 0.01)
+    path, found = tmp_path / "new" / "report.json", []
+    with pytest.raises(KeyboardInterrupt), check.reporting(path, lambda: {"checks": found}):
+        found.append("first")
+        deadline = time.monotonic() + 60
+        while json.loads(path.read_text()) != {"finished": False, "checks": ["first"]}:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        found.append("second")
+        raise KeyboardInterrupt
+    assert json.loads(path.read_text()) == {"finished": False, "checks": ["first", "second"]}
+    with check.reporting(path, dict):
+        pass
+    assert json.loads(path.read_text()) == {"finished": True}
+
+
+def test_a_peer_that_this_gpu_lacks_is_named_and_is_no_failure(monkeypatch):
+    def lacking():
+        raise RuntimeError("needs sm_89\nand more")
+
+    monkeypatch.setattr(benchmark, "device_is_lost", lambda: False)
+    monkeypatch.setattr(benchmark, "_can_be_captured", lambda call: False)
+    monkeypatch.setattr(benchmark, "_time_in_turns", lambda calls, graph: dict.fromkeys(calls, 1.0))
+    y = torch.ones(1, 4)
+    peers = {"new": Peer(lacking), "wrong": Peer(lambda: lambda turn: -y), "waits": Peer(lambda: lambda turn: y)}
+    result = benchmark.measure(Contest(lambda turn: y, peers, y, "kernel"))
+    assert result["absent_peers"] == {"new": "needs sm_89", "wrong": "the result of wrong is off by 2"}
+    assert result["speed_ups"] == {"waits": {"measured": 1.0, "target": None, "in_graph": False}}

@@ -1,1 +1,1 @@
-"""The Triton code. Each kernel is in the module of its name, and takes its result first."""
+"""The Triton code. Each kernel is in the module of its name, and takes its arguments as `launcher` passes them."""

@@ -3,13 +3,17 @@
 import triton
 import triton.language as tl
 
-from qruntime_cuda.jit.weights import apply_groups, code_values, global_scales, load_groups
+from qruntime_cuda.jit.codes import code_values
+from qruntime_cuda.jit.scales import apply_groups, global_scales, load_groups
+from qruntime_cuda.specs import Weight
 
 
 @triton.jit
 def dequantize(
-    y: tl.tensor, w: tl.tuple, C: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SCALE_RUN: tl.constexpr
-) -> None:
+    y: tl.tensor, codes: tl.tensor, scale: tl.tensor, extra: tl.tensor, numbers: tl.tuple,
+    C: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SCALE_RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    w = Weight(codes, scale, extra, *numbers)
     row_tiles, column_tiles = tl.cdiv(w.N, BN), tl.cdiv(w.K, BK)
     k0 = tl.program_id(0) % column_tiles * BK
     row_tile = (tl.program_id(0) // column_tiles).to(tl.int64)

@@ -67,8 +67,7 @@ def encode_float8(values: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(y: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    NAME: tl.constexpr = S.activation
+def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     if NAME == "relu":
         y = tl.where(y < 0, 0.0, y)
     elif NAME == "gelu":

@@ -7,19 +7,31 @@ from qruntime_cuda.jit.numbers import as_float, decode_float8, encode_float8, ma
 
 
 @triton.jit
-def _store_rounded(pointers: tl.tensor, mask: tl.tensor, x: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> None:
-    """Store the codes; or, through a pointer to floats, the values that they stand for."""
-    DTYPE: tl.constexpr = pointers.dtype.element_ty
-    scaled = tl.math.div_rn(x.to(tl.float32), tl.where(scale == 0, 1.0, scale))  # `/` is approximate.
-    codes = to_int8_values(scaled, -127.0) if R.float8 is None else encode_float8(scaled, R)
-    if DTYPE.primitive_bitwidth > 8:
-        codes = (codes if R.float8 is None else decode_float8(codes, R).to(tl.float32)) * scale
-    tl.store(pointers, codes.to(DTYPE), mask)
+def _store_rounded(
+    y: tl.tensor, sums: tl.tensor, start: tl.tensor, size: tl.tensor, x: tl.tensor, scale: tl.tensor, R: tl.constexpr
+) -> None:
+    """Store `size` codes from `start`; or, through a pointer to floats, the values that they stand for."""
+    DTYPE: tl.constexpr = y.dtype.element_ty
+    if x.dtype.primitive_bitwidth == 8:
+        codes = x
+    else:
+        scaled = tl.math.div_rn(x.to(tl.float32), tl.where(scale == 0, 1.0, scale))  # `/` is approximate.
+        codes = to_int8_values(scaled, -127.0) if R.float8 is None else encode_float8(scaled, R)
+    values = (codes if R.float8 is None else decode_float8(codes, R)).to(tl.float32)
+    if R.sum_run:
+        run = tl.arange(0, R.block // R.sum_run)[None, :]
+        totals = tl.sum(values.reshape(R.segments, R.block // R.sum_run, R.sum_run), 2)
+        tl.store(sums + start // R.sum_run + run, totals * scale, run * R.sum_run < size)
+    stored = (values * scale if DTYPE.primitive_bitwidth > 8 else codes).to(DTYPE)
+    if R.interleaved:
+        stored = stored.reshape(R.segments, R.block // 32, 2, 16).permute(0, 1, 3, 2).reshape(R.segments, R.block)
+    column = tl.arange(0, R.block)[None, :]
+    tl.store(y + start + column, stored, column < size)
 
 
 @triton.jit(do_not_specialize=["rows", "maxima_count"])
 def quantize(
-    y: tl.tensor, scales: tl.tensor, x: tl.tensor, maxima: tl.tensor, maxima_count: tl.tensor,
+    y: tl.tensor, scales: tl.tensor, sums: tl.tensor, x: tl.tensor, maxima: tl.tensor, maxima_count: tl.tensor,
     rows: tl.tensor, K: tl.tensor, length: tl.tensor, R: tl.constexpr, MAXIMA: tl.constexpr,
 ) -> None:  # fmt: skip
     """y and x are `[rows, K]`, in segments of `length`. `scales` is read if they are given, and written otherwise."""
@@ -30,9 +42,9 @@ def quantize(
     if R.ragged:
         skipped = segment % per_row * length
         start, size = segment // per_row * K + skipped, tl.minimum(K - skipped, length)
-    column = tl.arange(0, R.block)[None, :]
+    column, size = tl.arange(0, R.block)[None, :], tl.where(live, size, 0)
     if R.single_step:
-        values = tl.load(x + start + column, live & (column < size), 0.0)
+        values = tl.load(x + start + column, column < size, 0.0)
 
     scale_pointers = scales + (segment * 0 if R.one_scale else segment)
     if R.source == "given":
@@ -46,14 +58,14 @@ def quantize(
         else:
             sizes = tl.zeros_like(segment + column).to(tl.int32)
             for k in range(0, length, R.block):
-                block = tl.load(x + start + k + column, live & (k + column < size), 0.0)
+                block = tl.load(x + start + k + column, k + column < size, 0.0)
                 sizes = tl.maximum(sizes, magnitude_bits(block))
         scale = tl.math.div_rn(as_float(tl.max(sizes, 1, keep_dims=True)), R.largest)
         tl.store(scale_pointers, scale, (segment == 0) if R.one_scale else live)
 
     if R.single_step:
-        _store_rounded(y + start + column, live & (column < size), values, scale, R)
+        _store_rounded(y, sums, start, size, values, scale, R)
     else:
         for k in range(0, length, R.block):
-            mask = live & (k + column < size)
-            _store_rounded(y + start + k + column, mask, tl.load(x + start + k + column, mask, 0.0), scale, R)
+            block = tl.load(x + start + k + column, k + column < size, 0.0)
+            _store_rounded(y, sums, start + k, size - k, block, scale, R)

@@ -1,7 +1,9 @@
-"""Sort moe's slots by expert, in one launch and with no atomics."""
+"""Sort moe's slots by expert and list both products' row tiles, in one launch and with no atomics."""
 
 import triton
 import triton.language as tl
+
+from qruntime_cuda.jit.row_tiles import write_tiles
 
 
 @triton.jit
@@ -12,10 +14,11 @@ def _experts_of(ids: tl.tensor, slot: tl.tensor, count: tl.tensor, experts: tl.t
     return tl.where(slot < count, expert, experts + 1)
 
 
-@triton.jit(do_not_specialize=["count", "experts"])
+@triton.jit(do_not_specialize=["count", "experts", "first_height", "second_height"])
 def route(
-    slots: tl.tensor, sizes: tl.tensor, ids: tl.tensor, count: tl.tensor, experts: tl.tensor, BLOCK: tl.constexpr
-) -> None:
+    slots: tl.tensor, first_tiles: tl.tensor, second_tiles: tl.tensor, ids: tl.tensor, count: tl.tensor,
+    experts: tl.tensor, first_height: tl.tensor, second_height: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Program e counts the slots of the experts before it, then lists its own. Program E lists the invalid ones."""
     expert = tl.program_id(0)
     earlier = tl.zeros((BLOCK,), tl.int32)
@@ -28,4 +31,5 @@ def route(
         own = _experts_of(ids, slot, count, experts) == expert
         tl.store(slots + end + tl.cumsum(own.to(tl.int32), 0) - 1, slot, own)
         end += tl.sum(own.to(tl.int32))
-    tl.store(sizes + expert, end - start, expert < experts)
+    write_tiles(first_tiles, expert, experts, start, end, first_height)
+    write_tiles(second_tiles, expert, experts, start, end, second_height)

@@ -1,0 +1,9 @@
+"""The GPU benchmarks at tiny sizes, in the interpreter."""
+
+import sys
+
+from benchmarks.gpu.run import main
+from tests.cuda.machine import backend
+
+if __name__ == "__main__":
+    sys.exit(main(backend()))
