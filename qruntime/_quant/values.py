@@ -1,8 +1,10 @@
 """`Quantized`: unpacked codes with their scales, and the arithmetic that gives them their meaning."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -14,29 +16,38 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # The value of each byte of each 8-bit float. Devices that cannot cast these dtypes get by with the tables.
 _BYTE_VALUES = {
-    dtype: torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().tolist()
+    dtype: tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().tolist())
     for dtype in (getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"))
 }
 
 
 def _casts_fp8(tensor: Tensor) -> bool:
-    return tensor.is_cpu or tensor.is_cuda
+    return tensor.device.type in ("cpu", "cuda")  # torch_npu's `transfer_to_npu` makes `is_cuda` true on an NPU.
 
 
 def widen(values: Tensor) -> Tensor:
     """Convert to fp32. 8-bit floats go through a table, which is also faster than the CPU's cast."""
     if values.dtype not in _BYTE_VALUES:
         return values.float()
-    if _casts_fp8(values):
-        table = torch.arange(256, dtype=torch.uint8, device=values.device).view(values.dtype).float()
-    else:
-        table = _constant(_BYTE_VALUES[values.dtype], torch.float32, values.device)
-    return _look_up(table, values.view(torch.uint8))
+    return _look_up(_constant(_BYTE_VALUES[values.dtype], torch.float32, values), values.view(torch.uint8))
 
 
-def _constant(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _upload(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Made on the CPU, where a compiler that traces this can read the values."""
     return torch.tensor(numbers, dtype=dtype, device="cpu").to(device)
+
+
+@functools.cache
+def _resident(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """It outlives the call, so another thread makes it: outside the caller's modes, and a CUDA graph's memory pool."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_upload, numbers, dtype, device).result()
+
+
+def _constant(numbers: tuple[float, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
+    """A table on the device of `like`. It is uploaded once, since a graph that is being captured can hold no upload."""
+    is_traced = type(like) not in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling()
+    return (_upload if is_traced else _resident)(numbers, dtype, like.device)
 
 
 def _look_up(table: Tensor, codes: Tensor) -> Tensor:
@@ -61,7 +72,7 @@ def spread(grid: Tensor, format: Format, shape: Sequence[int]) -> Tensor:
 def code_values(codes: Tensor, format: Format) -> Tensor:
     """The fp32 number that each code stands for, before scaling."""
     if format.table:
-        return _look_up(_constant(format.table, torch.float32, codes.device), codes)
+        return _look_up(_constant(format.table, torch.float32, codes), codes)
     return widen(codes)
 
 
@@ -84,7 +95,7 @@ def nearest_codes(scaled: Tensor, format: Format) -> Tensor:
 def _nearest_fp8(scaled: Tensor, dtype: torch.dtype) -> Tensor:
     """The bits that a cast gives, for values in range. The low 7 bits of an 8-bit float count up its magnitudes."""
     levels = [value for value in _BYTE_VALUES[dtype][:128] if math.isfinite(value)]
-    middles = _constant([(a + b) / 2 for a, b in itertools.pairwise(levels)], torch.float32, scaled.device)
+    middles = _constant(tuple((a + b) / 2 for a, b in itertools.pairwise(levels)), torch.float32, scaled)
     magnitude, is_nan = scaled.abs().contiguous(), scaled != scaled
     below, above = (torch.searchsorted(middles, magnitude, out_int32=True, right=right) for right in (False, True))
     codes = torch.where(below % 2 == 0, below, above)  # The two differ only at a tie.
@@ -103,7 +114,7 @@ def _nearest_in_table(scaled: Tensor, table: tuple[float, ...]) -> Tensor:
     for below, above, code_above in zip(levels, levels[1:], codes[1:], strict=False):
         middle = (below + above) / 2
         rank += scaled > middle if code_above % 2 else scaled >= middle
-    return _look_up(_constant(codes, torch.uint8, scaled.device), rank)
+    return _look_up(_constant(tuple(codes), torch.uint8, scaled), rank)
 
 
 @dataclass(frozen=True, eq=False)

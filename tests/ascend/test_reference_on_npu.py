@@ -46,6 +46,27 @@ def test_the_reference_meets_the_contract_without_float64_or_fp8_arithmetic(no_f
         assert outcome.status == "passed", f"{case}: {outcome.detail}"
 
 
+def test_fp8_is_not_cast_on_a_device_that_only_claims_to_be_cuda(monkeypatch):
+    """As an NPU does under torch_npu's `transfer_to_npu`."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with OnlyWhatAnNpuHas():
+        values.widen(values.nearest_codes(torch.empty(4, device="meta"), qr.Format("float8_e4m3fn")))
+
+
+@pytest.mark.parametrize("element", ["nf4", "mxfp4", "nvfp4", "float8_e4m3fn"])
+def test_tables_are_uploaded_once(no_fp8_casts, monkeypatch, element):
+    def round_trip():
+        with qr.use_backend("reference"):
+            return qr.quantize(torch.linspace(-1, 1, 64).view(2, 32), element).dequantize()
+
+    values._resident.cache_clear()
+    with torch.inference_mode(), torch.device("meta"):  # Whatever the first caller has switched on stays with it.
+        values.widen(torch.zeros(1, dtype=torch.float8_e4m3fn, device="cpu"))
+    expected = round_trip()
+    monkeypatch.delattr(values, "_upload")
+    assert torch.equal(round_trip(), expected)
+
+
 @pytest.mark.parametrize("element", FP8_ELEMENTS)
 def test_tables_give_the_bits_that_casts_give(no_fp8_casts, element):
     format = qr.Format(element)
