@@ -19,6 +19,28 @@ _LATER_SWEEPS = 2
 _DAMPING = 1e-3
 
 
+def _cholesky(matrix: Tensor) -> Tensor | None:
+    """The lower factor, made on the matrix's device. None if the matrix is not positive definite."""
+    if matrix.device.type not in ("cpu", "cuda"):
+        return _cholesky_from_products(matrix)
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    return None if failed else factor
+
+
+def _cholesky_from_products(matrix: Tensor) -> Tensor | None:
+    """An NPU sends `cholesky_ex` to the host. Its `cholesky` stops at 8192 columns, and aborts where it fails."""
+    upper = torch.zeros_like(matrix)  # The factor's transpose, so that each step works on a contiguous row.
+    for start in range(0, len(matrix), _BATCH):
+        batch = slice(start, start + _BATCH)
+        rows = torch.addmm(matrix[batch, start:], upper[:start, batch].T, upper[:start, start:], alpha=-1)
+        for index, row in enumerate(rows):
+            if index:
+                row.addmv_(rows[:index].T, rows[:index, index], alpha=-1)
+            row.div_(row[index].sqrt())
+        upper[batch, start:] = rows.triu()
+    return upper.T if (upper.diagonal() > 0).all() else None  # A pivot that is not positive leaves NaN.
+
+
 @dataclass(frozen=True, eq=False)
 class Feedback:
     """How errors are passed on, for inputs with a given second moment. Column k takes on `shares[k, j]` of j's."""
@@ -49,8 +71,8 @@ class Feedback:
         deviation = moment.diagonal()[rising].sqrt()
         correlation = moment.index_select(0, rising).index_select(1, rising).div_(deviation[:, None]).div_(deviation)
         del moment
-        factor, failed = torch.linalg.cholesky_ex(correlation)
-        if failed:
+        factor = _cholesky(correlation)
+        if factor is None:
             return None
         pivots = factor.mul_(deviation[:, None]).diagonal().clone()
         return Feedback(
