@@ -10,35 +10,37 @@ from importlib.util import find_spec
 import torch
 
 from qruntime.backend import Backend, Unavailable, hookimpl
+from qruntime_ascend.limits import ASCEND_950, ATLAS_A2, Chip
 
 NOTE = "calls and graphs are checked against torch-npu, and have never run on an NPU"
 
-# Atlas A2, Atlas A3, and the 950 by both of its names. A bare "Ascend910B" is a chip of the generation before A2.
-_SUPPORTED_CHIPS = re.compile(r"Ascend(910B[0-9]|910_93|910_95|950)")
+# A bare "Ascend910B" is a chip of the generation before A2. The 950 has two names.
+_CHIPS = {r"Ascend(910B[0-9]|910_93)": ATLAS_A2, r"Ascend(910_95|950)": ASCEND_950}
 
 
-def make_backend(device_type: str = "npu") -> Backend:
+def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
     """The backend, for any device on which the `npu::` operators have an implementation."""
     from qruntime_ascend.dense import IntegerLinear, WeightOnlyLinear
-    from qruntime_ascend.grouped import IntegerGroupedGemm, WeightOnlyGroupedGemm
+    from qruntime_ascend.grouped import Int4GroupedGemm, IntegerGroupedGemm, WeightOnlyGroupedGemm
     from qruntime_ascend.inputs import Quantize
-    from qruntime_ascend.layout import AscendLayout
+    from qruntime_ascend.layout import PlainLayout, RefinedLayout
     from qruntime_ascend.moe import RoutedMoe
     from qruntime_ascend.quant_gmm import QuantGmm
 
-    products = (IntegerLinear(), WeightOnlyLinear(), IntegerGroupedGemm(), WeightOnlyGroupedGemm())
+    grouped = (IntegerGroupedGemm(), Int4GroupedGemm(chip), WeightOnlyGroupedGemm())
     return Backend(
         "ascend",
         api_version=1,
         device_type=device_type,
-        kernels=(Quantize(), *products, RoutedMoe(), QuantGmm()),
-        layouts=(AscendLayout(),),
+        kernels=(Quantize(), IntegerLinear(), WeightOnlyLinear(), *grouped, RoutedMoe(chip), QuantGmm()),
+        layouts=(RefinedLayout(), PlainLayout()),
         half_inputs=True,
+        compile_options={"backend": "npugraph_ex"},  # It replays the eager operators, and so needs no converters.
         note=NOTE,
     )
 
 
-def _why_unavailable() -> str | None:
+def _chip_or_reason() -> Chip | str:
     if "torch_npu" not in sys.modules:
         if find_spec("torch_npu") is None:
             return "torch-npu is not installed; it comes with qruntime[ascend], and needs CANN"
@@ -46,10 +48,14 @@ def _why_unavailable() -> str | None:
     npu = torch.get_device_module("npu")
     if not npu.is_available():
         return "torch_npu finds no NPU"
-    chip = npu.get_device_name(0)
-    if not _SUPPORTED_CHIPS.match(chip):
-        return f"the kernels need an Atlas A2 (910B1 and later), an Atlas A3 or an Ascend 950, and this is an {chip}"
-    return None
+    name = npu.get_device_name(0)
+    for pattern, chip in _CHIPS.items():
+        if re.match(pattern, name):
+            return chip
+    reason = f"the kernels need an Atlas A2 (910B1 and later), an Atlas A3 or an Ascend 950, and this is an {name}"
+    if name.startswith("Ascend310P"):
+        return f"{reason}, which has no bfloat16, and other int8 operators that take only float16 and NZ weights"
+    return reason
 
 
 @hookimpl
@@ -58,5 +64,7 @@ def qruntime_backend() -> Backend | Unavailable:
         from qruntime_ascend.graph.tracing import trace_kernels_on
 
         trace_kernels_on("npu")
-    reason = _why_unavailable()
-    return Unavailable("ascend", reason, device_type="npu", note=NOTE) if reason else make_backend()
+    found = _chip_or_reason()
+    if isinstance(found, str):
+        return Unavailable("ascend", found, device_type="npu", note=NOTE)
+    return make_backend(chip=found)

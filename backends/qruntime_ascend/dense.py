@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from qruntime.backend import Kernel, Op, Packed, Precision, Problem, Run
+from qruntime_ascend.codes import first_columns, pad_columns
 from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8, with_quantizer
-from qruntime_ascend.layout import Storage, Weight, first_columns, pad_columns
+from qruntime_ascend.layout import Storage, Weight
 from qruntime_ascend.limits import BFLOAT16, MAX_SIDE, is_integer_pair, why_not_weight, why_not_weight_only
 
 _SLICE_COLUMNS = MAX_SIDE // 512 * 512
@@ -20,8 +21,9 @@ def _in_slices(product: Callable[..., Tensor], codes: Tensor, *by_column: Tensor
     results = []
     for start in range(0, codes.shape[1], _SLICE_COLUMNS):
         columns = slice(start, start + _SLICE_COLUMNS)
-        rest = (None if tensor is None else tensor[..., columns].contiguous() for tensor in by_column)
-        results.append(product(codes.T[columns].T, *rest))  # Each slice stays the transpose of a contiguous matrix.
+        # Each slice of a matrix stays the transpose of a contiguous one.
+        operands = (t if t is None else t[columns] if t.dim() == 1 else t.T[columns].T for t in (codes, *by_column))
+        results.append(product(*operands))
     return torch.cat(results, dim=1)
 
 

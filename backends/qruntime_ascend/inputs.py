@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qruntime.backend import Format, Kernel, Op, Packed, Precision, Problem, Quantized, Run
-from qruntime_ascend.layout import first_columns, pad_columns
+from qruntime_ascend.codes import first_columns, pad_columns
 
 
 def _vendor_finds_scales(format: Format, dtype: torch.dtype, static_scale: bool) -> bool:

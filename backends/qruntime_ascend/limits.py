@@ -1,5 +1,7 @@
 """What the vendor's matrix products accept, as reasons for declining."""
 
+from dataclasses import dataclass
+
 import torch
 
 from qruntime.backend import Format, Precision, Problem, Shape
@@ -8,8 +10,25 @@ MAX_SIDE = 65535
 MAX_EXPERTS = 1024
 GROUP_MULTIPLE = 32
 INT4_PER_WORD = 8
+# The 950's int4 experts have groups of 32, 64, 128 or this. It is also the one size for int8 by int4 on A2 and A3.
+MAX_EXPERT_GROUP = 256
+_INT4_INNER_MULTIPLE, _INT4_MAX_INNER = 64, 18432
 
 BFLOAT16 = Precision(operands=2.0**-8)
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What the generations differ in."""
+
+    has_int4_product: bool
+    """Whether the grouped products multiply int8 by int4."""
+    fuses_plain_int8: bool
+    """Whether the product with SwiGLU takes int8 weights that are not in the NZ format."""
+
+
+ATLAS_A2 = Chip(has_int4_product=True, fuses_plain_int8=False)  # And A3.
+ASCEND_950 = Chip(has_int4_product=False, fuses_plain_int8=True)
 
 
 def group_size(format: Format, inner: int) -> int:
@@ -49,6 +68,23 @@ def is_integer_pair(format: Format, inner: int, input_format: Format | None) -> 
     if input_format is None or not format.element == input_format.element == "int8":
         return False
     return not group_size(format, inner) and not group_size(input_format, inner)
+
+
+def fits_int4_product(format: Format, shape: Shape) -> bool:
+    """Whether these are experts that the int8 by int4 product takes."""
+    inner = shape[-1]
+    if format.element != "int4" or len(shape) != 3 or shape[0] < 2 or inner > _INT4_MAX_INNER:
+        return False
+    if group := group_size(format, inner):
+        return bool(group % MAX_EXPERT_GROUP == 0 and inner % MAX_EXPERT_GROUP == 0)
+    return bool(inner % _INT4_INNER_MULTIPLE == 0)
+
+
+def is_int4_pair(format: Format, shape: Shape, input_format: Format | None, chip: Chip) -> bool:
+    """Whether the product is int8, with one scale for each row, by int4 that the chip multiplies as it is."""
+    if input_format is None or input_format.element != "int8" or group_size(input_format, shape[-1]):
+        return False
+    return chip.has_int4_product and fits_int4_product(format, shape)
 
 
 def why_not_weight_only(problem: Problem) -> str | None:

@@ -22,6 +22,7 @@ SCHEMES = {
     "w8a16": ("int8", None),
     "w4a16": ("uint4-g64", None),
     "w4a8": ("uint4-g64", "int8-g64"),
+    "int4-a8": ("int4", "int8"),
 }
 # Roundings to bf16 come to about 1%. A misread layout or a lost offset gives ten times this.
 MAX_ERROR = 0.04
@@ -83,6 +84,7 @@ def _cases(device: str, sizes: Sizes) -> Iterator[tuple[str, Tensor, Step, Step]
     ):
         layers = [tuple(_random(device, *shape) for shape in shapes) for _ in range(count)]
         for scheme, (format, input_format) in SCHEMES.items():
+            torch.npu.config.allow_internal_format = scheme == "w8a8"  # type: ignore[attr-defined]
             quantized = [tuple(qr.quantize(weight, format) for weight in layer) for layer in layers]
             for rows in sizes.rows:
                 weights, ids = torch.rand(rows, experts, device=device).topk(sizes.top_k)

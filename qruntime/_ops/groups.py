@@ -10,6 +10,16 @@ from qruntime._ops.checks import INDEX_DTYPES, check_is_tensor, check_operand
 from qruntime._ops.registration import dense
 from qruntime._torch_internals import is_intercepted
 
+# An NPU runs `cummax`, `searchsorted`, and `cumsum` and `sort` of int64 on a slow side processor. Up to these sizes,
+# comparing every pair and sorting floats serve instead.
+_MOST_EXPERTS_IN_A_SQUARE = 1024
+_MOST_PAIRS = 1 << 24  # fp32 holds every key up to this.
+
+
+def _are_few_pairs(rows: int, experts: int) -> bool:
+    """Never for a symbolic number of rows, which asking would tie a graph to."""
+    return isinstance(rows, int) and rows * experts <= _MOST_PAIRS
+
 
 def check_group_list(group_list: Tensor, group_list_type: int, experts: int, device: torch.device) -> None:
     if group_list_type not in (0, 1):
@@ -40,8 +50,11 @@ def validated_group_list(group_list: Tensor, group_list_type: int, rows: int) ->
 
 def group_ends(group_list: Tensor, group_list_type: int, rows: int) -> Tensor:
     """Running totals that never decrease and stay within `0..rows`, whatever the list holds. No host sync."""
-    clamped = group_list.clamp(0, rows)
-    return clamped.cumsum(0).clamp(max=rows) if group_list_type else clamped.cummax(0).values
+    clamped, experts = group_list.clamp(0, rows), group_list.shape[0]
+    if not 0 < experts <= _MOST_EXPERTS_IN_A_SQUARE:
+        return clamped.cumsum(0).clamp(max=rows) if group_list_type else clamped.cummax(0).values
+    so_far = clamped.expand(experts, experts).tril()  # Row e has the entries up to e.
+    return so_far.sum(1).clamp(max=rows) if group_list_type else so_far.amax(1)
 
 
 def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
@@ -50,14 +63,20 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     flat = torch.where((flat >= 0) & (flat < experts), flat, experts)
     # Distinct keys give the order of a stable sort, which not every graph compiler has.
     count = flat.shape[0]
-    keys, slots = (flat.long() * count + torch.arange(count, device=ids.device)).sort()
-    return slots, torch.searchsorted(keys, torch.arange(1, experts + 1, device=ids.device) * count)
+    keys = flat.long() * count + torch.arange(count, device=ids.device)
+    firsts = torch.arange(1, experts + 1, device=ids.device) * count  # The least key of each next expert.
+    if _are_few_pairs(count, experts + 1):
+        return keys.float().sort().indices, (keys < firsts.unsqueeze(1)).sum(1)
+    keys, slots = keys.sort()
+    return slots, torch.searchsorted(keys, firsts)
 
 
 def expert_of_each(rows: int, ends: Tensor) -> Tensor:
     """For sorted rows and the running totals of the groups. Rows past the last group count as the last expert's."""
-    owners = torch.searchsorted(ends, torch.arange(rows, dtype=ends.dtype, device=ends.device), right=True)
-    return owners.clamp(max=ends.shape[0] - 1)
+    numbers = torch.arange(rows, dtype=ends.dtype, device=ends.device)
+    if _are_few_pairs(rows, ends.shape[0]):
+        return (numbers.unsqueeze(1) >= ends[:-1]).sum(1)
+    return torch.searchsorted(ends, numbers, right=True).clamp(max=ends.shape[0] - 1)
 
 
 def float_grouped_gemm(x: Tensor, w: Tensor, ends: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -77,8 +96,8 @@ def _in_tiles(x: Tensor, w: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor
     else:  # Whole tiles number at most E, and each group adds at most one partial tile.
         height, tiles = rows // experts + 2, 2 * experts
     starts = F.pad(ends[:-1], (1, 0))
-    counts = (ends - starts + height - 1) // height
-    tile_ends = counts.cumsum(0)
+    counts = (ends - starts + height - 1).int() // height
+    tile_ends = counts.cumsum(0, dtype=torch.int32)
     row, owner, tile_owner = (
         torch.arange(rows, device=x.device),
         expert_of_each(rows, ends),

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import qruntime_ascend
-from qruntime.backend import Backend
 from qruntime_ascend.graph import tracing
+from qruntime_ascend.limits import ASCEND_950, ATLAS_A2
 
 
 def answer(monkeypatch, chip):
@@ -19,9 +19,19 @@ def answer(monkeypatch, chip):
     return found
 
 
-@pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend910B2C", "Ascend910B4-1", "Ascend910_9391", "Ascend950PR_9579"])
-def test_known_chips_get_the_kernels(monkeypatch, chip):
-    assert isinstance(answer(monkeypatch, chip), Backend)
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [
+        *((name, ATLAS_A2) for name in ("Ascend910B1", "Ascend910B2C", "Ascend910B4-1", "Ascend910_9391")),
+        *((name, ASCEND_950) for name in ("Ascend950PR_9579", "Ascend910_9599")),
+    ],
+)
+def test_known_chips_get_their_kernels(monkeypatch, name, chip):
+    assert {kernel.chip for kernel in answer(monkeypatch, name).kernels if hasattr(kernel, "chip")} == {chip}
+
+
+def test_the_310p_is_told_what_it_lacks(monkeypatch):
+    assert "no bfloat16" in answer(monkeypatch, "Ascend310P3").reason
 
 
 @pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910B", "Ascend910ProA", "Ascend999", None])

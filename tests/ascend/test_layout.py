@@ -1,7 +1,10 @@
+import itertools
+
 import pytest
 import torch
 
 import qruntime as qr
+from qruntime._ops.convert import repack
 from qruntime_ascend import make_backend
 
 
@@ -16,7 +19,7 @@ def held(format, *shape):
     with qr.use_backend("reference"):
         source = qr.quantize(torch.randn(shape), format)
     q = qr.QTensor.from_codes(source.codes, source.scale, format, offset=source.offset)
-    assert q._contents.packed.encoding.layout == "ascend-nd"
+    assert q._contents.packed.encoding.layout.startswith("ascend-")
     return q
 
 
@@ -26,13 +29,29 @@ def test_int4_words_hold_eight_outputs_with_the_first_lowest():
     assert words.dtype == torch.int32 and words.tolist() == [[0x430782F1]]
 
 
-@pytest.mark.parametrize("shape", [(13, 71), (3, 13, 71), (1, 13, 71)])
-@pytest.mark.parametrize("format", ["int8", "uint8", "int4", "uint4-g32"])
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [
+        *itertools.product(["int8", "uint8", "int4", "uint4-g32"], [(13, 71), (3, 13, 71), (1, 13, 71), (3, 32, 64)]),
+        ("uint8-g32", (13, 71)),
+        ("uint4-g96", (3, 13, 200)),
+    ],
+)
 def test_selected_rows_and_matrices_are_those_of_the_whole(format, shape):
     q, index = held(format, *shape), torch.tensor([12, 0, 5, 5]) % shape[0]
     assert torch.equal(q.index_select(0, index).dequantize(), q.dequantize()[index])
     if len(shape) == 2:
         assert torch.equal(torch.nn.functional.embedding(index, q), q.dequantize()[index])
+
+
+def test_the_first_layout_keeps_its_arrangement():
+    """Exported programs carry its name, also for the weights that now get the other."""
+    codes, scale = torch.arange(-64, 64, dtype=torch.int8).view(2, 64), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    packed = qr.QTensor.from_codes(codes, scale, "int8-g32")._contents.packed
+    first = repack(packed, "ascend-nd")
+    assert packed.encoding.layout == "ascend-v2"
+    assert [part.tolist() for part in first.parts] == [codes.tolist(), scale.T.tolist(), scale.T.tolist()]
+    assert all(map(torch.equal, repack(first).parts, (codes, scale)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The GE converter of `qruntime::npu_quant_gmm`. Importing this module loads torchair."""
+"""The GE converters of `npu_quant_gmm` and `grouped_swiglu`. Importing this module loads torchair."""
 
 import functools
 from typing import Any
@@ -8,7 +8,8 @@ import torchair
 from torchair import ge
 from torchair.ge import DataType, attr
 
-from qruntime_ascend.grouped import ONE_OUTPUT, SPLIT_ROWS
+import qruntime_ascend.swiglu  # noqa: F401  Defines its op.
+from qruntime_ascend.grouped import COUNTS, ONE_OUTPUT, SPLIT_ROWS
 
 # For each output dtype: GroupedMatmul's number for it, its GE type, and the type of the scales that it takes.
 _OUTPUTS = {
@@ -41,7 +42,7 @@ def _clear_unwritten(y: ge.Tensor, x: ge.Tensor, group_list: ge.Tensor, group_li
     return ge.custom_op("SelectV2", inputs=inputs, outputs=["result"])
 
 
-def _convert(
+def _convert_quant_gmm(
     x: ge.Tensor,
     weight: ge.Tensor,
     scale: ge.Tensor,
@@ -86,6 +87,39 @@ def _convert(
     return _clear_unwritten(y, x, group_list, group_list_type, dtype)
 
 
+def _convert_grouped_swiglu(
+    x: ge.Tensor,
+    token_scale: ge.Tensor,
+    codes: ge.Tensor,
+    scale: ge.Tensor,
+    correction: ge.Tensor | None,
+    counts: ge.Tensor,
+    needs_tiles: bool,
+) -> tuple[ge.Tensor, ge.Tensor]:
+    """GE itself brings a weight to the format that a node needs."""
+    mode = scale.rank - 2
+    if correction is not None:
+        codes = _node("Bitcast", {"type": attr.DataType(DataType.DT_INT4), "keep_dim": attr.Bool(True)}, x=codes)
+        scale = ge.Cast(scale, dst_type=DataType.DT_UINT64)
+    inputs = {  # In the order of the ports.
+        "x": x,
+        "x_scale": token_scale,
+        "group_list": counts,
+        "weight": [codes],
+        "weight_scale": [scale],
+        "weight_assist_matrix": _unused(DataType.DT_FLOAT) if correction is None else [correction],
+    }
+    attrs = {
+        "dequant_mode": attr.Int(mode),
+        "dequant_dtype": attr.Int(DataType.DT_FLOAT),
+        "quant_dtype": attr.Int(DataType.DT_INT8),
+        "group_list_type": attr.Int(COUNTS),
+    }
+    y, y_scale = ge.custom_op("GroupedMatmulSwigluQuantV2", inputs=inputs, attrs=attrs, outputs=["y", "y_scale"])
+    return y, y_scale
+
+
 @functools.cache
-def register_converter() -> None:
-    torchair.register_fx_node_ge_converter(torch.ops.qruntime.npu_quant_gmm.default)(_convert)
+def register_converters() -> None:
+    torchair.register_fx_node_ge_converter(torch.ops.qruntime.npu_quant_gmm.default)(_convert_quant_gmm)
+    torchair.register_fx_node_ge_converter(torch.ops.qruntime_ascend.grouped_swiglu.default)(_convert_grouped_swiglu)

@@ -17,15 +17,6 @@ def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
     return x
 
 
-def _cummax(x: Tensor, dim: int) -> tuple[Tensor, None]:
-    """Only ever of a group list, for which doubling the reach of each entry takes at most ten steps."""
-    reach = 1
-    while reach < x.shape[0]:
-        x = torch.cat([x[:reach], torch.maximum(x[reach:], x[:-reach])])
-        reach *= 2
-    return x, None
-
-
 def _nan_to_num(x: Tensor, nan: float) -> Tensor:
     """The converter has no defaults."""
     return x.nan_to_num(nan, torch.finfo(x.dtype).max, torch.finfo(x.dtype).min)
@@ -44,18 +35,25 @@ def _xor(x: Tensor, mask: int) -> Tensor:
     return (x | x.new_full((), mask)) - _and(x, mask)
 
 
+def _shift_left(x: Tensor, bits: int) -> Tensor:
+    return x * (1 << bits)
+
+
+def _shift_right(x: Tensor, bits: int) -> Tensor:
+    return x // (1 << bits)
+
+
 _REWRITES: dict[Any, Callable[..., Any]] = {
     aten.amax.default: _amax,
     aten.amin.default: lambda x, *rest: -_amax(-x, *rest),
     aten.pad.default: _pad,
-    aten.cummax.default: _cummax,
     aten.nan_to_num.default: _nan_to_num,
     aten.__and__.Scalar: _and,
     aten.bitwise_and.Scalar: _and,
     aten.__xor__.Scalar: _xor,
     aten.bitwise_xor.Scalar: _xor,
-    aten.__lshift__.Scalar: lambda x, bits: x * (1 << bits),
-    aten.__rshift__.Scalar: lambda x, bits: x // (1 << bits),
+    aten.__lshift__.Scalar: _shift_left,
+    aten.__rshift__.Scalar: _shift_right,
 }
 
 

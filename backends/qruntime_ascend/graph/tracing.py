@@ -33,11 +33,12 @@ def _trace(mode: FunctionalTensorMode, op: Any, types: Any, args: tuple[Any, ...
     first = args[0] if isinstance(args[0], Tensor) else args[0][0]
     stays_whole = first.device.type not in _device_types
     # torch_npu leaves a stand-in under the name "torchair". The real one takes seconds to load, so only users do.
-    if op is torch.ops.qruntime.npu_quant_gmm.default and "torchair.npu_fx_compiler" in sys.modules:
-        from qruntime_ascend.graph.converter import register_converter
+    if "torchair.npu_fx_compiler" in sys.modules:
+        from qruntime_ascend.graph.converter import register_converters
 
-        register_converter()
-        stays_whole = stays_whole or _goes_to_converter(*args, **kwargs)
+        register_converters()
+        if op is torch.ops.qruntime.npu_quant_gmm.default:
+            stays_whole = stays_whole or _goes_to_converter(*args, **kwargs)
     if stays_whole:
         return mode.__torch_dispatch__(op, types, args, kwargs)
     with mode, OnlyConvertibleOps():

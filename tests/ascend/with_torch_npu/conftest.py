@@ -4,15 +4,26 @@ import torch
 import qruntime as qr
 from qruntime_ascend import make_backend
 from qruntime_ascend.graph.tracing import trace_kernels_on
+from qruntime_ascend.limits import ASCEND_950, ATLAS_A2
 from tests.ascend import vendor_models
 
 
-@pytest.fixture(scope="session")
-def backend():
+@pytest.fixture
+def machine():
+    """Tests parametrize this with "A2", "A2 with NZ" and "950"."""
+    return "A2"
+
+
+@pytest.fixture(autouse=True)
+def _set_up_the_machine(machine, monkeypatch):
+    monkeypatch.setattr(vendor_models.rules, "chip", machine.split()[0])
+    torch.npu.config.allow_internal_format = machine == "A2 with NZ"
+
+
+@pytest.fixture
+def backend(machine):
     """The real kernels, on CPU tensors, calling CPU models through the real `npu::` schemas."""
-    library = vendor_models.install()
-    yield make_backend("cpu")
-    library._destroy()
+    return make_backend("cpu", ASCEND_950 if machine == "950" else ATLAS_A2)
 
 
 @pytest.fixture
@@ -24,8 +35,8 @@ def calls(backend):
 
 
 @pytest.fixture
-def on_meta():
+def on_meta(machine):
     """Meta tensors stand in for an NPU's where graphs are built."""
     trace_kernels_on("meta")
-    with qr.use_backend(make_backend("meta")):
+    with qr.use_backend(make_backend("meta", ASCEND_950 if machine == "950" else ATLAS_A2)):
         yield

@@ -10,7 +10,7 @@ TINY = products.Sizes(
 
 def test_the_benchmark_runs_on_the_cpu_models(calls):
     results = list(products.measure("cpu", TINY, {"eager": lambda step: step}))
-    assert len(results) == 8 and all(result.error < products.MAX_ERROR for result in results)
+    assert len(results) == 10 and all(result.error < products.MAX_ERROR for result in results)
 
 
 @pytest.mark.full

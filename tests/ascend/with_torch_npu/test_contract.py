@@ -9,6 +9,8 @@ from qruntime.backend import Encoding, Precision, Problem
 from qruntime.testing import Case, cases, check
 from qruntime.testing._bounds import assert_within
 from qruntime.testing._oracle import rounded_input
+from qruntime_ascend.layout import PlainLayout
+from qruntime_ascend.limits import ATLAS_A2
 from qruntime_ascend.moe import RoutedMoe, _route
 from tests.ascend import vendor_models
 
@@ -55,6 +57,7 @@ def is_supported(case):
     return True
 
 
+@pytest.mark.parametrize("machine", ["A2", *(pytest.param(m, marks=pytest.mark.full) for m in ("A2 with NZ", "950"))])
 @pytest.mark.parametrize("op", ["quantize", "dequantize", *PRODUCTS, "quant_gmm"])
 def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, op):
     wrong = []
@@ -70,6 +73,54 @@ def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, 
     assert not wrong, f"{len(wrong)} cases, the first:\n" + "\n".join(wrong[:5])
 
 
+def on_native_paths():
+    """Whole tiles and groups, which the suite's ragged sizes seldom are. Then the groups that the 950 lacks."""
+    for op, bias, (format, input_format, n) in itertools.product(
+        PRODUCTS,
+        (False, True),
+        [
+            *(("int8", input_format, 64) for input_format in ("int8", None)),
+            ("int8-tensor", "int8", 96),
+            ("int4", "int8", 64),
+            ("int4", "int8", 37),
+            ("int4-g256", "int8", 512),
+            ("int4-g96", None, 100),
+            ("uint4-b8x96", None, 100),
+        ],
+    ):
+        # moe's exact operands give a gate K weights of one sign. Past 256 of them, int8 by int4 rounds their sum.
+        k = 512 if format == "int4-g256" and op != "moe" else 256
+        dtype = torch.float16 if bias else torch.bfloat16
+        experts = {} if op == "linear" else {"experts": 3, "routing": "short"}
+        yield Case(op, format, 7, n, k, dtype, input_format, bias=bias, **experts)
+
+
+GROUPED_BYTES = [
+    Case("linear", format, 3, 37, 203, torch.bfloat16) for format in ("int8-g32", "uint8-g64", "int8-b16x32")
+]
+
+
+@pytest.mark.parametrize("machine", ["A2", "A2 with NZ", "950"])
+def test_each_machines_own_paths_meet_the_contract(backend):
+    for case in (*on_native_paths(), *GROUPED_BYTES):
+        outcome = check(case, backend)
+        assert outcome.status == "passed", f"{case}: {outcome}"
+
+
+@pytest.mark.parametrize(("machine", "fault"), [("A2", "values are wrong"), ("950", "must be transposed")])
+def test_scales_that_are_not_transposed_with_their_weight_fail(backend, fault):
+    """That is how "ascend-nd" holds them, so kernels must get such a weight in the other layout."""
+    for case in GROUPED_BYTES:
+        outcome = check(case, dataclasses.replace(backend, layouts=(PlainLayout(),)))
+        assert outcome.status == "failed" and fault in outcome.detail
+
+
+@pytest.mark.parametrize("machine", ["950"])
+def test_groups_that_are_not_split_fail_on_the_950(backend):
+    case = Case("grouped_gemm", "int4-g96", dtype=torch.bfloat16, experts=3)
+    assert "no groups of this size" in check(case, dataclasses.replace(backend, layouts=(PlainLayout(),))).detail
+
+
 # 16-bit values often fall on ties, and fp32 results hide nothing.
 QUANTIZING = [
     *(Case("quantize", format, n=70, k=576, dtype=torch.bfloat16) for format in ("int8", "int8-g32")),
@@ -78,10 +129,10 @@ QUANTIZING = [
 ]
 
 
-@pytest.mark.parametrize("kernel", vendor_models.DYNAMIC_QUANT_KERNELS)
+@pytest.mark.parametrize("kernel", vendor_models.quantizers.DYNAMIC_QUANT_KERNELS)
 @pytest.mark.parametrize("case", QUANTIZING, ids=str)
 def test_each_of_the_vendors_quantizers_passes_only_because_it_is_declared(backend, monkeypatch, kernel, case):
-    monkeypatch.setattr(vendor_models, "dynamic_quant_kernel", kernel)
+    monkeypatch.setattr(vendor_models.quantizers, "dynamic_quant_kernel", kernel)
     assert check(case, backend).status == "passed"
     for ours in backend.kernels:
         monkeypatch.setattr(ours, "precision", lambda problem: Precision())
@@ -95,6 +146,6 @@ def test_routing_rounds_within_what_moe_declares(calls):
     int8 = Format("int8")
     problem = Problem("moe", x.device, Encoding.default(int8), (1, 2, 576), x.dtype, x.dtype, int8)
     values = codes.double() * scales.unsqueeze(1)
-    assert_within(values, rounded_input(x, int8, None, RoutedMoe().precision(problem)))
+    assert_within(values, rounded_input(x, int8, None, RoutedMoe(ATLAS_A2).precision(problem)))
     with pytest.raises(AssertionError, match="values are wrong"):
         assert_within(values, rounded_input(x, int8, None, Precision()))

@@ -12,6 +12,7 @@ E, M, K, N, TOP_K = 4, 24, 256, 128, 2
 F16, BF16, F32, I8, I32, I64 = torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.int64
 PRESETS = {"w8a8": ("int8", "int8"), "w8a16": ("int8", None), "w4a16": ("uint4-g64", None)}
 PRESETS["w4a8"] = ("uint4-g64", "int8-g64")
+BF16_NUMBER = 15
 FLOAT_PRODUCTS = {"MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"}
 both_shapes = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 
@@ -148,10 +149,78 @@ def test_a_whole_moe_block_lowers(preset, dynamic):
     block = functools.partial(moe_block, input_format=input_format)
     types = node_types(lower(block, *moe_operands(format), dynamic=dynamic))
     assert types.count("GroupedMatmul") == (2 if format == "int8" else 4)  # int4's offsets take one more each.
-    assert {"MoeInitRoutingV3", "SwiGlu", "MoeFinalizeRoutingV2"} <= set(types)
+    assert {"MoeInitRoutingV3", "DequantSwigluQuant" if input_format == "int8" else "SwiGlu"} <= set(types)
+    assert "MoeFinalizeRoutingV2" in types
     assert sum(name in FLOAT_PRODUCTS for name in types) == 1  # The router.
 
 
+@pytest.mark.parametrize(
+    ("machine", "format", "mode", "dynamic"),
+    [
+        ("A2", "int4", 0, False),
+        ("A2", "int4-g256", 1, True),
+        ("A2 with NZ", "int8", 0, True),
+        ("950", "int8", 0, False),
+    ],
+)
+def test_a_moe_block_lowers_to_the_fused_product(machine, format, mode, dynamic):
+    operands = (
+        empty(BF16, M, 2 * K),
+        weight(format, E, 2 * N, 2 * K),
+        weight(format, E, 2 * K, N),
+        empty(BF16, E, 2 * K),
+    )
+    block = functools.partial(moe_block, input_format="int8")
+    graph = lower(block, *operands, dynamic=dynamic, chip="Ascend950" if machine == "950" else "Ascend910B1")
+    inputs, found, _ = describe(graph, "GroupedMatmulSwigluQuantV2")
+    assert [producer for _, producer, *_ in inputs[:3]] == ["MoeInitRoutingV3"] * 3 and found["dequant_mode"] == mode
+    assert describe(graph, "GroupedMatmul")[0][0][:3] == ("x0", "GroupedMatmulSwigluQuantV2", "DT_INT8")
+    assert describe(graph, "MoeFinalizeRoutingV2")[1]["drop_pad_mode"] == 3
+    if format != "int8":  # The weight and its scales get the types that torchair gives those of the second product.
+        ours, vendors = [attributes(node) for node in graph.op if node.type == "Bitcast"]
+        assert ours == vendors and [port[1] for port in inputs[3:5]] == ["Bitcast", "Cast"]
+        assert inputs[4][2] == "DT_UINT64"
+
+
+def test_our_fused_node_equals_the_vendors():
+    def ours(x, tokens, counts, w, scale):
+        return torch.ops.qruntime_ascend.grouped_swiglu(x, tokens, w, scale, None, counts, False)
+
+    def vendors(x, tokens, counts, w, scale):
+        return torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(
+            x, [w], [scale], tokens, counts, group_list_type=1, dequant_dtype=BF16_NUMBER
+        )
+
+    operands = empty(I8, M, K), empty(F32, M), empty(I64, E), empty(I8, E, K, N), empty(F32, E, N)
+    assert [(y.shape, y.dtype) for y in ours(*operands)] == [(y.shape, y.dtype) for y in vendors(*operands)]
+    (ports, found, outputs), (vendor_ports, expected, vendor_outputs) = (
+        describe(lower(function, *operands), "GroupedMatmulSwigluQuantV2") for function in (ours, vendors)
+    )
+    assert [(port, *types) for port, _, *types in ports] == [(port, *types) for port, _, *types in vendor_ports]
+    assert outputs == vendor_outputs
+    # torchair leaves out what is 0, and cannot be asked for fp32, which is 0.
+    assert found == expected | {"dequant_mode": 0, "dequant_dtype": 0}
+
+
+def test_int4_experts_with_int8_inputs_lower():
+    def call(x, w, group_list):
+        return qr.grouped_gemm(x, w, group_list=group_list, input_format="int8")
+
+    inputs, found, _ = describe(lower(call, empty(BF16, M, K), weight("int4", E, N, K), empty(I64, E)), "GroupedMatmul")
+    dtypes = {port: dtype for port, _, dtype, _ in inputs}
+    assert (dtypes["bias0"], dtypes["scale0"], found["group_list_type"]) == ("DT_FLOAT", "DT_UINT64", 1)
+
+
+def test_scales_by_group_are_transposed_with_their_weight_in_a_graph():
+    inputs, _, _ = describe(lower(qr.linear, empty(BF16, M, K), weight("uint8-g64", N, K)), "WeightQuantBatchMatmulV2")
+    assert [port for port, producer, *_ in inputs if producer == "Transpose"] == [
+        "weight",
+        "antiquant_scale",
+        "antiquant_offset",
+    ]
+
+
+@pytest.mark.parametrize("machine", ["950"])
 def test_a_moe_block_lowers_for_the_950():
     assert node_types(lower(moe_block, *moe_operands("uint4-g64"), chip="Ascend950")).count("GroupedMatmul") == 4
 

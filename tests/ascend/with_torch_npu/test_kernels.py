@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 
 import qruntime as qr
+from qruntime._ops.convert import repack
 from qruntime_ascend.graph import tracing
 from tests.ascend.vendor_models import RefusedError
 
@@ -65,6 +66,38 @@ def test_moe_ignores_invalid_ids_whatever_their_weights(calls, first, second, in
     assert calls["npu_moe_init_routing_v2"] == calls["npu_moe_finalize_routing"] == 1
 
 
+@pytest.mark.parametrize(
+    ("machine", "format", "hidden", "inner", "top_k"),
+    [
+        ("A2", "int4-g256", 768, 512, 2),
+        ("A2", "int4-g512", 768, 64, 2),
+        ("A2", "int4", 64, 5184, 2),  # Too wide to fuse.
+        ("A2 with NZ", "int8", 32, 5184, 2),
+        ("A2 with NZ", "int8", 32, 10560, 2),
+        ("A2", "int8", 10240, 8, 4),  # The vendor's weighted sum cuts such rows.
+    ],
+)
+def test_moe_is_right_past_each_operators_limit(calls, format, hidden, inner, top_k):
+    x, ids, weights = torch.randn(3, hidden, dtype=BF16), torch.randint(0, 2, (3, top_k)), torch.rand(3, top_k)
+    operands = (x, weight(format, 2, 2 * inner, hidden), weight(format, 2, hidden, inner), ids, weights)
+    expected = on_reference(qr.moe, *operands, input_format="int8")
+    assert_close(qr.moe(*operands, input_format="int8"), expected, 4 * PRODUCT_ERROR)
+
+
+@pytest.mark.parametrize(("format", "shape"), [("int8", (64, 64)), ("uint8-g32", (5, 64)), ("int4", (2, 5, 64))])
+def test_parts_in_the_first_layout_still_give_the_right_product(backend, calls, format, shape):
+    """As a program that was exported with them passes them."""
+    x, w = torch.randn(3, 64, dtype=BF16), weight(format, *shape)
+    old = repack(w._contents.packed, "ascend-nd")
+    operands = (x, old.parts, old.encoding.tag, shape, None, "int8", None, BF16)
+    if len(shape) == 2:
+        found, expected = torch.ops.qruntime.packed_linear(*operands), qr.linear(x, w, input_format="int8")
+    else:
+        found = torch.ops.qruntime.packed_grouped_gemm(*operands, torch.tensor([1, 3]), 0)
+        expected = qr.grouped_gemm(x, w, group_list=torch.tensor([1, 3]), input_format="int8")
+    assert w._contents.packed.encoding.layout == "ascend-v2" and torch.equal(found, expected)
+
+
 @pytest.mark.parametrize("stack", [(), (2,)])
 @pytest.mark.parametrize("format", ["uint4", "uint4-g32", "uint8"])
 def test_constant_groups_keep_their_value_though_their_scale_is_zero(calls, format, stack):
@@ -115,7 +148,11 @@ def test_what_the_ops_exclude_is_declined_with_the_reason(calls, format, shape, 
 
 
 @pytest.mark.parametrize(
-    ("format", "input_format"), [("uint4-g64", "int8-g64"), pytest.param("int8", "int8", marks=pytest.mark.full)]
+    ("machine", "format", "input_format"),
+    [
+        ("A2", "uint4-g64", "int8-g64"),
+        *(pytest.param("A2 with NZ", format, "int8", marks=pytest.mark.full) for format in ("int8", "int4")),
+    ],
 )
 def test_a_traced_graph_computes_what_the_eager_kernels_do(calls, monkeypatch, format, input_format):
     """GE cannot run here, so the graph that torchair is given runs on the CPU models instead."""
@@ -124,11 +161,13 @@ def test_a_traced_graph_computes_what_the_eager_kernels_do(calls, monkeypatch, f
 
     def call(x, gate_up, down, table, ids, weights, group_list):
         y = qr.moe(x, gate_up, down, ids, weights, input_format=input_format)
-        y = qr.grouped_gemm(y + F.embedding(ids[:, 0].abs(), table).to(BF16), gate_up, group_list=group_list)
+        y = qr.grouped_gemm(
+            y + F.embedding(ids[:, 0].abs(), table).to(BF16), gate_up, group_list=group_list, input_format=input_format
+        )
         return y, qr.quantize(y, "uint3-g16").dequantize(), qr.quantize(y, "int8-tensor").dequantize()
 
-    stacks = weight(format, 5, 64, 96), weight(format, 5, 96, 32), weight(format, 6, 96)
-    operands = (torch.randn(7, 96, dtype=BF16), *stacks, torch.randint(-1, 6, (7, 2)), torch.rand(7, 2))
+    stacks = weight(format, 5, 128, 192), weight(format, 5, 192, 64), weight(format, 6, 192)
+    operands = (torch.randn(7, 192, dtype=BF16), *stacks, torch.randint(-1, 6, (7, 2)), torch.rand(7, 2))
     expected, targets = call(*operands, torch.tensor([2, 2, 2, 2, 6])), []
 
     def run_as_it_is(graph, inputs):
@@ -140,7 +179,7 @@ def test_a_traced_graph_computes_what_the_eager_kernels_do(calls, monkeypatch, f
         *operands, torch.tensor([2, 1, 0, -1, 6])
     )
     assert all(map(torch.equal, found, expected))
-    assert "npu.npu_grouped_matmul.default" in targets and not any(name.startswith("qruntime") for name in targets)
+    assert "npu.npu_grouped_matmul.default" in targets and not any(name.startswith("qruntime.") for name in targets)
 
 
 def grouped(x_dtype=I8, experts=2, group_list=(2, 3), **options):
