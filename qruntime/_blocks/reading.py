@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qruntime._dispatch.blocks import Attention, FeedForward, Norm, Projection, Transformer
 from qruntime._dispatch.interface import Backend
 from qruntime._dispatch.layouts import check_parts, relayout
+from qruntime._model.added_bias import hooked_bias
 from qruntime._model.experts import activation_of
 from qruntime._model.extras import extras_name
 from qruntime._model.layers import Linear
@@ -130,11 +131,13 @@ class Reader:
         if self.own(layer, nn.LayerNorm).weight is None:
             raise self.refuse(layer, "has no weight")
         weight = self.floats(layer.weight, layer.weight.numel())
-        if type(layer) is not nn.LayerNorm:
-            return Norm(weight, getattr(layer, "variance_epsilon", None) or layer.eps, weight_offset=weight_offset)
-        if layer.bias is not None and layer.bias.dtype != weight.dtype:
+        is_centered = type(layer) is nn.LayerNorm
+        bias = self.floats(layer.bias if is_centered else hooked_bias(layer), len(weight))
+        if bias is not None and bias.dtype != weight.dtype:
             raise self.refuse(layer, "has a weight and a bias of different dtypes")
-        return Norm(weight, layer.eps, self.floats(layer.bias, len(weight)), centered=True)
+        if is_centered:
+            return Norm(weight, layer.eps, bias, centered=True)
+        return Norm(weight, getattr(layer, "variance_epsilon", None) or layer.eps, bias, weight_offset=weight_offset)
 
     def activation(self, owner: Any, *names: str) -> str:
         function = next(getattr(owner, name) for name in names if hasattr(owner, name))

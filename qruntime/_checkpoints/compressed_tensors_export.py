@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qruntime._checkpoints.native import Bundle
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
+from qruntime._model.added_bias import added_bias_names
 from qruntime._model.extras import Extras, rounds_statically
 from qruntime._model.hosts import host_of
 from qruntime._quant.bits import pack_bits
@@ -208,6 +209,8 @@ def _floats(model: nn.Module, slots: list[Slot]) -> tuple[list[Bundle], list[str
 
 def compressed_tensors_contents(model: nn.Module) -> tuple[list[Bundle], dict[str, Any]]:
     """The tensors and the `quantization_config`. Raises CheckpointError for what compressed-tensors cannot express."""
+    if added := added_bias_names(model):
+        raise CheckpointError(f"{added[0]} cannot be exported to compressed-tensors: the model's own class lacks it")
     slots = [slot for name, slot in find_slots(model).items() if name == slot.name]
     bundles, ignored = _floats(model, [slot for slot in slots if not _stays_quantized(slot)])
     groups: dict[str, list[str]] = collections.defaultdict(list)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._checkpoints import native
+from qruntime._checkpoints.added_biases import make_room, match_with_biases
 from qruntime._checkpoints.entry_checks import (
     blaming,
     check_shape,
@@ -29,7 +30,6 @@ from qruntime._checkpoints.files.entries import (
 )
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.detect import find_reader
-from qruntime._checkpoints.naming import match_names
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, set_extras, split_extras
@@ -104,7 +104,7 @@ class Loader:
         """Whether tensors keep the dtypes that they were saved with, and do not take the model's."""
         self._extras: dict[str, ExtrasEntry] = {}
         unknown = []
-        for entry in match_names(model, checkpoint.entries, self.slots, checkpoint.is_native):
+        for entry in match_with_biases(model, checkpoint.entries, self.slots, checkpoint.is_native):
             table: dict[str, Any] = self._extras if isinstance(entry, ExtrasEntry) else self.entries
             if entry.name in table:
                 raise entry_error(entry, "two tensors of the checkpoint stand for this one")
@@ -213,6 +213,7 @@ class Loader:
             values = {name: self.read(name, device, part) for name in names}
             staged += _by_value(slot, values)
         with uninterrupted():
+            make_room(self.slots)
             for owners, loaded in staged:
                 self._install(owners, loaded)
 

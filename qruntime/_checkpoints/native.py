@@ -18,6 +18,7 @@ from qruntime._checkpoints.files.entries import (
     Entry,
     Expected,
     ExtrasEntry,
+    OptionalBias,
     PlainEntry,
     QuantizedEntry,
     QuantizedWeight,
@@ -27,6 +28,7 @@ from qruntime._checkpoints.files.tensor_files import DTYPE_NAMES, StoredTensor
 from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.slots import Slot, derived_buffers, find_slots
 from qruntime._errors import CheckpointError
+from qruntime._model.added_bias import added_bias_names
 from qruntime._model.extras import (
     IN_WEIGHT,
     SCALES,
@@ -49,6 +51,7 @@ METHOD = "qruntime"
 VERSIONS = (1, 2)
 _VERSION_KEY = "qruntime_format_version"
 _BUFFERS_KEY = "qruntime_buffer_dtypes"
+_BIASES_KEY = "qruntime_added_biases"
 _PARTS = ("data", "scale", "offset", "zero_point", "global_scale")
 _TRANSFORM_PARTS = {"channel_scale": "channel_scale", **IN_WEIGHT}
 """The parts that version 2 adds to a weight, each with its name in a `Transform`."""
@@ -145,7 +148,8 @@ def _version(model: nn.Module) -> int:
     """The lowest that can hold the model, so that older releases open all they can."""
     tensors = (*model.parameters(), *model.buffers())
     has_transforms = any(isinstance(q, QTensor) and q._contents.transform for q in tensors)
-    return 2 if has_transforms and any(map(_own_transform, find_slots(model).values())) else 1
+    has_own = has_transforms and any(map(_own_transform, find_slots(model).values()))
+    return 2 if has_own or added_bias_names(model) else 1
 
 
 def flat_state(bundles: Iterable[Bundle]) -> dict[str, Tensor]:
@@ -158,6 +162,8 @@ def header_metadata(model: nn.Module) -> dict[str, str]:
     dtypes = {name: owner.tensor.dtype for name, owner in derived_buffers(model).items()}
     if rounded := {name: dtype_name(d) for name, d in dtypes.items() if d in (torch.float16, torch.bfloat16)}:
         metadata[_BUFFERS_KEY] = json.dumps(rounded, sort_keys=True)
+    if names := added_bias_names(model):
+        metadata[_BIASES_KEY] = " ".join(names)
     return metadata
 
 
@@ -271,6 +277,7 @@ def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list
 
 def read_native(source: Source) -> Iterator[Entry]:
     consumed: set[str] = set()
+    added_biases = set(source.metadata.get(_BIASES_KEY, "").split())
     for name in sorted(source.tensors):  # A record sorts before its parts.
         tensor = source.tensors[name]
         if name in consumed:
@@ -281,6 +288,6 @@ def read_native(source: Source) -> Iterator[Entry]:
         elif weight_name(name) != name and tensor.dtype == torch.uint8:
             entry, parts = _extras_entry(source, tensor)
         else:
-            entry, parts = PlainEntry.of(tensor), []
+            entry, parts = (OptionalBias if name in added_biases else PlainEntry).of(tensor), []
         consumed.update(part.name for part in parts)
         yield entry

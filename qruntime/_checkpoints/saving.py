@@ -69,7 +69,8 @@ def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[
     if format != "qruntime":
         raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime or compressed-tensors")
     config = native.quantization_config(model)
-    is_needed = config["formats"] or not host_of(model)  # Either library opens a float model by itself.
+    # Either library opens a float model by itself, unless it has added biases.
+    is_needed = config["formats"] or config["format_version"] > 1 or not host_of(model)
     return native.bundles(model), native.header_metadata(model), config if is_needed else None
 
 

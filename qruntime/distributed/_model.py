@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
+from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Description, Loader
@@ -84,6 +85,7 @@ def parallelize(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, Style]) -
 
 
 def _load_share(loader: Loader, group: ProcessGroup, plan: Mapping[str, Style], device: torch.device | None) -> None:
+    make_room(loader.slots)  # An added bias is cut like any other.
     cuts = plan_cuts(loader.model, plan, loader.describe(), group.size())
     slices = {cut.full_name(name): (dim, *cut.span(group.rank())) for cut in cuts for name, dim in cut.dims.items()}
     loader.load(device, slices)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._checkpoints import native
+from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.files.entries import read_plain
 from qruntime._checkpoints.files.source import NUMBERED_SHARD, Source, rival_index, warn_of_rival
 from qruntime._checkpoints.loader import Checkpoint, Loader, install_extras
@@ -108,6 +109,7 @@ class Reading:
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         # Like the library itself, allow a head to be added or left off.
         self.loader = Loader(model, checkpoint, strict=False)
+        make_room(self.loader.slots)
         self.formats = {name: format for name, (format, _) in self.loader.formats().items()}
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:

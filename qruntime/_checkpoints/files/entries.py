@@ -56,11 +56,15 @@ class PlainEntry:
     read_slice: Callable[[Slice], Tensor] | None = None
     """Without this, a slice is cut from the whole."""
 
-    @staticmethod
-    def of(tensor: StoredTensor, name: str | None = None) -> "PlainEntry":
-        return PlainEntry(
+    @classmethod
+    def of(cls, tensor: StoredTensor, name: str | None = None) -> "PlainEntry":
+        return cls(
             name or tensor.name, tensor.file, tensor.shape, tensor.dtype, tensor.read, lambda s: tensor.read(s.index)
         )
+
+
+class OptionalBias(PlainEntry):
+    """A bias that its layer is given, if it was built without one."""
 
 
 @dataclass(frozen=True)

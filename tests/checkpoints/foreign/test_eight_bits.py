@@ -1,4 +1,4 @@
-"""Block fp8, LightX2V and msModelSlim; and gpt-oss, which shares its 4-bit codes with the first."""
+"""Block fp8 and LightX2V; and gpt-oss, which shares its 4-bit codes with the first."""
 
 import pytest
 import torch
@@ -66,45 +66,6 @@ def test_lightx2v_blocks_need_their_scheme(tmp_path):
         load_layer(write(tmp_path, dict(weight=q, weight_scale=scale)), (N, K))
     (tmp_path / "config.json").write_text('{"dit_quant_scheme": "fp8-b128-deepgemm"}')
     check_linear(tmp_path, q.float() * spread(scale, (N, K), (128, 128)), "fp8-b128x128", "fp8-g128")
-
-
-def modelslim(folder, kind, tensors, **header):
-    description = {f"proj.{name}": kind for name in tensors} | dict(version="1.0.0", model_quant_type=kind) | header
-    write(folder, tensors, files={"quant_model_description.json": description})
-    (folder / "model.safetensors").rename(folder / "quant_model_weights.safetensors")
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("kind", "make", "groups", "offsets", "format", "input_format"),
-    [
-        ("W8A8_DYNAMIC", int8, 1, torch.zeros, "int8", "int8"),
-        ("W8A8_DYNAMIC", int8, 5, torch.zeros, "int8-g32", "int8"),
-        ("WFP8AFP8_DYNAMIC", fp8, 1, torch.zeros, "fp8", "fp8"),
-        ("W8A16", int8, 1, int8, "uint8", None),
-        ("w8a16", int8, 5, torch.randn, "uint8-g32", None),
-    ],
-)
-def test_modelslim(tmp_path, kind, make, groups, offsets, format, input_format):
-    q, scale, offset = make(N, K), scales(N, groups), offsets(N, groups).float()
-    modelslim(tmp_path, kind, dict(weight=q, weight_scale=scale, weight_offset=offset), group_size=0, metadata={})
-    scale, offset = (spread(grid, (N, K), (1, K // groups)) for grid in (scale, offset))
-    check_linear(tmp_path, (q.float() - offset) * scale, format, input_format)
-
-
-@pytest.mark.parametrize(
-    ("kind", "header", "cause"),
-    [("W4A8_DYNAMIC", {}, "W4A8_DYNAMIC"), ("W8A8", {}, "is W8A8,"), ("W8A16", {"kv_cache_type": "C8"}, "kv_cache")],
-)
-def test_modelslim_refusals(tmp_path, kind, header, cause):
-    with pytest.raises(qr.CheckpointError, match=cause):
-        load_layer(modelslim(tmp_path, kind, dict(weight=int8(N, K), weight_scale=scales(N, 1)), **header), (N, K))
-
-
-def test_modelslim_mxfp8(tmp_path):
-    q, exponents = fp8(N, K), (codes(3, N, 5) + 120).to(torch.uint8)
-    modelslim(tmp_path, "W8A8_MXFP8", dict(weight=q, weight_scale=exponents), group_size=32)
-    check_linear(tmp_path, q.float() * spread(2.0 ** (exponents - 127.0), (N, K), (1, 32)), "fp8-g32")
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
