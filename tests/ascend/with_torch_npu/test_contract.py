@@ -59,9 +59,10 @@ def is_supported(case):
 
 @pytest.mark.parametrize("machine", ["A2", *(pytest.param(m, marks=pytest.mark.full) for m in ("A2 with NZ", "950"))])
 @pytest.mark.parametrize("op", ["quantize", "dequantize", *PRODUCTS, "quant_gmm"])
-def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, op):
-    wrong = []
-    for case in (case for case in CASES if case.op == op):
+def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, machine, op):
+    # What is declined is the same on every machine, so the quick run checks only a sample of that.
+    wrong, sample = [], set(cases() if machine == "A2" else CASES)
+    for case in (case for case in CASES if case.op == op and (case in sample or is_supported(case))):
         vendor_models.calls.clear()
         outcome = check(case, backend)
         if outcome.status != ("passed" if is_supported(case) else "declined"):
