@@ -11,6 +11,7 @@ from qruntime._dispatch.blocks import (
     Step,
     Transformer,
 )
+from qruntime._dispatch.convolution import Convolution, Finish
 from qruntime._dispatch.hooks import hookimpl
 from qruntime._dispatch.interface import API_VERSION, Backend, Kernel, Layout, Op, Precision, Problem, Run, Unavailable
 from qruntime._dispatch.tiles import Tiles
@@ -31,8 +32,10 @@ __all__ = [
     "Attention",
     "Backend",
     "BlocksKernel",
+    "Convolution",
     "Encoding",
     "FeedForward",
+    "Finish",
     "Format",
     "Kernel",
     "Layout",

@@ -8,6 +8,7 @@ import torch
 from qruntime.backend import Backend
 from qruntime_cpu import _native
 from qruntime_cpu.blocks import Blocks
+from qruntime_cpu.conv import Conv
 from qruntime_cpu.handoff import Bf16Linear
 from qruntime_cpu.kernels import Dequantize, Moe, Product, QuantGmm, Quantize
 from qruntime_cpu.layout import Panels
@@ -36,6 +37,7 @@ def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
         Product("grouped_gemm", isa, native),
         Moe("moe", isa, native),
         QuantGmm("quant_gmm", isa, native),
+        Conv("conv", isa, native),
         Quantize("quantize", isa, native),
         Dequantize("dequantize", isa, native),
     ]

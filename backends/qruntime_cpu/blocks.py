@@ -20,7 +20,7 @@ from qruntime.backend import (
     Transformer,
 )
 from qruntime_cpu import _native
-from qruntime_cpu.describe import CPU, activation_number, dtype_number, encoding_fields, input_fields
+from qruntime_cpu.describe import CPU, activation_number, dtype_number, encoding_fields, input_fields, values_fields
 
 Fields = tuple[object, ...]
 
@@ -28,26 +28,29 @@ _GATINGS = ("none", "halves", "pairs")
 _ANY_ROWS = 1 << 31
 
 
-def _values(tensor: Tensor | None) -> Fields | None:
-    return None if tensor is None else (tensor, dtype_number(tensor.dtype))
-
-
 def _norm(norm: Norm | None) -> Fields | None:
     if norm is None:
         return None
-    return len(norm.weight), _values(norm.weight), _values(norm.bias), norm.epsilon, norm.weight_offset, norm.centered
+    return (
+        len(norm.weight),
+        values_fields(norm.weight),
+        values_fields(norm.bias),
+        norm.epsilon,
+        norm.weight_offset,
+        norm.centered,
+    )
 
 
 def _residual(residual: Residual) -> Fields:
     norms = map(_norm, (residual.before, residual.after, residual.after_sum))
-    return *norms, residual.scale, _values(residual.channel_scale)
+    return *norms, residual.scale, values_fields(residual.channel_scale)
 
 
-def _rounding(format: Format | None, scale: Tensor | None, columns: int) -> Fields | None:
+def _rounding(format: Format | None, scale: Tensor | None, columns: int, rotation: int = 0) -> Fields | None:
     if format is None:
         return None
     encoding = Encoding.default(format, None if scale is None else scale.dtype)
-    return encoding_fields(encoding, (_ANY_ROWS, columns)), scale
+    return encoding_fields(encoding, (_ANY_ROWS, columns)), rotation, scale
 
 
 def _weight(w: Packed | Tensor) -> Fields:
@@ -63,15 +66,15 @@ def _projection(p: Projection) -> Fields:
         format = Format(format.element, "tensor")
     in_kernels = format and is_byte and format.granularity in ("channel", "group", "tensor")
     spans_rows = format and format.granularity == "tensor" and not is_static
+    rounding = _rounding(format, p.input_scale, p.inputs, p.rotation) if spans_rows or not in_kernels else None
     return (
         *_weight(p.weight),
-        input_fields(torch.float32, format if in_kernels else None, p.inputs),
-        _values(p.bias),
+        input_fields(torch.float32, format if in_kernels else None, p.inputs, 0 if rounding else p.rotation),
+        values_fields(p.bias),
         p.input_scale if in_kernels else None,
-        _values(p.channel_scale),
+        values_fields(p.channel_scale),
         p.permutation,
-        p.rotation,
-        _rounding(format, p.input_scale, p.inputs) if spans_rows or not in_kernels else None,
+        rounding,
         _rounding(p.output_format, p.output_scale, p.outputs),
         tuple(_projection(Projection(factor)) for factor in (p.down, p.up) if factor is not None),
     )
@@ -84,7 +87,7 @@ def _attention(a: Attention) -> Fields:
         _projection(a.output),
         *(a.heads, a.kv_heads, a.head_size, a.window or 0, a.causal),
         *(a.scale, a.clip or 0, -1 if a.rotary is None else a.rotary),
-        *(_norm(a.query_norm), _norm(a.key_norm), _values(a.sinks)),
+        *(_norm(a.query_norm), _norm(a.key_norm), values_fields(a.sinks)),
     )
 
 

@@ -69,11 +69,15 @@ def encoding_fields(encoding: Encoding, shape: Shape) -> tuple[int, ...]:
     )
 
 
-def input_fields(dtype: torch.dtype, format: Format | None, columns: int) -> tuple[int, ...]:
+def input_fields(dtype: torch.dtype, format: Format | None, columns: int, rotation: int = 0) -> tuple[int, ...]:
     if format is None:
-        return dtype_number(dtype), dtype_number(None), columns, False
+        return dtype_number(dtype), dtype_number(None), columns, False, rotation
     group = min(format.group_size or columns, columns)
-    return dtype_number(dtype), dtype_number(format.code_dtype), group, format.granularity == "tensor"
+    return dtype_number(dtype), dtype_number(format.code_dtype), group, format.granularity == "tensor", rotation
+
+
+def values_fields(tensor: Tensor | None) -> tuple[Tensor, int] | None:
+    return None if tensor is None else (tensor, dtype_number(tensor.dtype))
 
 
 def allocate(specs: Iterable[PartSpec]) -> tuple[Tensor, ...]:

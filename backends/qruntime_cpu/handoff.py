@@ -30,6 +30,7 @@ class Bf16Linear(Product):
 
     def offers(self, problem: Problem) -> bool:
         in_bf16 = problem.x_dtype == problem.out_dtype == torch.bfloat16 and problem.input_format is None
+        in_bf16 = in_bf16 and not problem.rotation
         return in_bf16 and problem.shape[0] * problem.shape[1] >= _MIN_WEIGHTS
 
     def precision(self, problem: Problem) -> Precision:

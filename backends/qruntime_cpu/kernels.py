@@ -59,7 +59,7 @@ def _why_not_multiply(problem: Problem) -> str | None:
 class Product(NativeKernel):
     """linear and grouped_gemm."""
 
-    ignores_shapes = True
+    ignores_shapes = rotates = True
 
     def why_not(self, problem: Problem) -> str | None:
         return _why_not_multiply(problem)
@@ -69,7 +69,7 @@ class Product(NativeKernel):
         plan = _native.plan_product(
             self.kernels,
             encoding_fields(problem.encoding, problem.shape),
-            input_fields(problem.x_dtype, problem.input_format, depth),
+            input_fields(problem.x_dtype, problem.input_format, depth, problem.rotation),
             dtype_number(problem.bias_dtype),
             dtype_number(dtype),
             problem.group_list_type,
@@ -90,6 +90,8 @@ class Product(NativeKernel):
 
 
 class Moe(NativeKernel):
+    rotates = True
+
     def offers(self, problem: Problem) -> bool:
         # One scale for all routed rows needs all of them at once, so the core composes that from grouped_gemm.
         return problem.input_format is None or problem.input_format.granularity != "tensor"
@@ -103,9 +105,9 @@ class Moe(NativeKernel):
         plan = _native.plan_moe(
             self.kernels,
             encoding_fields(problem.encoding, problem.shape),
-            input_fields(problem.x_dtype, problem.input_format, hidden),
+            input_fields(problem.x_dtype, problem.input_format, hidden, problem.rotation),
             encoding_fields(problem.down_encoding, problem.down_shape),
-            input_fields(torch.float32, problem.input_format, inner),
+            input_fields(torch.float32, problem.input_format, inner, problem.down_rotation),
             activation_number(problem.activation),
             dtype_number(problem.bias_dtype),
             dtype_number(dtype),

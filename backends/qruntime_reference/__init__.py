@@ -7,7 +7,7 @@ from typing import Any
 
 from qruntime.backend import Backend, Kernel, Op, Problem, Run, hookimpl
 from qruntime_reference.blocks import Blocks
-from qruntime_reference.products import dequantize, grouped_gemm, linear, moe, quant_gmm
+from qruntime_reference.products import conv, dequantize, grouped_gemm, linear, moe, quant_gmm
 from qruntime_reference.rounding import quantize
 
 
@@ -33,6 +33,7 @@ def qruntime_backend() -> Backend:
         "grouped_gemm": grouped_gemm,
         "moe": moe,
         "quant_gmm": quant_gmm,
+        "conv": conv,
     }
     kernels = [ReferenceKernel(op, op, function) for op, function in functions.items()]
     return Backend(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from qruntime.backend import ACTIVATIONS, Packed, Problem, Quantized, group_ends, sort_by_expert
+from qruntime.backend import ACTIVATIONS, Finish, Packed, Problem, Quantized, group_ends, sort_by_expert
 from qruntime_reference.chunks import CHUNK_ELEMENTS, Index, chunks
 from qruntime_reference.rounding import choose_scales, encode
 
@@ -105,6 +105,24 @@ def moe(
     results = _grouped_product(hidden, down, down_bias, ends).index_select(0, slots.sort().indices)
     weights = torch.where((ids >= 0) & (ids < gate_up.shape[0]), weights, 0)
     return (results.view(*ids.shape, -1) * weights.unsqueeze(2)).sum(1).to(problem.out_dtype)
+
+
+def conv(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, finish: Finish) -> Tensor:
+    c = problem.convolution
+    assert c is not None
+    pixels = x.movedim(1, -1)
+    rounded = _rounded_input(problem, pixels.reshape(-1, x.shape[1] // c.groups)).view(pixels.shape).movedim(-1, 1)
+    weight = w.to_quantized().values().view(w.shape[0], *c.kernel, -1).movedim(-1, 1)
+    geometry = (c.stride, c.padding, c.dilation, False, [0] * len(c.kernel), c.groups)
+    with torch._C._DisableAutocast():
+        y = torch.convolution(rounded, weight, None if bias is None else bias.float(), *geometry).movedim(1, -1)
+    if finish.norm:
+        scale, shift, mean, variance, epsilon = finish.norm
+        y = (y - mean) * (variance.float() + epsilon).rsqrt() * (1 if scale is None else scale)
+        y = y if shift is None else y + shift
+    y = y if finish.residual is None else y + finish.residual.movedim(1, -1)
+    y = (ACTIVATIONS[finish.activation](y) if finish.activation else y).to(problem.out_dtype)
+    return y.contiguous().movedim(-1, 1) if finish.channels_last else y.movedim(-1, 1).contiguous()
 
 
 def _integer_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -75,10 +75,7 @@ class _Twin:
             if type(layer) is Linear and "forward" not in vars(layer):
                 _layers[number := next(_numbers)] = layer
                 vars(layer)["forward"] = functools.partial(_call_layer, number, layer.weight.shape[0])
-        unguarded = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
-        self.compile_options: dict[str, Any] = compile_options | {
-            "options": {**compile_options.get("options", {}), **unguarded}
-        }
+        self.compile_options = compile_options
         self.steps: dict[tuple[Any, ...], Callable[..., Any]] = {}
         own = type(model).forward.__get__(self.model)
         self.cache_name = cache_name(model)
@@ -92,7 +89,9 @@ class _Twin:
         if key not in self.steps:
             # Dynamo files graphs under their function's code, where those of another model must not be found.
             own_step = types.FunctionType(_step.__code__.replace(), globals())
-            self.steps[key] = torch.compile(own_step, fullgraph=True, dynamic=False, **self.compile_options)
+            unguarded = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+            options = self.compile_options | {"options": self.compile_options.get("options", {}) | unguarded}
+            self.steps[key] = torch.compile(own_step, fullgraph=True, dynamic=False, **options)
         return self.steps[key](self.model, inputs)
 
     def generate(self, options: dict[str, Any]) -> Any:

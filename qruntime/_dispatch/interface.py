@@ -8,12 +8,13 @@ from typing import Any, Literal
 import torch
 
 from qruntime._dispatch.blocks import BlocksKernel
+from qruntime._dispatch.convolution import Convolution
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape
 
 API_VERSION = 1
 
-Op = Literal["quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "blocks"]
+Op = Literal["quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "conv", "blocks"]
 Run = Callable[..., Any]
 
 
@@ -40,6 +41,10 @@ class Problem:
     """A key of `ACTIVATIONS`: moe's gate, or what quant_gmm applies last."""
     down_encoding: Encoding | None = None
     down_shape: Shape | None = None
+    convolution: Convolution | None = None
+    rotation: int = 0
+    """The size of the blocks in which x is rotated before it is rounded. Only a kernel that `rotates` is shown one."""
+    down_rotation: int = 0
 
     @property
     def format(self) -> Format:
@@ -82,6 +87,9 @@ class Kernel(ABC):
     |              | gate_up_bias [E, 2I], down_bias [E, H]                           |                       |
     | quant_gmm    | x [M, K], weight [E, K, N], scale [E, N], per_token_scale [M],   | [M, N]                |
     |              | bias [E, N], group_list [E]                                      |                       |
+    | conv         | x [B, C, *size], w, bias [N], a `Finish`                         | [B, N, *output size]  |
+
+    conv is optional: without it, the device's float convolution runs. Its x may also lie with its channels last.
 
     `w`, `gate_up` and `down` are `Packed`. Biases, `per_token_scale` and static scales may be None.
     quantize's `scale` has the encoding's dtype and full shape; `input_scale` is fp32 of
@@ -95,6 +103,8 @@ class Kernel(ABC):
     ignores_shapes = False
     """True for a linear kernel that reads only its arguments' memory. It may then be given x as `[..., K]`, must
     return `[..., N]`, and may see a plain weight's scales in any shape. That saves three views on a small call."""
+    rotates = False
+    """True for a kernel that applies `Problem.rotation` itself. For any other, the core rotates x in plain torch."""
 
     @abstractmethod
     def why_not(self, problem: Problem) -> str | None:

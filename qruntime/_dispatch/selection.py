@@ -96,8 +96,10 @@ def backend_for(device: torch.device) -> Backend | None:
 def _as_packed_by(backend: Backend, problem: Problem) -> Problem:
     def placed(encoding: Encoding, shape: Shape) -> Encoding:
         name = backend.layout_for(encoding.in_layout(CANONICAL), shape, problem.device)
-        stays = encoding.layout == CANONICAL and any(
-            x.name == name and x.is_optional(encoding) for x in backend.layouts
+        stays = (
+            encoding.layout == CANONICAL
+            and problem.op != "conv"
+            and any(x.name == name and x.is_optional(encoding) for x in backend.layouts)
         )
         return encoding if stays else encoding.in_layout(name)
 
@@ -118,7 +120,7 @@ def _ask(backend: Backend, problem: Problem, declined: dict[str, str]) -> Choice
     """The backend's first kernel that takes the problem, or a simpler problem that the core can reduce it to."""
     problem = _as_packed_by(backend, problem)
     variants = [problem]
-    if problem.input_format and problem.op != "moe":
+    if problem.input_format and problem.op not in ("moe", "conv"):
         halves = [dtype for dtype in (problem.x_dtype, problem.out_dtype) if dtype.itemsize == 2]
         dtype = halves[0] if backend.half_inputs and halves else torch.float32
         variants.append(replace(problem, x_dtype=dtype, input_format=None, static_scale=False))
@@ -165,6 +167,8 @@ def describe(problem: Problem) -> Explanation:
     if choice.kernel is None:
         first, second = map(describe, _products_of(problem))
         precision = max(first.precision, second.precision, key=lambda p: (p.operands, p.sums))
+        names = ("operands", "scale_ulps", "tie_width")
+        precision = replace(precision, **{n: max(getattr(e.precision, n) for e in (first, second)) for n in names})
         # The values between the two products have x's dtype where the backend wants 16-bit inputs.
         between = torch.finfo(problem.x_dtype).eps / 2 if choice.backend.half_inputs else 0.0
         return replace(first, precision=replace(precision, operands=max(precision.operands, between)))

@@ -33,7 +33,7 @@ def routed_sum(
     """Sort the tokens by expert, call `run_experts(rows, group_ends)`, and add each token's weighted results."""
     tokens, top_k = ids.shape
     slots, ends = sort_by_expert(ids, experts)
-    results = run_experts(x.index_select(0, slots // max(top_k, 1)), ends)
+    results = run_experts(x.index_select(0, slots.int() // max(top_k, 1)), ends)
     # Gathering back, unlike index_add_, sums in one order on every device.
     row_of_slot = torch.empty_like(slots).scatter_(0, slots, torch.arange(slots.shape[0], device=x.device))
     results = results.index_select(0, row_of_slot).view(tokens, top_k, results.shape[1])

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from qruntime._dispatch.convolution import Convolution
 from qruntime._dispatch.interface import Op
 from qruntime._quant.format import Format
 
@@ -72,6 +73,8 @@ class Case:
     """Zeros, NaN, Inf and extreme magnitudes among the inputs."""
     block: str | None = None
     """For blocks: the kind, and perhaps "+float" weights or "+transforms". Its cache has the `out_dtype`."""
+    convolution: Convolution | None = None
+    """For conv: `k` is one group's channels, and `rows` the input's width. With an `activation`, it has a `Finish`."""
 
     def __str__(self) -> str:
         changed = ((f.name, getattr(self, f.name)) for f in fields(self)[5:] if getattr(self, f.name) != f.default)
@@ -163,6 +166,21 @@ def _quant_gmms(draw: random.Random, full: bool) -> Iterator[Case]:
         )
 
 
+def _convolutions(draw: random.Random, full: bool) -> Iterator[Case]:
+    pairs = (("int8", "int8"), ("int7", "int8"), ("uint4-g64", "int8-g64"), ("int4-g32", "int8-g32"), ("mxfp4", "int8"))
+    for rank, (format, input_format), _ in itertools.product((1, 2, 3), pairs, range(6 if full else 1)):
+        axes = [
+            (draw.choice((1, 2, 3)), draw.choice((1, 2)), draw.randrange(3), draw.choice((1, 2))) for _ in range(rank)
+        ]
+        kernel, stride, padding, dilation = zip(*axes, strict=True)
+        conv = Convolution(kernel, stride, padding, dilation, draw.choice((1, 1, 3)))
+        n = draw.choice((5, 70)) if conv.groups == 1 else 48
+        k = draw.choice((16, 48, 96) if conv.taps > 1 else (20, 96))
+        options: dict[str, Any] = {"bias": draw.random() < 0.5, "activation": draw.choice((None, None, "relu", "silu"))}
+        rows = draw.choice((5, 21)) if rank > 1 else 330
+        yield Case("conv", format, rows, n, k, draw.choice(_DTYPES), input_format, convolution=conv, **options)
+
+
 def _blocks(draw: random.Random, full: bool) -> Iterator[Case]:
     kinds = ("llama", "gemma", "gpt2", "gpt-oss", "encoder")
     pairs = (("uint4-g64", "int8-g64"), ("int8", None), ("int8", "int8"), ("fp8", "fp8-tensor"), ("nvfp4", "nvfp4"))
@@ -197,5 +215,6 @@ def cases(full: bool = False) -> list[Case]:
         *_products(draw, "moe", full),
         *_quant_gmms(draw, full),
         *_blocks(draw, full),
+        *_convolutions(draw, full),
     ]
     return list(dict.fromkeys(found))

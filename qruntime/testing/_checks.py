@@ -11,19 +11,23 @@ import torch
 from torch import Tensor
 
 import qruntime as qr
+from qruntime._dispatch.convolution import Finish
 from qruntime._dispatch.interface import Backend, Precision, Problem
 from qruntime._dispatch.registry import get_backend
 from qruntime._dispatch.selection import Explanation, describe
+from qruntime._ops.conv import conv_kernel, conv_problem, in_memory_order
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.quant_gmm import quant_gmm_problem
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding
 from qruntime._quant.values import Quantized
+from qruntime._torch_internals import tree_map_only
 from qruntime.testing import _exact as exact
 from qruntime.testing import _oracle as oracle
 from qruntime.testing._blocks import check_blocks
 from qruntime.testing._bounds import Bounded, assert_result, assert_within
 from qruntime.testing._cases import Case
+from qruntime.testing._conv import convolved
 from qruntime.testing._data import Operands
 
 _TOP_K = 2
@@ -96,6 +100,30 @@ class _Run:
         found = call()
         assert_result(found, expected, dtype)
         assert _same_bits(found.nan_to_num(), call().nan_to_num()), "the same call gave other bits the second time"
+
+    def conv(self) -> None:
+        case, conv, format = self.case, self.case.convolution, self.input_format
+        assert conv is not None and format is not None
+        values, bias = self.make.weight(case.n, conv.taps * case.k), self.make.bias(case.n)
+        size = (*[5] * (len(conv.kernel) - 1), case.rows)
+        x = in_memory_order(self.make.floats(2, *size, conv.groups * case.k).movedim(-1, 1), case.k % 32 == 0)
+        finish = Finish(channels_last=case.n % 2 == 0)
+        if case.activation:
+            scale, shift, mean = self.make.floats(3, case.n)
+            residual = self.make.floats(2, *conv.output_size(size), case.n).movedim(-1, 1)
+            finish = Finish(finish.channels_last, (scale, shift, mean, scale.square(), 0.1), residual, case.activation)
+        w, own_x = self.packed(values)._contents.packed, self.placed(x)
+        problem = conv_problem(x.shape, x.dtype, own_x.device, w, self.placed(bias), format.name, conv)
+        self.claim(describe(problem))
+        run, own_finish = conv_kernel(problem), tree_map_only(Tensor, self.placed, finish)
+        assert run is not None
+
+        def call() -> Tensor:
+            y: Tensor = run(own_x, w, self.placed(bias), own_finish)
+            assert y.data_ptr() == in_memory_order(y, finish.channels_last).data_ptr(), "the result lies otherwise"
+            return y.movedim(1, -1).flatten(0, -2).contiguous()
+
+        self.compare(call, convolved(x, oracle.weight(values), bias, format, conv, finish, self.precision), case.dtype)
 
     def blocks(self) -> None:
         self.kernel = self.backend.blocks.name if self.backend.blocks else ""

@@ -31,7 +31,7 @@ _MOST_HIDDEN_TERMS = 16  # A token's two results, weighted by 1 and 2, are a sum
 def is_needed(case: Case, precision: Precision) -> bool:
     """Near fp32, the bounds on random operands are as sharp. Below 8 bits, these operands are not exact either."""
     coarsest = max(precision.operands, precision.sums)
-    if case.op == "quantize" or coarsest > 1 / _LARGEST_SUM:
+    if case.op in ("quantize", "conv") or coarsest > 1 / _LARGEST_SUM:
         return False
     return coarsest > 2.0**-20 or precision.tie_width > 0
 

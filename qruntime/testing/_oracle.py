@@ -151,13 +151,13 @@ def grouped_product(x: Bounded, w: Weight, bias: Tensor | None, owners: Tensor, 
     return Bounded(value, worst, spread)
 
 
-def _activate(y: Bounded, name: str) -> Bounded:
+def activate(y: Bounded, name: str) -> Bounded:
     own = _ACTIVATION_ERROR * y.value.abs()
     return Bounded(ACTIVATIONS[name](y.value), *(_STEEPEST_ACTIVATION * error + own for error in (y.worst, y.spread)))
 
 
 def _gate(y: Bounded, name: str, precision: Precision) -> Bounded:
-    gate, up = _activate(y.map(lambda t: t.chunk(2, -1)[0]), name), y.map(lambda t: t.chunk(2, -1)[1])
+    gate, up = activate(y.map(lambda t: t.chunk(2, -1)[0]), name), y.map(lambda t: t.chunk(2, -1)[1])
     worst = gate.worst * (up.value.abs() + up.worst) + gate.value.abs() * up.worst
     spread = (gate.spread * (up.value.abs() + up.spread)).hypot(gate.value * up.spread)
     return Bounded(gate.value * up.value, worst, spread).rounded(precision.operands, times=2)
@@ -221,7 +221,7 @@ def quant_gmm(
         y[rows] = (x[rows].double() @ codes[expert].double() + (0 if bias is None else bias[expert])) * scale[expert]
     result = Bounded.within(y if per_token_scale is None else y * per_token_scale.unsqueeze(1))
     result = result.rounded(precision.operands, times=4)
-    result = _activate(result, activation) if activation else result
+    result = activate(result, activation) if activation else result
     if dtype == torch.int8:
         return Bounded(result.value.clamp(-128, 127), result.worst + 0.5, result.spread + 0.5)
     return result

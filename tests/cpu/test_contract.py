@@ -3,11 +3,12 @@ import dataclasses
 import pytest
 import torch
 
+import qruntime as qr
 from qruntime.testing import Case, cases, check
 from qruntime_cpu.backend import make_backend
 from qruntime_cpu.handoff import MIN_ROWS
 
-OPS = ("quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "blocks")
+OPS = ("quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "conv", "blocks")
 PAIRS = [
     ("uint4-g64", "int8-g64"),
     ("int4-g128", None),
@@ -61,3 +62,17 @@ def test_bf16_handoff(format):
     shapes = [(MIN_ROWS - 1, 130, 520), (MIN_ROWS, 130, 520), (MIN_ROWS + 3, 277, 8200)]
     chosen = [Case("linear", format, *shape, torch.bfloat16, bias=shape[0] > MIN_ROWS) for shape in shapes]
     assert assert_all_pass(chosen, backend) == {f"linear_{backend.note}_bf16"}
+
+
+@pytest.mark.parametrize("size", [1e-38, 1e-30, 1.0, 1e30])
+def test_few_float_rows_keep_their_digits_beside_an_outlier(backend, size):
+    """Such rows go through the integer kernels, as four bytes for each value."""
+    codes = torch.randint(-8, 8, (48, 512), dtype=torch.int8).index_fill(1, torch.tensor([7]), 0)
+    w, x = qr.QTensor.from_codes(codes, torch.ones(48, 4), "int4-g128"), torch.randn(1, 512) * size
+    x[0, 7] = 1e4 * size
+    with qr.use_backend(backend):
+        error = qr.linear(x, w).double() - x.double() @ codes.double().T
+        assert torch.equal(qr.linear(torch.eye(512)[300:301], w)[0], codes[:, 300].float())
+    # Each value is within 2**-30 of its run's largest, and the sums of 4 runs of 4 digits are added in fp32.
+    allowed = 2**-30 * 1e4 * size + 16 * 2**-24 * x.double().abs()
+    assert (error.abs() <= allowed @ codes.double().abs().T).all()

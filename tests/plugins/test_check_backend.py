@@ -27,9 +27,10 @@ def test_the_table_has_each_op_and_element(install_backend, capsys):
         "moe",
         "quant_gmm",
         "blocks",
+        "conv",
     ]
     assert int8.startswith("int8") and int8.count("passed") == 1
-    assert nf4.split() == ["nf4", *["declined"] * 5, "-", "-"]
+    assert nf4.split() == ["nf4", *["declined"] * 5, "-", "-", "-"]
     assert total.endswith(" 0 failed")
 
 

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qruntime as qr
+import qruntime._ops.conv
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +94,8 @@ def test_opcheck_passes_on_every_kernel_op():
     packed, ops = table._contents.packed, torch.ops.qruntime
     recorder.calls[ops.packed_select.default] = (packed.parts, packed.encoding.tag, packed.shape, torch.tensor([3, 8]))
     recorder.calls[ops.npu_quant_gmm.default] = (*(torch.ones(s).char() for s in ((2, 4), (1, 4, 3))), torch.rand(1, 3))
+    weight = (packed.parts, packed.encoding.tag, packed.shape, None, "int8")
+    recorder.calls[ops.packed_conv.default] = (torch.randn(2, 32, 7), *weight, [2], [1], [0], [1], 1, True)
     assert recorder.calls.keys() == qr.backend.IMPLEMENTATIONS.keys()
     for op, arguments in recorder.calls.items():
         torch.library.opcheck(op, arguments)

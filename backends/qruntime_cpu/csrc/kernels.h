@@ -25,10 +25,11 @@ constexpr int64_t word_columns(Arithmetic a) { return a == Arithmetic::kFloat ? 
 
 // What x is, and the format that it is rounded through.
 struct InputFormat {
-  DType source;    // A float type, or `code` if x arrives quantized.
-  DType code;      // int8, an fp8 type, or kNone to leave x in float.
-  int64_t group;   // No larger than a row.
-  bool one_scale;  // For all rows.
+  DType source;          // A float type, or `code` if x arrives quantized.
+  DType code;            // int8, an fp8 type, or kNone to leave x in float.
+  int64_t group;         // No larger than a row.
+  bool one_scale;        // For all rows.
+  int64_t rotation = 0;  // The size of the blocks in which x is rotated first.
 };
 
 // A run is a stretch of a row of int8 inputs along which neither the input's scale nor the weight's changes.
@@ -37,6 +38,10 @@ struct Run {
   float scale;
   float sum;  // Of the codes.
 };
+
+// Along a run, a float is a 31-bit integer times one power of two, and so the sum of four signed bytes in base 256.
+// Values within 2^-6 of the run's largest are exact, and the others are off by under 2^-30 of that largest.
+constexpr int kDigits = 4;
 
 // The decisions for one weight encoding and one input format.
 struct Plan {
@@ -49,12 +54,14 @@ struct Plan {
   int64_t direct_rows;  // Up to so many rows, weights go straight from memory to the multipliers.
   // A prepared row of x is its values, padded with zeros to a whole block, and then its runs.
   int64_t runs_offset, row_bytes;
+  // Above 0, x is float, and each row is prepared as kDigits rows of int8. That pays for up to so many rows.
+  int64_t digit_rows = 0;
 
   // Whether one prepared row serves both plans.
   bool prepares_like(const Plan& other) const {
     const auto key = [](const Plan& p) {
-      return std::tuple(p.input.source, p.input.code, p.input.group, p.input.one_scale, p.arithmetic, p.run, p.excess,
-                        p.run && p.weight.element.table());
+      return std::tuple(p.input.source, p.input.code, p.input.group, p.input.one_scale, p.input.rotation, p.arithmetic,
+                        p.run, p.excess, p.run && p.weight.element.table(), p.digit_rows > 0);
     };
     return key(*this) == key(other);
   }

@@ -39,7 +39,7 @@ Routes sort_by_expert(const int64_t* borrowed_ids, int64_t count, int64_t expert
 class Layer {
  public:
   Layer(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,
-        const MoeCall& call, int64_t wave_rows)
+        const MoeCall& call, int64_t wave_rows, int64_t most_rows)
       : kernels_(kernels),
         gate_(gate),
         call_(call),
@@ -48,8 +48,8 @@ class Layer {
         wide_size_(gate_up.outputs()),
         token_bytes_(hidden_size_ * size_of(gate_up.plan.input.source)),
         shares_tokens_(gate_up.prepares_rows_alone()),
-        inputs_(kernels, gate_up, shares_tokens_ ? call.tokens : wave_rows),
-        gated_(kernels, down, wave_rows),
+        inputs_(kernels, gate_up, shares_tokens_ ? call.tokens : wave_rows, most_rows),
+        gated_(kernels, down, wave_rows, most_rows),
         owners_(2 * wave_rows),
         products_(wave_rows * std::max(wide_size_, hidden_size_)) {
     if (shares_tokens_) inputs_.fill(call.tokens, 0, nullptr, [&](int64_t row, float*) { return token(row); });
@@ -134,7 +134,8 @@ void moe(const Kernels& kernels, const Projection& gate_up, const Gate& gate, co
   float* sums = in_place ? static_cast<float*>(call.out) : wide.get();
   std::memset(sums, 0, outputs * sizeof(float));
 
-  Layer layer(kernels, gate_up, gate, down, call, std::min<int64_t>(routes.slots.size(), kWaveRows));
+  Layer layer(kernels, gate_up, gate, down, call, std::min<int64_t>(routes.slots.size(), kWaveRows),
+              most_rows_in(routes.groups));
   for_each_wave(routes.groups, kWaveRows, [&](int64_t first, int64_t rows, const std::vector<RowGroup>& groups) {
     layer.add_wave(&routes.slots[first], rows, groups, sums);
   });

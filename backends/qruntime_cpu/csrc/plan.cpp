@@ -27,6 +27,8 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
     const int largest_input = plan.input.source == DType::kInt8 ? 128 : 127;
     while (run / 2 * half_range * largest_input > INT16_MAX) run /= 2;
   }
+  // The panels of a strip take turns at each run, and memory is faster when it serves several streams at once.
+  if (arithmetic == Arithmetic::kWide && weight.in_panels) run = std::min<int64_t>(run, 128);
   run = aligned_run(weight.group, weight.columns, aligned_run(plan.input.group, weight.columns, run));
   if (run < kShortestRun) return;
 
@@ -57,6 +59,18 @@ Plan make_plan(const Kernels& kernels, const Encoding& weight, const InputFormat
   choose_integer_arithmetic(kernels, longest_run, plan);
   plan.direct_rows = direct_rows(kernels, plan);
   size_rows(plan, kLineBytes);
+  return plan;
+}
+
+std::optional<Plan> make_digit_plan(const Kernels& kernels, const Plan& in_float) {
+  constexpr int64_t kFewestColumns = 256, kLongestRun = 256;
+  const Encoding& e = in_float.weight;
+  if (in_float.input.code != DType::kNone || !e.in_panels || e.columns < kFewestColumns) return {};
+  Plan plan = make_plan(kernels, e, {DType::kInt8, DType::kInt8, e.columns, false}, kLongestRun);
+  if (plan.run < kBlockColumns || plan.arithmetic == Arithmetic::kWide) return {};
+  plan.input = in_float.input;
+  plan.digit_rows = !kernels.has_dot ? 1 : plan.run >= 128 ? 16 : 2;  // Measured on Zen 4.
+  plan.row_bytes *= kDigits;
   return plan;
 }
 

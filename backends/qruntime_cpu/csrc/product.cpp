@@ -43,7 +43,7 @@ std::vector<RowBlock> cut_into_blocks(const std::vector<RowGroup>& groups, int64
 
 // A rough time for one thread: reading the weights, and multiplying them.
 double nanoseconds(const Plan& plan, const std::vector<RowGroup>& groups) {
-  const double per_product = plan.arithmetic == Arithmetic::kFloat ? 0.03 : 0.01;
+  const double per_product = plan.arithmetic == Arithmetic::kFloat || plan.digit_rows ? 0.03 : 0.01;
   double per_weight = 0;
   for (const RowGroup& group : groups) per_weight += 0.007 * plan.weight.element.bits + per_product * group.count;
   return per_weight * plan.weight.rows * plan.weight.columns;
@@ -74,6 +74,7 @@ float tensor_scale(const Kernels& kernels, const Plan& plan, const void* x, int6
     float low, high;
     kernels.widen(static_cast<const uint8_t*>(x) + row * columns * size_of(input.source), input.source, scratch[thread],
                   columns);
+    if (input.rotation) kernels.rotate(scratch[thread], scratch[thread], columns, input.rotation);
     kernels.find_ranges(scratch[thread], columns, columns, &low, &high);
     sizes[row] = std::max(std::abs(low), std::abs(high));
   });
@@ -141,7 +142,8 @@ void multiply(const Kernels& kernels, const Product* products, int count, const 
       next = products[0].weight.matrix(blocks[index + 1].matrix).data;
     }
     kernels.multiply_strip({plan, matrix, x + block.first, block.count, column, std::min(width, e.rows - column),
-                            block.group_rows <= plan->direct_rows, next, output.bias.from(block.matrix * e.rows),
+                            block.group_rows * (plan->digit_rows ? kDigits : 1) <= plan->direct_rows, next,
+                            output.bias.from(block.matrix * e.rows),
                             static_cast<uint8_t*>(output.values) + block.first * output.stride * size_of(output.type),
                             output.type, output.stride});
   });

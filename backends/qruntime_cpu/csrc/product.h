@@ -17,6 +17,12 @@ inline int64_t rows_in(const std::vector<RowGroup>& groups) {
   return groups.empty() ? 0 : groups.back().first + groups.back().count;
 }
 
+inline int64_t most_rows_in(const std::vector<RowGroup>& groups) {
+  int64_t most = 0;
+  for (const RowGroup& group : groups) most = std::max(most, group.count);
+  return most;
+}
+
 // The groups that have rows. `counts` says whether the list holds counts or running totals.
 std::vector<RowGroup> read_group_list(const int64_t* list, int64_t matrices, bool counts, int64_t rows);
 

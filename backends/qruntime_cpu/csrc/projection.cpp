@@ -7,11 +7,9 @@
 namespace qruntime {
 namespace {
 
-bool prepare_alike(const Projection& a, const Projection& b) {
-  if (&a == &b) return true;
-  if (!a.prepares_rows_alone() || !b.prepares_rows_alone() || a.rotation != b.rotation) return false;
-  if (a.input_scale && b.input_scale ? *a.input_scale != *b.input_scale : a.input_scale != b.input_scale) return false;
-  return a.plan.prepares_like(b.plan);
+bool transform_alike(const Projection& a, const Projection& b) {
+  if (!a.prepares_rows_alone() || !b.prepares_rows_alone()) return false;
+  return a.input_scale && b.input_scale ? *a.input_scale == *b.input_scale : a.input_scale == b.input_scale;
 }
 
 // Replaces dense rows by what they come back as from the format.
@@ -44,10 +42,10 @@ int64_t Projections::outputs() const {
   return total;
 }
 
-Operand::Operand(const Kernels& kernels, Projections projections, int64_t rows)
-    : kernels_(kernels), projections_(projections), columns_(projections.first->inputs()) {
+Operand::Operand(const Kernels& kernels, Projections projections, int64_t rows, int64_t tokens)
+    : kernels_(kernels), projections_(projections), columns_(projections.first->inputs()), tokens_(tokens) {
   const auto add_form = [&](const Projection& p) {
-    if (!form_for(p)) forms_.push_back({&p, {p.plan, rows}, Buffer<float>(p.input_rounding ? rows * columns_ : 0)});
+    if (!form_for(p)) forms_.push_back({&p, {plan_of(p), rows}, Buffer<float>(p.input_rounding ? rows * columns_ : 0)});
   };
   for (const Projection& projection : projections) {
     add_form(projection);
@@ -57,7 +55,9 @@ Operand::Operand(const Kernels& kernels, Projections projections, int64_t rows)
 
 const Operand::Form* Operand::form_for(const Projection& projection) const {
   for (const Form& form : forms_) {
-    if (prepare_alike(*form.projection, projection)) return &form;
+    const Projection& first = *form.projection;
+    if (&first == &projection) return &form;
+    if (transform_alike(first, projection) && plan_of(first).prepares_like(plan_of(projection))) return &form;
   }
   return nullptr;
 }
@@ -79,14 +79,11 @@ void Operand::set(int64_t row, int64_t matrix, const void* x, float* scratch, in
       for (int64_t i = 0; i < columns_; ++i) moved[i] = values[std::min<uint64_t>(order[i], columns_ - 1)];
       values = moved;
     }
-    if (p.rotation) {
-      kernels_.rotate(values, moved, columns_, p.rotation);
-      values = moved;
-    }
     if (p.input_rounding) {
-      std::copy_n(values, columns_, &form.unrounded[row * columns_]);
+      kernels_.rotate(values, &form.unrounded[row * columns_], columns_,
+                      std::max<int64_t>(p.input_rounding->rotation, 1));
     } else {
-      kernels_.prepare_row(p.plan, values, p.input_scale, spare, form.prepared.rows()[row]);
+      kernels_.prepare_row(plan_of(p), values, p.input_scale, spare, form.prepared.rows()[row]);
     }
   }
 }
@@ -113,7 +110,8 @@ void Operand::multiply(const std::vector<RowGroup>& groups, const int64_t* picks
     const Projection& p = projections_.first[i];
     const uint8_t* const* x = form_for(p)->prepared.rows();
     for (int64_t row = 0; picks && row < rows; ++row) picked[i * rows + row] = x[picks[row]];
-    products[i] = {&p.plan, p.weight(), picks ? &picked[i * rows] : x, {out + column, DType::kFloat32, stride, p.bias}};
+    products[i] = {
+        &plan_of(p), p.weight(), picks ? &picked[i * rows] : x, {out + column, DType::kFloat32, stride, p.bias}};
   }
   qruntime::multiply(kernels_, products.get(), projections_.count, groups);
 

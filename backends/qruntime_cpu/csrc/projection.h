@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "plan.h"
 #include "product.h"
 #include "threads.h"
 
@@ -11,6 +12,7 @@ namespace qruntime {
 // A trip through a format that the product kernels do not apply themselves, or whose scales span several rows.
 struct Rounding {
   Encoding encoding;  // Of a canonical matrix as tall as any: `round_rows` fits it to the rows at hand.
+  int64_t rotation;   // Applied first, where the plan cannot do so after the rounding.
   const void* scale;  // One static scale, of the encoding's dtype; or null.
 };
 
@@ -22,9 +24,9 @@ struct Projection {
   const float* input_scale = nullptr;  // One static scale, for a plan whose input has `one_scale`.
   Values channel_scale = {};
   const int64_t* permutation = nullptr;
-  int64_t rotation = 0;
   std::optional<Rounding> input_rounding = {}, output_rounding = {};
   std::vector<Projection> low_rank = {};  // Empty, or `down` and then `up`.
+  std::optional<Plan> in_digits = {};
 
   Weight weight() const { return {&plan.weight, data, scale, offset, global_scale}; }
   int64_t inputs() const { return plan.weight.columns; }
@@ -50,7 +52,8 @@ struct Projections {
 // Rows of x on their way to some projections. Those that prepare them alike share the work.
 class Operand {
  public:
-  Operand(const Kernels& kernels, Projections projections, int64_t rows);
+  // No matrix will get more than `tokens` of the rows.
+  Operand(const Kernels& kernels, Projections projections, int64_t rows, int64_t tokens);
 
   // Takes the first `rows` rows from row(index, scratch), which gives a pointer to the row and may use `scratch` for
   // it. `nanoseconds` is about what that takes, and `matrices` is each row's matrix, or null for the first.
@@ -75,6 +78,7 @@ class Operand {
     Buffer<float> unrounded;  // For `input_rounding`.
   };
 
+  const Plan& plan_of(const Projection& p) const { return plan_for(tokens_, p.plan, p.in_digits); }
   const Form* form_for(const Projection& projection) const;
   void set(int64_t row, int64_t matrix, const void* x, float* scratch, int64_t stride) const;
   void round_together(int64_t rows) const;
@@ -82,7 +86,7 @@ class Operand {
 
   const Kernels& kernels_;
   const Projections projections_;
-  const int64_t columns_;
+  const int64_t columns_, tokens_;
   std::vector<Form> forms_;
 };
 

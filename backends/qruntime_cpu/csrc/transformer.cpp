@@ -58,7 +58,7 @@ class Pass {
     for (int i = 0; i < count; ++i)
       weights[i] = {projections.first[i].data, projections.first[i].plan.weight.matrix_bytes()};
     read_ahead(weights, count);
-    Operand operand(kernels_, projections, rows_);
+    Operand operand(kernels_, projections, rows_, rows_);
     operand.fill(rows_, nanoseconds, nullptr, row);
     operand.multiply({{0, 0, rows_}}, nullptr, out);
   }

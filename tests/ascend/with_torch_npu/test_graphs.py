@@ -252,7 +252,8 @@ def test_every_forward_op_lowers():
             patch.setitem(IMPLEMENTATIONS, op, lambda *a, op=op, run=function, **k: seen.add(op) or run(*a, **k))
         lower(call, empty(BF16, M, K), empty(I64, M), *weights, empty(I64, E), empty(I8, E, K, N), empty(F32, E, N))
     has_a_converter, is_for_training = npu_quant_gmm.default, torch.ops.qruntime.packed_grouped_gemm_backward.default
-    assert set(IMPLEMENTATIONS) - seen == {has_a_converter, is_for_training}
+    is_for_the_cpu = torch.ops.qruntime.packed_conv.default
+    assert set(IMPLEMENTATIONS) - seen == {has_a_converter, is_for_training, is_for_the_cpu}
 
 
 @pytest.mark.parametrize(

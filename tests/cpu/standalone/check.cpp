@@ -2,7 +2,8 @@
 // Usage: check [ROUNDS [CHECK]]
 #include <cstdio>
 
-#include "blocks.h"
+#include "blocks_check.h"
+#include "conv_check.h"
 #include "harness.h"
 #include "moe.h"
 #include "plan.h"
@@ -86,7 +87,9 @@ void check_product(const Kernels& kernels) {
   const DType out_type = pick({DType::kFloat32, any_float_type()}), bias_type = any_float_type();
   Bytes bias = random_items(bias_type, draw(0, 1) * matrices * width);
   const std::vector<RowGroup> groups = random_groups(matrices, rows);
-  const Plan plan = make_plan(kernels, packed.e, input);
+  const Plan usual = make_plan(kernels, packed.e, input);
+  const std::optional<Plan> in_digits = make_digit_plan(kernels, usual);
+  const Plan& plan = plan_for(most_rows_in(groups), usual, in_digits);
   const Bytes y = output_of(rows * width, out_type, [&](void* out) {
     grouped_gemm(kernels, plan, packed.weight(), x.data(), rows, data_or_null(scales), groups,
                  {out, out_type, width, {data_or_null(bias), bias_type}});
@@ -203,8 +206,9 @@ struct Check {
 
 constexpr Check kChecks[] = {{"product", check_product, 8},     {"dequantize", check_dequantize, 1},
                              {"quantize", check_quantize, 1},   {"moe", check_moe, 1},
-                             {"quant_gmm", check_quant_gmm, 1}, {"attention", check_attention, 1},
-                             {"rotation", check_rotation, 1},   {"blocks", check_blocks, 1}};
+                             {"quant_gmm", check_quant_gmm, 1}, {"conv", check_conv, 1},
+                             {"attention", check_attention, 1}, {"rotation", check_rotation, 1},
+                             {"blocks", check_blocks, 1}};
 
 int count_failures(const Kernels& kernels, int rounds, const std::string& only) {
   int failures = 0, cases = 0;

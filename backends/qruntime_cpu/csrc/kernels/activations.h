@@ -59,7 +59,7 @@ INLINE void with_activation(Activation activation, Function function) {
                 Activation::kNone>(activation, function);
 }
 
-inline void gate(Activation activation, float* gate, const float* up, int64_t count) {
+NOINLINE inline void gate(Activation activation, float* gate, const float* up, int64_t count) {
   constexpr int kTogether = 4;  // Each vector is one long chain of steps.
   int64_t i = 0;
   with_activation(activation, [&](auto known) {

@@ -50,13 +50,17 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
   }
 }
 
-constexpr int kFloatPanels = kPanelVectors == 1 ? 2 : 1;
+// One row leaves registers for more panels, which give memory more streams.
+constexpr int float_panels(int rows) {
+  return kPanelVectors == 1 ? (rows == 1 ? 4 : 2) : kPanelVectors == 2 && rows == 1 ? 2 : 1;
+}
 
-// totals[Rows][kStripVectors] = x * (kFloatPanels panels)^T, for float inputs and regular groups.
+// totals[Rows][kStripVectors] = x * (float_panels(Rows) panels)^T, for float inputs and regular groups.
 template <int Width, int Rows>
 NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8_t* const* rows, Floats* totals) {
-  constexpr int kVectors = kFloatPanels * kPanelVectors;
-  constexpr int kChains = Rows * kVectors <= 4 ? 2 : 1;  // Enough separate sums to hide the latency of an addition.
+  constexpr int kFloatPanels = float_panels(Rows), kVectors = kFloatPanels * kPanelVectors;
+  constexpr int kChains =
+      kVectors < 4 && Rows * kVectors <= 4 ? 2 : 1;  // Enough separate sums to hide the latency of an addition.
   const int64_t columns = matrix.encoding->columns;
   const FloatUnpacker<Width> unpack(matrix.encoding->element);
   BlockReader<bits_of(Width), kFloatPanels> blocks(matrix, panel, 0);
@@ -117,7 +121,7 @@ inline void multiply_panels_directly(const Strip& strip, Floats* totals) {
   const Encoding& e = strip.plan->weight;
   const bool in_float = strip.plan->arithmetic == Arithmetic::kFloat;
   const int64_t first = strip.first_column / kPanelRows, panels = ceil_div(strip.columns, kPanelRows);
-  const int together = in_float                                 ? kFloatPanels
+  const int together = in_float                                 ? float_panels(strip.rows)
                        : e.panel_bytes() < kShortestStreamBytes ? kTilePanels
                                                                 : round_up(panels, kTilePanels);
   prefetch_starts(strip.matrix, first, together);

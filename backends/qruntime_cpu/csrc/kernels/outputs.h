@@ -25,15 +25,6 @@ class OutputWriter {
       widen(strip.bias.from(first).memory, strip.bias.type, reinterpret_cast<float*>(bias_), strip.columns);
   }
 
-  // Asks for the residual of some rows, since a strip is too narrow for the processor to see where they are.
-  INLINE void prefetch(int64_t first, int64_t count) const {
-    const uint8_t* residual = strip_.convolved ? strip_.convolved->residual : nullptr;
-    for (int64_t row = first, size = size_of(strip_.out_type); residual && row < first + count; ++row) {
-      for (int64_t i = 0; i < strip_.columns * size; i += kLineBytes)
-        prefetch_far(residual + offset_of(row) * size + i);
-    }
-  }
-
   // Outputs that have their channels first wait in `totals` for `write_by_channel`.
   NOINLINE void write(Floats* totals, int64_t first, int64_t count) const {
     const Convolved* convolved = strip_.convolved;
@@ -41,19 +32,35 @@ class OutputWriter {
     const Activation activation = convolved ? convolved->activation : Activation::kNone;
     const bool is_scaled = is_scaled_, has_bias = bool(strip_.bias), waits = convolved && convolved->pixels;
     const int64_t columns = strip_.columns;
+    uint8_t* const out = strip_.out;
+    // `left` is how many of the columns from `v` on exist.
+    const auto finish = [&](auto type, auto vectors, int64_t row, int64_t v,
+                            int64_t left) __attribute__((always_inline)) {
+      const int64_t at = (offset_of(row) + v * kLanes) * size_of(type), step = kLanes * size_of(type);
+      constexpr int kVectors = decltype(vectors)::value;
+      Floats y[kVectors], *sums = totals + row * kStripVectors + v;
+      const auto each = [&](auto function) __attribute__((always_inline)) {
+        UNROLL
+        for (int i = 0; i < kVectors; ++i) function(i);
+      };
+      each([&](int i) { y[i] = sums[i]; });
+      if (is_scaled) each([&](int i) { y[i] *= factor_[v + i]; });
+      if (has_bias) each([&](int i) { y[i] += bias_[v + i]; });
+      if (residual) each([&](int i) { y[i] += load_some<type>(residual + at + i * step, left); });
+      if (activation == Activation::kRelu) each([&](int i) { y[i] = max(y[i], Floats{}); });
+      if (activation > Activation::kRelu) {
+        each([&](int i) { sums[i] = y[i]; });
+        gate(activation, reinterpret_cast<float*>(sums), nullptr, kVectors * kLanes);
+        each([&](int i) { y[i] = sums[i]; });
+      }
+      if (waits) return each([&](int i) { sums[i] = y[i]; });
+      each([&](int i) { store_some<type>(out + at + i * step, y[i], left); });
+    };
     with_float_type(strip_.out_type, [&](auto type) {
       for (int64_t row = first; row < first + count; ++row) {
-        for (int64_t v = 0, at = offset_of(row) * size_of(type); v * kLanes < columns;
-             ++v, at += kLanes * size_of(type)) {
-          Floats y = totals[row * kStripVectors + v];
-          if (is_scaled) y *= factor_[v];
-          if (has_bias) y += bias_[v];
-          if (residual) y += load_some<type>(residual + at, columns - v * kLanes);
-          if (activation != Activation::kNone)
-            y = activation == Activation::kRelu ? max(y, Floats{}) : activate(activation, y);
-          if (waits) totals[row * kStripVectors + v] = y;
-          if (!waits) store_some<type>(strip_.out + at, y, columns - v * kLanes);
-        }
+        int64_t v = 0;
+        for (; (v + 4) * kLanes <= columns; v += 4) finish(type, std::integral_constant<int, 4>(), row, v, kLanes);
+        for (; v * kLanes < columns; ++v) finish(type, std::integral_constant<int, 1>(), row, v, columns - v * kLanes);
       }
     });
   }

@@ -89,9 +89,16 @@ inline void stage_transposed(const Weight& matrix, int64_t first_row, int64_t co
   }
 }
 
+// Whether this tile's codes need no staging, but for their scales.
+inline bool reads_in_place(const Plan& plan, int64_t first_row) {
+  const Encoding& e = plan.weight;
+  return kReadsBytesInPlace && e.in_panels && e.element.bits == 8 && plan.arithmetic == Arithmetic::kDot &&
+         first_row / kPanelRows + kTilePanels <= e.panels();
+}
+
 // Stages the tile that begins at `first_row`, from `column` on.
 inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t column, Chunk& chunk,
-                  Prefetcher& prefetch) {
+                  Prefetcher& prefetch, bool in_place) {
   const Encoding& e = plan.weight;
   const int64_t count = min(kChunkWords * word_columns(plan.arithmetic), e.columns - column);
   const int64_t panel = first_row / kPanelRows;
@@ -105,7 +112,7 @@ inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int
     stage_rows(plan, matrix, first_row, count, chunk, prefetch);
   } else if (in_float) {
     stage_panel_floats(matrix, panel, count, chunk);
-  } else {
+  } else if (!in_place) {
     with_width(e.element, [&](auto width) { stage_panel_integers<width>(matrix, panel, chunk); });
   }
   if (in_float) return;

@@ -10,7 +10,9 @@ namespace qruntime::ISA {
 // The parts of a chunk that meet one row of x each: all of it, unless it spans several taps of a convolution.
 class ChunkParts {
  public:
-  ChunkParts(const Plan& input, const Chunk& chunk, bool has_taps) {
+  // `panels` is where the chunk begins in the weight, if it was left there.
+  ChunkParts(const Plan& input, const Encoding& weight, const Chunk& chunk, const uint8_t* panels) {
+    const bool has_taps = input.weight.columns < weight.columns;
     const int64_t channels = input.weight.columns;
     for (int64_t done = 0; done < chunk.count; done += parts_[count_++].count) {
       const int64_t tap = has_taps ? (chunk.column + done) / channels : 0,
@@ -19,6 +21,9 @@ class ChunkParts {
       parts_[count_] = {chunk.weights[done / word_columns(input.arithmetic)],
                         chunk.scales + (done ? done / input.run : 0), column,
                         has_taps ? min(chunk.count - done, channels - column) : chunk.count};
+      if (!panels) continue;
+      parts_[count_].weights = reinterpret_cast<const Words*>(panels + done * kPanelRows);
+      parts_[count_].panel_stride = weight.panel_bytes() / sizeof(Words);
     }
   }
 
@@ -36,7 +41,7 @@ class ChunkParts {
 
 // A slice of x stays in the second-level cache while every tile of the strip passes over it. A few rows' totals are
 // cleared just before their first tile and written just after their last, while they are in the first-level cache.
-NOINLINE inline void multiply_staged(const Strip& strip, const OutputWriter& writer, Floats* totals) {
+NOINLINE inline void multiply_staged(const Strip& strip, const OutputWriter* writer, Floats* totals) {
   const Plan &plan = *strip.plan, &input = strip.convolved ? *strip.convolved->pixel : plan;
   const Encoding& e = plan.weight;
   const int64_t tiles = ceil_div(strip.columns, kTileColumns), step = kChunkWords * word_columns(plan.arithmetic);
@@ -48,33 +53,56 @@ NOINLINE inline void multiply_staged(const Strip& strip, const OutputWriter& wri
   for (int64_t k = 0; k < e.columns; k += step) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const bool is_first = k == 0 && tile == 0, is_last = k + step >= e.columns && tile + 1 == tiles;
-      stage(plan, strip.matrix, strip.first_column + tile * kTileColumns, k, chunk, prefetch);
-      const ChunkParts parts(input, chunk, input.weight.columns < e.columns);
+      const int64_t first_row = strip.first_column + tile * kTileColumns;
+      const bool in_place = reads_in_place(plan, first_row);
+      stage(plan, strip.matrix, first_row, k, chunk, prefetch, in_place);
+      const uint8_t* panels =
+          in_place ? strip.matrix.data + first_row / kPanelRows * e.panel_bytes() + k * kPanelRows : nullptr;
+      const ChunkParts parts(input, e, chunk, panels);
       for_even_pieces(strip.rows, kTileRows, [&](int row, int count) {
         Floats* sums = totals + row * kStripVectors;
         for (int i = 0; is_first && i < count * kStripVectors; ++i) sums[i] = pinned(Floats{});
-        if (is_last) writer.prefetch(row, count);
         parts.for_each([&](int64_t tap, const ChunkPart& part) {
           const TileRows rows(strip.x + tap * strip.rows, strip.rows, row, count, sums + tile * kTileVectors,
                               kStripVectors);
           multiply_tile(input, part, rows, count, prefetch);
         });
-        if (is_last) writer.write(totals, row, count);
+        if (is_last && writer) writer->write(totals, row, count);
       });
     }
+  }
+}
+
+// `writer` may be null, to leave the results in `totals`.
+inline void multiply_rows(const Strip& strip, const OutputWriter* writer, Floats* totals) {
+  if (!strip.direct) return multiply_staged(strip, writer, totals);
+  std::memset(totals, 0, strip.rows * kStripColumns * sizeof(float));
+  strip.plan->weight.in_panels ? multiply_panels_directly(strip, totals) : multiply_rows_directly(strip, totals);
+  if (writer) writer->write(totals, 0, strip.rows);
+}
+
+// Each digit is a row of its own, and their totals are added from the smallest up.
+inline void multiply_digits(Strip strip, Floats* totals) {
+  const uint8_t* digits[kStripRows];
+  const int64_t rows = strip.rows;
+  for (int64_t i = 0; i < rows * kDigits; ++i)
+    digits[i] = strip.x[i / kDigits] + i % kDigits * (strip.plan->row_bytes / kDigits);
+  strip.x = digits, strip.rows *= kDigits;
+  multiply_rows(strip, nullptr, totals);
+  for (int64_t i = 0; i < rows * kStripVectors; ++i) {
+    const Floats* parts = totals + i / kStripVectors * kDigits * kStripVectors + i % kStripVectors;
+    totals[i] = parts[0] + parts[kStripVectors] + parts[2 * kStripVectors] + parts[3 * kStripVectors];
   }
 }
 
 inline void multiply_strip(const Strip& strip) {
   Floats totals[(kStripRows + kLanes) * kStripVectors];
   const OutputWriter writer(strip);
-  if (strip.direct) {
-    std::memset(totals, 0, strip.rows * kStripColumns * sizeof(float));
-    strip.plan->weight.in_panels ? multiply_panels_directly(strip, totals) : multiply_rows_directly(strip, totals);
-    writer.write(totals, 0, strip.rows);
-  } else {
-    multiply_staged(strip, writer, totals);
+  if (strip.plan->digit_rows) {
+    multiply_digits(strip, totals);
+    return writer.write(totals, 0, strip.rows);
   }
+  multiply_rows(strip, &writer, totals);
   if (strip.convolved && strip.convolved->pixels) writer.write_by_channel(totals);
 }
 

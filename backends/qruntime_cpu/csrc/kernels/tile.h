@@ -9,6 +9,9 @@ constexpr int kTileRows = 6;
 constexpr int64_t kChunkWords = kTileColumns > 16 ? 128 : 256;
 constexpr int64_t kShortestRun = 16;
 
+// Whether 8-bit codes lie in their panels just as the multipliers take them.
+constexpr bool kReadsBytesInPlace = kHasDot && kX86;
+
 // Words that a loop takes at a turn. Wide tiles need little unrolling, and with more, compilers spill their sums.
 constexpr int turn_words(Arithmetic how) { return kTileVectors == 2 ? 4 : how == Arithmetic::kFloat ? 2 : 1; }
 // With these, two tiles of x can prefetch as many 8-bit weights as they use.
@@ -28,6 +31,7 @@ struct ChunkPart {
   const Words* weights;
   const Scales<kTileVectors>* scales;
   int64_t column, count;
+  int64_t panel_stride = 0;  // In vectors, if the weights are bytes that are read from their panels in place.
 };
 
 // The rows of x for one tile, and where their sums go.
@@ -79,7 +83,7 @@ NOINLINE void float_tile(const ChunkPart& chunk, const TileRows& rows, Prefetche
   shared_prefetcher = prefetch;
 }
 
-template <Arithmetic How, int Rows>
+template <Arithmetic How, int Rows, bool InPanels = false>
 NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileRows& rows,
                            Prefetcher& shared_prefetcher) {
   constexpr int kColumnBytes = 4 / word_columns(How), kTurnWords = turn_words(How), kPrefetches = turn_prefetches(How);
@@ -90,6 +94,7 @@ NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileR
   for (int r = 0; r < Rows; ++r) x[r] = rows.x[r];
   Prefetcher prefetch = shared_prefetcher;
   const Words* weights = chunk.weights;
+  const int64_t panel_stride = chunk.panel_stride;
   const Scales<kTileVectors>* scales = chunk.scales;
   int64_t runs = plan.runs_offset + (chunk.column >> __builtin_ctzll(plan.run)) * sizeof(Run);
 
@@ -101,7 +106,13 @@ NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileR
       UNROLL
       for (int i = 0; i < kPrefetches; ++i) prefetch();
       UNROLL
-      for (int i = 0; i < kTurnWords; ++i, weights += kTileVectors) sums.add(weights, offset + 4 * i);
+      for (int i = 0; i < kTurnWords; ++i, weights += InPanels ? kPanelVectors : kTileVectors) {
+        Words own[kTileVectors];
+        UNROLL
+        for (int v = 0; v < kTileVectors; ++v)
+          own[v] = load<Words>(weights + (InPanels ? v / kPanelVectors * panel_stride + v % kPanelVectors : v));
+        sums.add(own, offset + 4 * i);
+      }
     } while ((offset += 4 * kTurnWords) < end);
     sums.add_to(rows.totals, rows.stride, *scales++, asymmetric);
   }
@@ -120,6 +131,9 @@ inline void multiply_tile(const Plan& plan, const ChunkPart& chunk, const TileRo
     constexpr int kRows = known;
     if (plan.arithmetic == Arithmetic::kFloat) return float_tile<kRows>(chunk, tile, prefetch);
     const auto multiply = [&](auto how) { integer_tile<how, kRows>(plan, chunk, tile, prefetch); };
+    if constexpr (kReadsBytesInPlace) {
+      if (chunk.panel_stride) return integer_tile<Arithmetic::kDot, kRows, true>(plan, chunk, tile, prefetch);
+    }
     if constexpr (kHasDot) {
       with_constant<Arithmetic::kDot>(plan.arithmetic, multiply);
     } else {

@@ -104,7 +104,7 @@ class Arguments {
 
   InputFormat input_format() {
     Arguments f(next());
-    return {f.number<DType>(), f.number<DType>(), f.number(), f.number<bool>()};
+    return {f.number<DType>(), f.number<DType>(), f.number(), f.number<bool>(), f.number()};
   }
 
   Plan plan(const Kernels& kernels) {

@@ -18,7 +18,7 @@ Norm read_norm(Arguments& a) {
 std::optional<Rounding> read_rounding(Arguments& a) {
   if (a.skip_none()) return {};
   Arguments f(a.next());
-  return Rounding{f.encoding(), f.memory()};
+  return Rounding{f.encoding(), f.number(), f.memory()};
 }
 
 Residual read_residual(Arguments& a) {
@@ -46,7 +46,8 @@ class ModelReader {
     const Weight w =
         quantized ? f.parts(e)
                   : Weight{&e, f.memory<uint8_t>(), reinterpret_cast<const uint8_t*>(&kUnitScale), nullptr, nullptr};
-    return {make_plan(kernels_, e, f.input_format()),
+    const Plan plan = make_plan(kernels_, e, f.input_format());
+    return {plan,
             w.data,
             w.scale,
             w.offset,
@@ -55,10 +56,10 @@ class ModelReader {
             f.memory<float>(),
             f.values(),
             f.memory<int64_t>(),
-            f.number(),
             read_rounding(f),
             read_rounding(f),
-            projections(f)};
+            projections(f),
+            make_digit_plan(kernels_, plan)};
   }
 
   static Encoding unquantized(Arguments& a) {

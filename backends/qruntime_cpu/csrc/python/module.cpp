@@ -33,6 +33,7 @@ struct BoundProduct {
   Plan plan;
   DType bias_type, out_type;
   bool counts;
+  std::optional<Plan> in_digits = make_digit_plan(kernels, plan);
 };
 
 PyObject* py_plan_product(Arguments& a) {
@@ -53,9 +54,9 @@ PyObject* py_product(Arguments& a) {
   const int64_t out_bytes = rows * bound.plan.weight.rows * size_of(bound.out_type);
   return without_gil([&] {
     if (out_bytes >= kAlwaysFreshBytes) prefer_huge_pages(out, out_bytes);
-    grouped_gemm(bound.kernels, bound.plan, weight, x, rows, input_scales,
-                 read_group_list(list ? list : &rows, bound.plan.weight.matrices, bound.counts, rows),
-                 {out, bound.out_type, bound.plan.weight.rows, bias});
+    const auto groups = read_group_list(list ? list : &rows, bound.plan.weight.matrices, bound.counts, rows);
+    grouped_gemm(bound.kernels, plan_for(most_rows_in(groups), bound.plan, bound.in_digits), weight, x, rows,
+                 input_scales, groups, {out, bound.out_type, bound.plan.weight.rows, bias});
   });
 }
 
@@ -64,6 +65,7 @@ struct BoundMoe {
   Plan gate_up, down;
   Activation activation;
   DType bias_type, out_type;
+  std::optional<Plan> in_digits[2] = {make_digit_plan(kernels, gate_up), make_digit_plan(kernels, down)};
 };
 
 PyObject* py_plan_moe(Arguments& a) {
@@ -75,11 +77,13 @@ PyObject* py_plan_moe(Arguments& a) {
 
 PyObject* py_moe(Arguments& a) {
   const auto& bound = a.capsule<BoundMoe>("moe");
-  const auto stack = [&](const Plan& plan) {
+  const auto stack = [&](const Plan& plan, const std::optional<Plan>& in_digits) {
     const Weight w = a.parts(plan.weight);
-    return Projection{plan, w.data, w.scale, w.offset, w.global_scale, {a.memory<uint8_t>(), bound.bias_type}};
+    Projection projection = {plan, w.data, w.scale, w.offset, w.global_scale, {a.memory<uint8_t>(), bound.bias_type}};
+    projection.in_digits = in_digits;
+    return projection;
   };
-  const Projection gate_up = stack(bound.gate_up), down = stack(bound.down);
+  const Projection gate_up = stack(bound.gate_up, bound.in_digits[0]), down = stack(bound.down, bound.in_digits[1]);
   const MoeCall call = {a.memory(),        a.number(), a.number(),    a.memory<int64_t>(),
                         a.memory<float>(), a.memory(), bound.out_type};
   return without_gil([&] { moe(bound.kernels, gate_up, {bound.activation, Gating::kHalves, 0}, down, call); });

@@ -81,6 +81,11 @@ INLINE V max(V a, V b) {
 }
 INLINE Floats clamp(Floats a, float low, float high) { return min(max(a, splat(low)), splat(high)); }
 
+// Like round_to_ints, up to 2^30. Floats from 2^22 on are at most half a unit from an integer.
+INLINE Ints round_large_to_ints(Floats v) {
+  return kPortable ? (max(v, -v) < 0x1p22f ? round_to_ints(v) : __builtin_convertvector(v, Ints)) : round_to_ints(v);
+}
+
 // a * b + c, where the product is never rounded.
 INLINE Floats exact_fma(Floats a, Floats b, Floats c) {
   if constexpr (kPortable) {

@@ -163,8 +163,8 @@ class RandomModel {
     const InputFormat input = {DType::kFloat32, rounds_ ? DType::kInt8 : DType::kNone, std::min<int64_t>(columns, 32),
                                false};
     Projection p = projection_of(make_plan(kernels_, weight.e, input), weight, values(draw(0, 1) * matrices * rows));
-    if (draw(0, 2)) return p;
-    p.channel_scale = values(matrices * columns), p.rotation = pick({0, 16, 32});
+    if (draw(0, 2)) return p.in_digits = make_digit_plan(kernels_, p.plan), p;
+    p.channel_scale = values(matrices * columns), p.plan.input.rotation = pick({0, 16, 32});
     std::vector<int64_t>& order = orders_.emplace_back(matrices * columns);
     for (size_t i = 0; i < order.size(); ++i) order[i] = columns - 1 - i % columns;
     p.permutation = order.data();
