@@ -15,7 +15,7 @@ from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pi
 
 if TYPE_CHECKING:
     from qruntime._checkpoints.saving import save
-    from qruntime._models import load, load_into, optimize, quantize_model
+    from qruntime._models import dequantize_model, load, load_into, optimize, quantize_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Format",
     "QTensor",
     "dequantize",
+    "dequantize_model",
     "explain",
     "grouped_gemm",
     "linear",
@@ -42,6 +43,7 @@ __all__ = [
 
 # Imported on first use, which keeps `import qruntime` fast.
 _LAZY = {
+    "dequantize_model": "qruntime._models",
     "optimize": "qruntime._models",
     "quantize_model": "qruntime._models",
     "load": "qruntime._models",

@@ -15,13 +15,13 @@ from qruntime._checkpoints.tokenizers import load_tokenizer
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._model.heap import trim_heap
-from qruntime._model.install import release_memory
+from qruntime._model.install import release_memory, restore_floats
 from qruntime._model.recipe import Method, Recipe
 from qruntime._model.report import Report
 from qruntime._model.snapshot import Snapshot
 from qruntime._quant.format import Format
 from qruntime._torch_internals import unwrapped
-from qruntime.integrations import _attach
+from qruntime.integrations import _attach, _detach
 
 
 def finish(model: nn.Module) -> None:
@@ -83,6 +83,19 @@ def quantize_model(
     del snapshot  # It held on to the float weights, whose memory can only now go back.
     trim_heap()
     return report
+
+
+def dequantize_model(model: nn.Module) -> nn.Module:
+    """Make a quantized model a plain float one again, in place, and return it.
+
+    Each weight gets the values that it stood for, and tied ones stay tied. Inputs and outputs are no longer rounded.
+    The weights can be trained, unless some of the model's other parameters are frozen.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"dequantize_model takes a torch.nn.Module, got {type(model).__name__}")
+    restore_floats(model)
+    _detach(model)
+    return model
 
 
 def optimize(model: nn.Module, *, cache_format: str | None = None, compile: bool = False) -> Optimization:

@@ -5,8 +5,8 @@ which has no time for a call.
 """
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,13 @@ from torch._C import (
     _len_torch_function_stack,
 )
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 __all__ = ["DisableTorchFunctionSubclass", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 dict_version = torch._C._dynamo.guards.dict_version
@@ -30,6 +32,10 @@ dict_version = torch._C._dynamo.guards.dict_version
 is_view = Tensor._is_view
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+without_modes = _disable_current_modes
+no_torch_function = torch._C._disabled_torch_function_impl
+forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
+"""Native code that asks for a wrapper's memory then raises, and is not handed a null pointer."""
 without_autocast = torch._C._DisableAutocast
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 
@@ -43,6 +49,27 @@ def is_intercepted() -> bool:
         or _is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def is_forward_ad_on() -> bool:
+    return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
+
+
+def without_forward_ad() -> Any:
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
+def data_dependence(op: Any) -> RuntimeError:
+    """The error of an operator that has to read values, and was given a tracer's tensors."""
+    return torch._subclasses.fake_tensor.DataDependentOutputException(op)
+
+
+def never_compiled(function: F) -> F:
+    """Keep Dynamo from compiling it, or what it calls, when eager code between two graphs runs it. Imports nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_compiler_imported() -> bool:
@@ -60,6 +87,52 @@ def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
         return []
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     return tree_leaves([given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def refuse_as_data(library: torch.library.Library, cls: type) -> None:
+    """Make `plain.data = wrapper` raise for this class. torch would take it, and crash on the next read.
+
+    The check is an operator, and only one key that is peculiar to such subclasses comes before its kernel.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(tensor: Tensor, data: Tensor) -> bool:
+        if isinstance(data, cls) and not isinstance(tensor, cls):
+            return False
+        with DisableTorchFunctionSubclass():
+            return bool(op.decompose(tensor, data))
+
+    library.impl(op, is_compatible, "PythonTLSSnapshot")
+
+
+def is_held_elsewhere(leaf: Tensor) -> bool:
+    """Whether native code holds a leaf that requires gradients, besides the node that accumulates those."""
+    with torch.enable_grad():
+        accumulator = torch.autograd.graph.get_gradient_edge(leaf).node
+    return accumulator is not None and leaf._use_count() > 2  # type: ignore[attr-defined]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors`, but a compiler's weak references do not stop it, and `tensor` keeps its hooks."""
+
+    def refuse(gradients: Any) -> None:
+        raise RuntimeError("a weight of this graph has since become a float tensor; run the forward pass again")
+
+    if tensor.requires_grad:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(refuse)
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    torch._C._swap_tensor_impl(tensor, other)
+    for name, own in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if own is not None:
+            setattr(tensor, name, own)
+
+
+def state_dict_hooks(module: nn.Module) -> dict[int, Any]:
+    """Those that run before one is loaded."""
+    return module._load_state_dict_pre_hooks
 
 
 def registers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

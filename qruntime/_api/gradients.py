@@ -85,15 +85,31 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, _, _, operand, packed, transform, groups, _ = inputs
+        x, _, _, operand, packed, transform, groups, run = inputs
         ends = None if groups is None else group_ends(groups[0], groups[1], operand.rows.shape[0])
         kept = (operand.rows, operand.scale) if ctx.needs_input_grad[1] else (None, None)
         ctx.save_for_backward(*kept, ends, transform.channel_scale, transform.permutation, *packed.parts)
         ctx.x_shape, ctx.input_format, ctx.encoding, ctx.shape = x.shape, operand.format, packed.encoding, packed.shape
-        ctx.rotation = transform.rotation
+        ctx.rotation, ctx.run, ctx.rows_shape, ctx.device = transform.rotation, run, operand.rows.shape, packed.device
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def jvp(ctx: Any, x: Tensor | None, w: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
+        """From the tangents. That of x is not rounded."""
+        if w is not None:
+            raise NotImplementedError("forward-mode AD reaches a quantized product's x and bias, but not its weight")
+        rows = (
+            torch.zeros(ctx.rows_shape, dtype=torch.float32, device=ctx.device)
+            if x is None
+            else x.reshape(ctx.rows_shape)
+        )
+        y: Tensor = ctx.run(Input(rows), bias)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 8
         for_x, for_w, for_bias = ctx.needs_input_grad[:3]
         rows, scale, ends, channel_scale, permutation, *parts = ctx.saved_tensors
         w = Packed(ctx.encoding, ctx.shape, tuple(parts))

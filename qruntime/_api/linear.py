@@ -20,7 +20,7 @@ from qruntime._quant.format import Format
 from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.qtensor import FUNCTIONS, QTensor
-from qruntime._torch_internals import DisableTorchFunctionSubclass, is_intercepted
+from qruntime._torch_internals import DisableTorchFunctionSubclass, is_intercepted, without_forward_ad
 
 
 @composite_op(
@@ -136,7 +136,7 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any
 def _aten_addmm(bias: Tensor | None, x: Tensor, w: Tensor, **options: Any) -> Any:
     if options or not isinstance(w, QTensor) or w._arrangement != TRANSPOSED:
         return NotImplemented
-    with torch.no_grad():  # Autograd has already recorded the operator.
+    with torch.no_grad(), without_forward_ad():  # Autograd has already recorded the operator.
         return _layer_linear(x, QTensor(w._contents, w.dtype), bias)
 
 

@@ -22,6 +22,7 @@ from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._quant.values import FLOAT_DTYPES
+from qruntime._tensor.contents import Contents
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted
 
@@ -101,11 +102,13 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
 def _try_transformed(x: Tensor, w: QTensor, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
     """The shortcut for the codes, inside the weight's transform."""
     contents = w._contents
-    if contents.codes_alone is None or w._arrangement.kind != "plain" or x.dtype not in FLOAT_DTYPES:
+    if not (contents.transform and contents.has_data) or w._arrangement.kind != "plain" or x.dtype not in FLOAT_DTYPES:
         return None
     with DisableTorchFunctionSubclass():
         if needs_grad(x, w) or x.shape[-1:] != contents.packed.shape[1:]:
             return None
+    if contents.codes_alone is None:
+        contents.codes_alone = QTensor(Contents(contents.packed, contents.input_format))
     moved, dtype = moved_input(contents.transform, x), x.dtype if out_dtype is None else out_dtype
     y = try_shortcut(moved, contents.codes_alone, None, bias, input_format, dtype)
     return None if y is None else plus_low_rank(contents.transform, y, x)

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from qruntime._ops.registration import PLAIN_TYPES
-from qruntime._tensor.qtensor import QTensor, last_change
+from qruntime._tensor.contents import last_change
+from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import (
     count_of_hooks,
     dict_version,

@@ -208,8 +208,8 @@ class Loader:
         for slot in tqdm(slots, "loading", unit="tensor", delay=2, leave=False, disable=None):
             part = next((Slice(*slices[name]) for name in slot.owners if slices and name in slices), None)
             names = [name for name in slot.owners if name in self.entries]
-            if names and any(name in self._extras for name in slot.owners):  # They may make tied weights differ.
-                names = list(slot.owners)
+            if names and any(self._extras[name].changes_weight for name in slot.owners if name in self._extras):
+                names = list(slot.owners)  # Tied weights may then differ.
             values = {name: self.read(name, device, part) for name in names}
             staged += _by_value(slot, values)
         with uninterrupted():

@@ -272,7 +272,9 @@ def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list
     def read() -> Extras:
         return Extras(output_format, **{key: tensor.read() for key, tensor in parts.items()})
 
-    return ExtrasEntry(weight_name(head.name), head.file, read), list(parts.values())
+    return ExtrasEntry(weight_name(head.name), head.file, read, not parts.keys().isdisjoint(IN_WEIGHT)), list(
+        parts.values()
+    )
 
 
 def read_native(source: Source) -> Iterator[Entry]:

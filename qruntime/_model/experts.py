@@ -62,6 +62,12 @@ def adopt_experts(module: Any) -> None:
     set_experts_implementation(module, _IMPLEMENTATION)
 
 
+def release_experts(module: Any) -> None:
+    """The inverse of `adopt_experts`."""
+    if vars(module).pop("_qruntime", None) is not None:
+        set_experts_implementation(module, "eager")
+
+
 def _product(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     w, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
     return layer_grouped_gemm(rows, w.mT if module.is_transposed else w, bias, ends)

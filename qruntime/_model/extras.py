@@ -16,7 +16,7 @@ from qruntime._model.targets import is_gpt2_conv
 from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import QTensor, transformed, with_transform
-from qruntime._torch_internals import registers, submodules
+from qruntime._torch_internals import registers, state_dict_hooks, submodules
 
 SCALES = ("input_scale", "output_scale")
 IN_WEIGHT = {"input_permutation": "permutation", "low_rank_down": "down", "low_rank_up": "up"}
@@ -145,20 +145,27 @@ def set_extras(layer: nn.Module, extras: Extras | None, attribute: str = "weight
     With a permutation or factors, the layer gets a weight of its own, whose transform they are.
     """
     name, transform = extras_name(attribute), NO_TRANSFORM if extras is None else split_extras(extras)[0]
+    had_extras = isinstance(submodules(layer).get(name), Extras)
+    if extras is None and not had_extras:
+        return
     if extras is not None and rounds_statically(extras) and supported_extras(layer, attribute) != TENSORS:
         raise TypeError(f"{type(layer).__name__} cannot apply static scales; a linear layer can")
     if transform:
         old = getattr(layer, attribute)
         registers(layer)[0][attribute] = nn.Parameter(with_transform(old, transform), old.requires_grad)
-    if isinstance(submodules(layer).get(name), Extras):
+    if had_extras:
         delattr(layer, name)
         if is_extras_forward(vars(layer).get("forward")):
             del layer.forward
     if extras is not None:
         setattr(layer, name, LayerExtras(layer, attribute, extras))
-        layer.register_load_state_dict_pre_hook(_upgrade_state_dict)
         if rounds_statically(extras):  # On the instance, so that the layer keeps its class and still pickles.
             vars(layer)["forward"] = functools.partial(_forward, layer, is_gpt2_conv(layer))
+    hooks = state_dict_hooks(layer)
+    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is _upgrade_state_dict]:
+        del hooks[key]
+    if any(isinstance(child, Extras) for child in layer.children()):
+        layer.register_load_state_dict_pre_hook(_upgrade_state_dict)
 
 
 # In the pickles and state dicts of release 0.1.0, permutations and factors lie beside the weight.

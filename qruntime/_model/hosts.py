@@ -81,6 +81,18 @@ def save_under_own_names(model: Any) -> None:
     model._weight_conversions = []
 
 
+def forget_quantizer(model: Any) -> None:
+    """Make the library take the model for the float one that it now is."""
+    for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
+        vars(model).pop(name, None)
+    model.is_quantized = False
+    if host_of(model) == "transformers":
+        vars(model.config).pop("quantization_config", None)
+    else:
+        kept = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        model._internal_dict = type(model.config)(kept)
+
+
 def saves_only_an_adapter(model: Any) -> bool:
     return getattr(model, "_hf_peft_config_loaded", False)
 

@@ -1,15 +1,18 @@
-"""Put quantized weights into a model."""
+"""Put quantized weights into a model, or take them out."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from qruntime._model.experts import adopt_experts, is_transformers_experts
+from qruntime._model.experts import adopt_experts, is_transformers_experts, release_experts
+from qruntime._model.extras import set_extras
 from qruntime._model.heap import trim_heap
+from qruntime._model.interrupts import uninterrupted
 from qruntime._model.layers import Linear
 from qruntime._model.targets import Owner
-from qruntime._tensor.qtensor import QTensor
+from qruntime._tensor.qtensor import QTensor, float_values
+from qruntime._torch_internals import registers
 
 
 def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
@@ -21,6 +24,35 @@ def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
             owner.module.__class__ = Linear
         elif is_transformers_experts(owner.module):
             adopt_experts(owner.module)
+
+
+@torch.inference_mode(False)
+def restore_floats(model: nn.Module) -> None:
+    """Replace every QTensor with its values, and undo what came with it. All are made before any is put in."""
+    places = [
+        (register, name)
+        for module in model.modules()
+        for register in registers(module)
+        for name, tensor in register.items()
+        if isinstance(tensor, QTensor)
+    ]
+    # Converting froze these weights. If nothing else is frozen, that was not the user's wish.
+    trains = all(p.requires_grad for p in model.parameters() if p.is_floating_point() and not isinstance(p, QTensor))
+    floats: dict[int, Tensor] = {}
+    for q in (register[name] for register, name in places):
+        if id(q) not in floats:
+            values = float_values(q)
+            floats[id(q)] = nn.Parameter(values, trains or q.requires_grad) if isinstance(q, nn.Parameter) else values
+    staged = [floats[id(register[name])] for register, name in places]
+    with uninterrupted():
+        for (register, name), tensor in zip(places, staged, strict=True):
+            register[name] = tensor
+        for module in list(model.modules()):
+            for name in registers(module)[0]:
+                set_extras(module, None, name)
+            if type(module) is Linear:
+                module.__class__ = nn.Linear  # type: ignore[assignment]
+            release_experts(module)
 
 
 @torch.inference_mode(False)

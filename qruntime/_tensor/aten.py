@@ -1,4 +1,4 @@
-"""ATen operators on QTensors. A few stay quantized; every other read sees dequantized values."""
+"""ATen operators on QTensors and their views. A few stay quantized; every other read sees dequantized values."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from qruntime._tensor import copies, views
-from qruntime._tensor.qtensor import QTensor, float_values
+from qruntime._tensor.float_view import WRAPPERS, FloatView, plain_values
+from qruntime._tensor.links import linked_view
+from qruntime._tensor.writes import write
 from qruntime._torch_internals import is_composite, tree_map_only, without_view_tracking, written_arguments
 
 HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS
@@ -15,15 +17,21 @@ HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS
 
 
 def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func in HANDLERS and (result := HANDLERS[func](*args, **kwargs)) is not NotImplemented:
-        return result
+    is_handled = func in HANDLERS and not (args and isinstance(args[0], FloatView))
+    result = HANDLERS[func](*args, **kwargs) if is_handled else NotImplemented
     # In inference mode, composite operators such as `matmul` and `to` arrive whole.
-    if (result := func.decompose(*args, **kwargs) if is_composite(func) else NotImplemented) is not NotImplemented:
+    if result is NotImplemented and is_composite(func):
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+    elif func.is_view and isinstance(args[0], WRAPPERS):
+        return linked_view(func, args, kwargs, result)
+    if result is not NotImplemented:
         return result
-    if any(isinstance(target, QTensor) for target in written_arguments(func, args, kwargs)):
-        # Not a TypeError: Python would swallow that in `+=`, and quietly compute a float copy instead.
-        raise RuntimeError(f"{func} cannot change a QTensor in place; only copy_ and add_ can, by requantizing")
-    args, kwargs = tree_map_only(QTensor, float_values, (args, kwargs))
+    if targets := [target for target in written_arguments(func, args, kwargs) if isinstance(target, WRAPPERS)]:
+        return write(func, args, kwargs, targets)
+    if torch.Tag.inplace_view in func.tags:
+        raise RuntimeError(f"{func} cannot give another tensor the storage of a QTensor, which has none")
+    args, kwargs = tree_map_only(WRAPPERS, plain_values, (args, kwargs))
     return func(*args, **kwargs)
 
 

@@ -1,21 +1,27 @@
 """The `QTensor` class."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from qruntime._ops.convert import dequantize_packed, pack_for_device, repack
-from qruntime._ops.registration import PLAIN_TYPES, from_arguments
+from qruntime._ops.registration import from_arguments
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.transform import NO_TRANSFORM, TENSORS, Transform
 from qruntime._quant.values import FLOAT_DTYPES, widen
 from qruntime._tensor.arrangement import PLAIN, Arrangement
+from qruntime._tensor.contents import Contents, last_change
 from qruntime._tensor.from_codes import checked_values
-from qruntime._torch_internals import DisableTorchFunctionSubclass
+from qruntime._tensor.training import follow_training
+from qruntime._tensor.wrapper import Wrapper, make_wrapper
+from qruntime._torch_internals import DisableTorchFunctionSubclass, refuse_as_data, shares_memory, without_modes
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""
@@ -25,37 +31,57 @@ _LINEAR = torch.nn.functional.linear
 _PART_NAMES = [f"part{index}" for index in range(8)]
 
 
-last_change = [object()]
-"""Its item is replaced whenever a QTensor gets other attributes or memory, so `optimize` need not look at each."""
+class Step(NamedTuple):
+    """A view operator, with all its arguments but the tensor."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, tensor: Tensor) -> Any:
+        return self.func(tensor, *self.args, **self.kwargs)
 
 
-class Contents:
-    """The data of a QTensor. Its aliases hold the same object, so they all see a replacement."""
+class Origin(NamedTuple):
+    """The whole tensor that a view came from, and the steps from there to the view."""
 
-    __slots__ = ("codes_alone", "input_format", "packed", "signature", "transform")
+    contents: Contents
+    dtype: torch.dtype
+    arrangement: Arrangement
+    shape: Sequence[int]
+    strides: Sequence[int]
+    steps: tuple[Step, ...] = ()
 
-    def __init__(self, packed: Packed, input_format: Format | None = None, transform: Transform = NO_TRANSFORM) -> None:
-        self.input_format = input_format
-        self.hold(packed, transform)
+    def then(self, step: Step) -> "Origin":
+        is_alias = step.func is torch.ops.aten.detach.default
+        return self if is_alias else self._replace(steps=(*self.steps, step))
 
-    def hold(self, packed: Packed, transform: Transform) -> None:
-        self.packed, self.transform = packed, transform
-        last_change[0] = object()
-        real = all(type(part) in PLAIN_TYPES and not part.is_meta and part.is_contiguous() for part in packed.parts)
-        # One cheaply hashed key for all that kernel selection asks of a weight; None unless a kernel is all it needs.
-        key = f"{packed.encoding.tag} {packed.shape} {packed.device} {self.input_format}" if real else None
-        self.signature = None if transform else key
-        # What the shortcut runs on, once it has applied the transform.
-        self.codes_alone = QTensor(Contents(packed, self.input_format)) if transform and real else None
+    def whole(self) -> "QTensor":
+        return QTensor(self.contents, self.dtype, self.arrangement, self.shape, self.strides)
 
-    @property
-    def has_data(self) -> bool:
-        """False on the meta device, and while a compiler traces."""
-        return self.signature is not None or self.codes_alone is not None
+    def values(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A float copy of the whole tensor, with its strides."""
+        values = float_values(self.whole(), dtype)
+        if values.stride() == tuple(self.strides):
+            return values
+        return values.new_empty_strided(self.shape, self.strides).copy_(values)
 
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.packed.parts, *self.transform.tensors.values())
+    def replay(self, whole: Tensor) -> Tensor:
+        return functools.reduce(lambda tensor, step: step(tensor), self.steps, whole)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def apart_from_the_caller() -> Iterator[None]:
+        """A view is taken again by whoever reads it next, who may be tracing or in inference mode."""
+        with without_modes(), torch.inference_mode(False), torch.no_grad(), DisableTorchFunctionSubclass():
+            yield
+
+
+def origin_of(tensor: Any) -> Any:
+    """For a QTensor or a view of one. None for a view that a compiler has cut off from its source."""
+    if tensor._origin is None and isinstance(tensor, QTensor):
+        return Origin(tensor._contents, tensor._dtype, tensor._arrangement, tensor.shape, tensor.stride())
+    return tensor._origin or None
 
 
 def _part(index: int) -> property:
@@ -71,7 +97,7 @@ def _transform_part(name: str) -> property:
     return property(lambda q: getattr(q._contents.transform, name))
 
 
-class QTensor(Tensor):
+class QTensor(Wrapper):
     """A float tensor held as packed codes and scales. Make one with `quantize` or `QTensor.from_codes`."""
 
     __module__ = "qruntime"
@@ -79,7 +105,7 @@ class QTensor(Tensor):
     _contents: Contents
     _arrangement: Arrangement
     _dtype: torch.dtype  # `.dtype` re-enters Python, and compiled calls ask for it at every weight.
-    _is_copied_view: bool  # A view that had to be stored apart from its source, so a write would not reach that.
+    _origin: Origin | Literal[False] | None  # For a view; False if a compiled function made it.
 
     @staticmethod
     def __new__(
@@ -88,7 +114,9 @@ class QTensor(Tensor):
         dtype: torch.dtype = torch.float32,
         arrangement: Arrangement = PLAIN,
         shape: Sequence[int] | None = None,
-        is_copied_view: bool = False,
+        strides: Sequence[int] | None = None,
+        offset: int | torch.SymInt | None = None,
+        origin: Origin | Literal[False] | None = None,
         requires_grad: bool = False,
     ) -> "QTensor":
         if isinstance(contents, QTensor):  # accelerate rebuilds a parameter as `type(p)(p, requires_grad=...)`.
@@ -97,15 +125,9 @@ class QTensor(Tensor):
             raise TypeError("make a QTensor with qruntime.quantize or QTensor.from_codes")
         packed = contents.packed
         shape = arrangement.stored_shape(packed.shape) if shape is None else shape
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
-        self._contents = contents
-        self._arrangement = arrangement
-        self._dtype = dtype
-        self._is_copied_view = is_copied_view
+        self = make_wrapper(cls, shape, strides, offset, dtype, packed.device)
+        vars(self).update(_contents=contents, _arrangement=arrangement, _dtype=dtype, _origin=origin)
         return self
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        pass
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -181,6 +203,13 @@ class QTensor(Tensor):
         values: Tensor = FUNCTIONS[Tensor.dequantize](self, dtype)
         return values
 
+    def data_ptr(self) -> int:
+        """Libraries call this to find tied weights, and skip those that give 0."""
+        return 0
+
+    def _as_floats(self) -> Tensor:
+        return self.dequantize()
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         extras = "" if self.device.type == "cpu" else f", device='{self.device}'"
         extras += f", input_format={self.input_format}" if self.input_format else ""
@@ -202,20 +231,13 @@ class QTensor(Tensor):
         if func is _LINEAR:  # Every layer's every call comes this way.
             return FUNCTIONS[func](*args, **kwargs)
         with DisableTorchFunctionSubclass():
+            if not is_dynamo_compiling() and (special := follow_training(cls, func, args, kwargs)) is not None:
+                return special
             if func in FUNCTIONS:
                 result = FUNCTIONS[func](*args, **kwargs)
                 if result is not NotImplemented:
                     return result
             return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        from qruntime._tensor.aten import dispatch
-
-        with DisableTorchFunctionSubclass():
-            return dispatch(func, args, kwargs or {})
 
     # Flattening names inner tensors by attribute. A `__getattr__` would hide all of our attributes from Dynamo.
     part0, part1, part2, part3, part4, part5, part6, part7 = map(_part, range(len(_PART_NAMES)))
@@ -224,31 +246,46 @@ class QTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         packed, transform = self._contents.packed, self._contents.transform
         names = _PART_NAMES[: len(packed.parts)] + [f"_{name}" for name in transform.tensors]
-        return names, (packed.encoding.tag, *_description(self), transform.rotation)
+        offset = offset if isinstance(offset := self.storage_offset(), int) else 0  # A context holds only constants.
+        is_view = self._origin is False or bool(self._origin and self._origin.steps)
+        return names, (packed.encoding.tag, *_description(self), transform.rotation, offset, is_view)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], outer_size: Sequence[int], outer_stride: Sequence[int]
     ) -> "QTensor":
-        tag, dtype, kind, groups, input_format, rotation = context
+        tag, dtype, kind, groups, input_format, rotation, offset, is_view = context
         arrangement = Arrangement(kind, groups)
         parts = tuple(inner[name] for name in _PART_NAMES if name in inner)
         packed = Packed(Encoding.from_tag(tag), arrangement.stored_shape(outer_size), parts)
         transform = Transform(rotation=rotation, **{name: inner.get(f"_{name}") for name in TENSORS})
         contents = Contents(packed, input_format and Format.parse(input_format), transform)
-        return QTensor(contents, dtype, arrangement, outer_size)
+        return QTensor(contents, dtype, arrangement, outer_size, outer_stride, offset, False if is_view else None)
 
     def _stable_hash_for_caching(self) -> str:
         parts = [(tuple(part.shape), part.dtype) for part in self._contents.tensors]
-        return repr((self.__tensor_flatten__(), tuple(self.shape), parts, str(self.device), self.requires_grad))
+        return repr(
+            (self.__tensor_flatten__(), tuple(self.shape), self.stride(), parts, str(self.device), self.requires_grad)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         packed, transform = canonical(self), self._contents.transform
+        own = self._contents.packed
+        if packed is not own:  # Another process may be given this memory, and must share all of it or none.
+            kept = (part.clone() if any(shares_memory(part, p) for p in own.parts) else part for part in packed.parts)
+            packed, transform = Packed(packed.encoding, packed.shape, tuple(kept)), transform.map(torch.clone)
         # Plain pickle cannot restore 8-bit floats.
         parts = tuple(part.view(torch.uint8) if part.element_size() == 1 else part for part in packed.parts)
         stored = (parts, packed.encoding.tag, tuple(self.shape))
         arguments = (*stored, *_description(self), self.requires_grad, hasattr(self, "_is_param"))
         return _rebuild_qtensor, (*arguments, transform.rotation, transform.tensors) if transform else arguments
+
+    def __copy__(self) -> "QTensor":
+        """Another tensor with the same data, as for floats."""
+        with DisableTorchFunctionSubclass():
+            twin: QTensor = self.detach().requires_grad_(self.requires_grad)  # type: ignore[assignment]
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
         with torch.no_grad():
@@ -293,6 +330,8 @@ def _rebuild_qtensor(
 
 _rebuild_qtensor.__module__ = "qruntime"
 torch.serialization.add_safe_globals([_rebuild_qtensor, QTensor])
+_ATEN = torch.library.Library("aten", "IMPL")
+refuse_as_data(_ATEN, QTensor)
 
 
 def wrap(

@@ -1,10 +1,12 @@
 """Views, row selections and joins that stay quantized, wherever each value keeps its scale.
 
 Each handler returns NotImplemented where that cannot be, and the operator then runs on dequantized values.
+`links.py` then ties each view to its source.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -17,21 +19,23 @@ from qruntime._quant.slicing import Slice, by_row, scale_span, slice_packed
 from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._quant.values import Quantized, spread, widen
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
-from qruntime._tensor.qtensor import Contents, QTensor, canonical, transformed
+from qruntime._tensor.contents import Contents
+from qruntime._tensor.qtensor import QTensor, canonical, transformed
+from qruntime._torch_internals import shares_memory
 
 aten = torch.ops.aten
 
 
-def _derived(
-    q: QTensor, packed: Packed, transform: Transform, arrangement: Arrangement = PLAIN, is_view: bool = True
-) -> QTensor:
+def _derived(q: QTensor, packed: Packed, transform: Transform, arrangement: Arrangement = PLAIN) -> QTensor:
+    """In memory of its own, which a write to q does not change under a graph that has saved it."""
+    packed, sources = pack_for_device(packed), q._contents.packed.parts
+    parts = tuple(part.clone() if any(shares_memory(part, p) for p in sources) else part for part in packed.parts)
     own = transform.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-    return QTensor(Contents(pack_for_device(packed), q.input_format, own), q.dtype, arrangement, is_copied_view=is_view)
+    return QTensor(Contents(Packed(packed.encoding, packed.shape, parts), q.input_format, own), q.dtype, arrangement)
 
 
 def _whole(q: QTensor, arrangement: Arrangement | None = None) -> QTensor:
-    shape = q.shape if arrangement is None else None
-    return QTensor(q._contents, q.dtype, arrangement or q._arrangement, shape, q._is_copied_view)
+    return QTensor(q._contents, q.dtype, arrangement or q._arrangement, q.shape if arrangement is None else None)
 
 
 def _free_axes(q: QTensor) -> int:
@@ -58,32 +62,37 @@ def _map_leading(packed: Packed, change: Callable[[Tensor], Tensor]) -> Packed:
     return Packed(packed.encoding, (*data.shape[:-1], packed.shape[-1]), tuple(parts))
 
 
-def _on_leading(
-    q: QTensor, change: Callable[[Tensor], Tensor], moves: Literal["stack", "rows", "both"], is_view: bool = True
-) -> Any:
+def _on_leading(q: QTensor, change: Callable[[Tensor], Tensor], moves: Literal["stack", "rows", "both"]) -> Any:
     """A change of the axes before the quantized one. A transform's tensors cannot follow one that mixes the two."""
     transform = q._contents.transform
     if moves == "both" and transform.tensors:
         return NotImplemented
     transform = transform.map_rows(change) if moves == "rows" else transform.map_stack(change)
-    return _derived(q, _map_leading(canonical(q), change), transform, q._arrangement, is_view)
+    return _derived(q, _map_leading(canonical(q), change), transform, q._arrangement)
 
 
 def _is_stack_axis(q: QTensor, dim: int) -> bool:
     return dim % q.dim() < q.dim() - 2
 
 
-def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Any:
+def _pieces_of_codes(q: QTensor, change: Callable[[Tensor], Sequence[Tensor]]) -> Any:
     """With one scale for the whole tensor, any rearrangement of the codes will do."""
     if q.format.granularity != "tensor" or q._contents.packed.encoding.row_global_scale or q._contents.transform:
         return NotImplemented
-    values = canonical(q).to_quantized()
-    codes = change(q._arrangement.show(values.codes, q.shape).view(torch.uint8)).view(values.codes.dtype)
-    if codes.dim() == 0:
-        return NotImplemented
-    grids = {name: getattr(values, name) for name in ("scale", "offset", "zero_point")}
-    grids = {name: grid.reshape([1] * codes.dim()) for name, grid in grids.items() if grid is not None}
-    return _derived(q, Packed.from_quantized(dataclasses.replace(values, codes=codes, **grids)), NO_TRANSFORM)
+    values, pieces = canonical(q).to_quantized(), []
+    for codes in change(q._arrangement.show(values.codes, q.shape).view(torch.uint8)):
+        if codes.dim() == 0:
+            return NotImplemented
+        grids = {name: getattr(values, name) for name in ("scale", "offset", "zero_point")}
+        grids = {name: grid.reshape([1] * codes.dim()) for name, grid in grids.items() if grid is not None}
+        piece = dataclasses.replace(values, codes=codes.view(values.codes.dtype), **grids)
+        pieces.append(_derived(q, Packed.from_quantized(piece), NO_TRANSFORM))
+    return pieces
+
+
+def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Any:
+    pieces = _pieces_of_codes(q, lambda codes: [change(codes)])
+    return pieces if pieces is NotImplemented else pieces[0]
 
 
 def _view(q: QTensor, size: Sequence[int]) -> Any:
@@ -173,11 +182,24 @@ def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None =
     return _on_codes(q, lambda codes: aten.slice(codes, dim, start, end, step))
 
 
+def _pieces(q: QTensor, take: Callable[[QTensor, Any], Any], places: Iterable[Any]) -> Any:
+    """Unpacks q once for them all."""
+    contents = Contents(canonical(q), q.input_format, q._contents.transform)
+    unpacked, pieces = QTensor(contents, q.dtype, q._arrangement, q.shape), []
+    for place in places:
+        if (piece := take(unpacked, place)) is NotImplemented:
+            return NotImplemented
+        pieces.append(_whole(q) if piece._contents is contents else piece)
+    return pieces
+
+
 def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> Any:
-    if sum(sizes) != q.shape[dim]:
+    if sum(sizes) != q.shape[dim] or any(size < 0 for size in sizes):
         return NotImplemented
-    pieces = [_slice(q, dim, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
-    return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
+    if q._arrangement.is_convolution and len(sizes) > 1:
+        return _pieces_of_codes(q, lambda codes: codes.split_with_sizes(sizes, dim))
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return _pieces(q, lambda unpacked, span: _slice(unpacked, dim, *span), spans)
 
 
 def _split(q: QTensor, size: int, dim: int = 0) -> Any:
@@ -186,24 +208,22 @@ def _split(q: QTensor, size: int, dim: int = 0) -> Any:
 
 
 def _unbind(q: QTensor, dim: int = 0) -> Any:
-    pieces = [_select(q, dim, index) for index in range(q.shape[dim])]
-    return NotImplemented if any(piece is NotImplemented for piece in pieces) else pieces
+    if dim % q.dim() >= _free_axes(q):
+        return _pieces_of_codes(q, lambda codes: codes.unbind(dim))
+    return _pieces(q, lambda unpacked, index: _select(unpacked, dim, index), range(q.shape[dim]))
 
 
 def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
     if not isinstance(q, QTensor) or dim % q.dim() >= _free_axes(q):
         return NotImplemented
     return _on_leading(
-        q,
-        lambda part: part.index_select(dim % q.dim(), index),
-        "stack" if _is_stack_axis(q, dim) else "rows",
-        is_view=False,
+        q, lambda part: part.index_select(dim % q.dim(), index), "stack" if _is_stack_axis(q, dim) else "rows"
     )
 
 
 def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any) -> Any:
     """Only the rows asked for are dequantized."""
-    if weight._arrangement != PLAIN or weight.dim() != 2:
+    if not isinstance(weight, QTensor) or weight._arrangement != PLAIN or weight.dim() != 2:
         return NotImplemented
     packed, transform, flat = weight._contents.packed, weight._contents.transform, ids.reshape(-1)
     rows = select_packed(packed if has_own_scales(packed) else by_row(canonical(weight)), flat)
@@ -227,7 +247,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
         packed, transform = join([(canonical(q), q._contents.transform) for q in tensors], axis)
     except ValueError:
         return NotImplemented
-    return _derived(first, packed, transform, first._arrangement, is_view=False)
+    return _derived(first, packed, transform, first._arrangement)
 
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
@@ -246,6 +266,8 @@ def _relu(q: QTensor) -> Any:
 
 
 HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _whole,
+    aten.alias.default: _whole,
     aten.view.default: _view,
     aten._unsafe_view.default: _view,
     **{op: _as_view(op) for op in (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)},

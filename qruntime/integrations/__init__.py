@@ -6,7 +6,7 @@ import sys
 
 from torch import nn
 
-from qruntime._model.hosts import host_of
+from qruntime._model.hosts import forget_quantizer, host_of
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -19,3 +19,10 @@ def _attach(model: nn.Module) -> None:
     if "diffusers" in sys.modules:  # It offloads any module, such as a text encoder from transformers.
         with contextlib.suppress(ImportError):
             importlib.import_module(f"{__name__}._group_offload")
+
+
+def _detach(model: nn.Module) -> None:
+    """The inverse of `_attach`, for a model whose weights are all floats again."""
+    for module in model.modules():
+        if host_of(module) and type(getattr(module, "hf_quantizer", None)).__module__.startswith(__name__):
+            forget_quantizer(module)

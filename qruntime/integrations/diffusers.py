@@ -11,11 +11,12 @@ from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
+from qruntime import integrations
 from qruntime._checkpoints import native
 from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._model.hosts import fp32_module_names
-from qruntime._model.install import set_weight
+from qruntime._model.install import restore_floats, set_weight
 from qruntime.integrations import _group_offload, _methods  # noqa: F401
 from qruntime.integrations._shared import (
     Options,
@@ -89,6 +90,11 @@ class _Quantizer(DiffusersQuantizer):
     def describe(self, model: Any) -> None:
         self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
         model.register_to_config(quantization_config=self.quantization_config.to_dict())
+
+    def dequantize(self, model: Any) -> Any:
+        restore_floats(model)
+        integrations._detach(model)
+        return model
 
     def get_state_dict_and_metadata(
         self, state_dict: dict[str, Tensor], safe_serialization: bool = False

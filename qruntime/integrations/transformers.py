@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from qruntime import integrations
 from qruntime._checkpoints import native
 from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
+from qruntime._model.install import restore_floats
 from qruntime.integrations import _methods
 from qruntime.integrations._shared import (
     Options,
@@ -121,6 +122,15 @@ class _Quantizer(HfQuantizer):
         self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
         model.config.quantization_config = self.quantization_config
         save_under_own_names(model)
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        restore_floats(model)
+        integrations._detach(model)
+        if dtype is not None:  # Not `model.to`, which would round the rotary tables too.
+            for parameter in filter(Tensor.is_floating_point, model.parameters()):
+                parameter.data = parameter.data.to(dtype)
+            model.config.dtype = dtype
+        return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if saves_only_an_adapter(model):

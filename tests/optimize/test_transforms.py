@@ -1,5 +1,6 @@
 """Weights with a transform stay on the native path, which follows every change to one."""
 
+import peft
 import pytest
 import torch
 
@@ -55,3 +56,20 @@ def test_a_change_takes_effect(name):
     assert errors(results[0], before).max() > 4 * CLOSE
     assert_close(*results)
     assert len(calls) == 1
+
+
+def test_a_merged_adapter_and_a_trained_head_stay_native():
+    pair, ids, results = optimized_and_plain(language_model()), tokens(2, 9), []
+    before = pair[0](ids).logits
+    for model in pair:
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=4, lora_alpha=1, target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+        peft.get_peft_model(model, config).merge_and_unload()
+        assert model.model.layers[0].mlp.down_proj.weight._contents.transform.up.shape == (64, 4)
+        with native_calls() as calls:
+            results.append(model(ids).logits)
+            model.lm_head.weight.requires_grad_().data.mul_(2)
+            results.append(model(ids).logits)
+        assert len(calls) == 2 * (model is pair[0])
+    assert errors(results[0], before).max() > 4 * CLOSE
+    assert_close(torch.cat(results[:2]), torch.cat(results[2:]))

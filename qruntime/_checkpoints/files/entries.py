@@ -96,6 +96,8 @@ class ExtrasEntry:
     """Of the layer's weight."""
     file: Path
     read: Callable[[], Extras]
+    changes_weight: bool = False
+    """Whether they hold a permutation or factors, and not just static scales."""
 
 
 Entry = PlainEntry | QuantizedEntry | ExtrasEntry

@@ -61,6 +61,7 @@ def _offer_4_bits(layer: Layer) -> None:
     weight, table = layer.take("weight", (torch.uint8, torch.int8, *FLOATS)), layer.take("weight.quant_map", rank=1)
     if weight.nbytes != (count + 1) // 2:
         raise weight.error(f"has {weight.nbytes} bytes, but the shape {shape} needs {(count + 1) // 2}")
+    check_shape(weight, (math.prod(weight.shape),), "one run of codes")
     check_shape(table, (16,), "a table of 4-bit codes")
     read_absmax = _absmax_reader(layer, state, math.ceil(count / block))
     state.refuse_others("dtype nested_dtype")

@@ -23,9 +23,13 @@ def _dtype_names(*dtypes: torch.dtype) -> str:
     return " or ".join(map(dtype_name, dtypes))
 
 
+def squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 def check_shape(tensor: StoredTensor, shape: Shape, reason: str) -> None:
     """Axes of size 1 may be present or absent."""
-    if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+    if squeezed(tensor.shape) != squeezed(shape):
         raise tensor.error(f"has the shape {list(tensor.shape)}, but {reason} needs {list(shape)}")
 
 

@@ -48,8 +48,7 @@ def _offer_scaled(
 def _untiled(scale: StoredTensor, rows: int, columns: int) -> Tensor:
     """The bytes of a grid of scales that is padded, and cut into tiles of 128 by 4 for cuBLAS."""
     down, across = math.ceil(rows / 128), math.ceil(columns / 4)
-    if scale.nbytes != down * across * 512:
-        check_shape(scale, (down * 128, across * 4), f"a tiled grid of {rows} by {columns} scales")
+    check_shape(scale, (down * 128, across * 4), f"a tiled grid of {rows} by {columns} scales")
     # Within a tile, the axes are row % 32, row // 32 and column.
     tiles = scale.read().view(torch.uint8).view(down, across, 32, 4, 4)
     return tiles.permute(0, 3, 2, 1, 4).reshape(down * 128, across * 4)[:rows, :columns]

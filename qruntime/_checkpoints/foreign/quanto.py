@@ -38,6 +38,7 @@ def _from_slabs(
         raise data.error(f"{rows} groups of {group} do not make a weight {list(expected.shape)}")
     bits = bits or (4 if data.shape[0] == math.ceil(rows / 2) else 2)
     check_shape(data, (math.ceil(rows * bits / 8), *data.shape[1:]), f"qint{bits} in {rows} groups")
+    check_shape(scale, (math.prod(scale.shape),), "a scale for each group")
     check_shape(shift, scale.shape, scale.name)
     words = data.read()
     codes = torch.cat([(words >> start) & ((1 << bits) - 1) for start in range(0, 8, bits)])[:rows]

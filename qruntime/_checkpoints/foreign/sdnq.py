@@ -17,8 +17,8 @@ from torch import Tensor
 from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import StoredTensor
-from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape
-from qruntime._checkpoints.foreign.sdnq_codes import NumberType, number_type
+from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape, squeezed
+from qruntime._checkpoints.foreign.sdnq_codes import NumberType, number_type, row_bytes
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import from_codes, grouped, read_scale
 from qruntime._quant.format import Format
@@ -83,11 +83,35 @@ def _input_format(settings: Settings, numbers: NumberType) -> Format | None:
 
 
 def _is_transposed(weight: StoredTensor, scale: StoredTensor, expected: Expected, is_for_product: bool) -> bool:
-    """Whether unpacked codes are `[K, N]`. For a square, the scales tell; failing that, the config."""
+    """Whether unpacked codes are `[K, N]`. The scales tell; if there is only one, the shape or else the config."""
     outputs, inputs = expected.stored_shape
-    if weight.shape != (inputs, outputs) or len(scale.shape) != 2:
+    if len(scale.shape) != 2:
         return False
-    return weight.shape != expected.shape or (is_for_product if scale.shape == (1, 1) else scale.shape[0] == 1)
+    if scale.shape != (1, 1):
+        return scale.shape == (1, outputs)
+    return weight.shape == (inputs, outputs) and (weight.shape != expected.shape or is_for_product)
+
+
+def _check_codes(
+    weight: StoredTensor, scale: StoredTensor, numbers: NumberType, expected: Expected, is_transposed: bool
+) -> None:
+    """Their count is not enough: the same bytes in another shape were most likely moved."""
+    first, second, *kernel = expected.shape
+    size, groups = (
+        math.prod(expected.shape) * numbers.bits,
+        scale.shape[1] if len(scale.shape) > len(expected.shape) else 1,
+    )
+    if math.prod(weight.shape) * 8 != size:
+        raise weight.error(f"{list(weight.shape)} does not hold a weight {list(expected.shape)} in {numbers.name}")
+    if is_transposed:
+        shapes = [expected.stored_shape[::-1]]
+    elif numbers.bits < 8:
+        shapes = [(size // 8 // row_bytes(numbers.bits), row_bytes(numbers.bits))]
+    else:
+        shapes = [expected.shape, (first, groups, second // groups, *kernel), (first, math.prod(expected.shape[1:]))]
+        shapes += [(size // 8,)] if weight.dtype == torch.uint8 else []  # A stream, as at the narrower widths.
+    if squeezed(weight.shape) not in map(squeezed, shapes):
+        check_shape(weight, shapes[0], f"a weight {list(expected.shape)} in {numbers.name}, with these scales,")
 
 
 def _layout(scale: StoredTensor, element: str, expected: Expected) -> tuple[Format, Arrangement]:
@@ -144,15 +168,14 @@ def _offer(layer: Layer, settings: Settings) -> None:
     factors = (layer.take("svd_up"), layer.take("svd_down")) if "svd_up" in layer else None
 
     def read(expected: Expected) -> QuantizedWeight:
-        if math.prod(weight.shape) * 8 != math.prod(expected.shape) * numbers.bits:
-            raise weight.error(f"{list(weight.shape)} does not hold a weight {list(expected.shape)} in {numbers.name}")
-        format, arrangement = _layout(scale, numbers.element, expected)
         is_for_product = _is_for_product(name, settings, expected)
+        is_transposed = not numbers.is_packed and _is_transposed(weight, scale, expected, is_for_product)
+        _check_codes(weight, scale, numbers, expected, is_transposed)
+        if is_transposed and not (settings.flag("use_quantized_matmul") or settings.flag("use_quantized_matmul_conv")):
+            raise weight.error("it or its scale is transposed, but the config does not have use_quantized_matmul")
+        format, arrangement = _layout(scale, numbers.element, expected)
         codes = numbers.codes(weight.read())
-        if not numbers.is_packed and _is_transposed(weight, scale, expected, is_for_product):
-            codes = codes.view(weight.shape).T
-        else:
-            codes = arrangement.store(codes.view(expected.shape))
+        codes = codes.view(weight.shape).T if is_transposed else arrangement.store(codes.view(expected.shape))
         scales = read_scale(scale) if numbers.unit == 1 else read_scale(scale).float() * numbers.unit
         offsets = _grid(read_scale(offset), format, expected) if offset else None
         return QuantizedWeight(

@@ -1,6 +1,7 @@
 """SDNQ's number types and bit layouts. Codes are packed over the flattened tensor."""
 
 import functools
+import math
 import re
 
 import torch
@@ -32,12 +33,17 @@ _NATIVE = re.compile(r"int[2-8]|uint[1-8]|float8_(e4m3fn|e5m2|e4m3fnuz|e5m2fnuz)
 _SMALL_FLOAT = re.compile(r"float([1-8])_e([1-5])m([0-7])fn(u?)(_sdnq)?")
 
 
+def row_bytes(bits: int) -> int:
+    """The fewest bytes that hold a whole number of codes."""
+    return bits // math.gcd(bits, 8)
+
+
 def unpack(data: Tensor, bits: int) -> Tensor:
     """Bytes of any shape to flat uint8 codes."""
     data = data.flatten()
     if bits not in _LATER_CODES:
         return unpack_bits(data, bits, len(data) * 8 // bits)
-    rows = data.view(-1, 3 if bits == 6 else bits).unbind(-1)
+    rows = data.view(-1, row_bytes(bits)).unbind(-1)
     codes = [byte & ((1 << bits) - 1) for byte in rows]
     for pieces in _LATER_CODES[bits]:
         code = torch.zeros_like(rows[0])

@@ -119,3 +119,12 @@ def test_refusals(tmp_path, change, cause):
     write(tmp_path, dict(weight=pack(codes(4, N, K), 4), scale=scales(N, 1)), config("int4") | change)
     with pytest.raises(qr.CheckpointError, match=cause):
         load_layer(tmp_path, (N, K))
+
+
+@pytest.mark.parametrize(("name", "rows", "part"), [("int6", N, "weight"), ("int8", N, "weight"), ("int8", K, "scale")])
+def test_a_transposed_tensor_is_refused(tmp_path, name, rows, part):
+    weight = fp8(rows, K, dtype=torch.int8) if name == "int8" else pack(codes(6, rows, K), 6)
+    tensors = dict(weight=weight, scale=scales(rows, 1))
+    write(tmp_path, tensors | {part: tensors[part].T}, config(name))
+    with pytest.raises(qr.CheckpointError, match=r"has the shape|is transposed"):
+        load_layer(tmp_path, (rows, K))

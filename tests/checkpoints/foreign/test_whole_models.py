@@ -7,12 +7,13 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import qruntime as qr
 from qruntime._checkpoints import foreign
 from tests.checkpoints.foreign.files import relative_error
 from tests.checkpoints.foreign.models import FORMATS, write_model
-from tests.checkpoints.helpers import edit_json, formats, output
+from tests.checkpoints.helpers import edit_json, formats, output, rewrite
 
 INPUTS = dict(input_ids=torch.arange(3, 21).view(2, 9))
 
@@ -41,3 +42,16 @@ def test_a_config_in_capitals_from_windows(name, tmp_path):
     edit_json(file, quantization_config=json.loads(re.sub(r'"[^"]*"', lambda word: word[0].upper(), settings)))
     file.write_text(json.dumps(json.loads(file.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
     assert torch.equal(output(qr.load(tmp_path), INPUTS), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_right_count_in_the_wrong_shape_is_refused(name, tmp_path):
+    write_model(name, tmp_path)
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+    keys = [key for key, t in tensors.items() if re.search(r"down_proj|experts\.0\.w2", key) and t.numel() > 4]
+    assert keys
+    for key in (key for key in keys if tensors[key].numel() % 2 == 0):
+        damaged = tensors | {key: tensors[key].reshape(2, -1) if len(tensors[key]) != 2 else tensors[key].flatten()}
+        rewrite(tmp_path / "model.safetensors", lambda stored, damaged=damaged: stored.update(damaged))
+        with pytest.raises(qr.CheckpointError):
+            qr.load(tmp_path)
