@@ -1,6 +1,21 @@
 # Builds qruntime_cpu._native. `pip install .` runs this through scikit-build-core.
 cmake_minimum_required(VERSION 3.25)
+if(CMAKE_HOST_WIN32 AND NOT CMAKE_TOOLCHAIN_FILE AND NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+  set(CMAKE_TOOLCHAIN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/cmake/zig.cmake)
+endif()
 project(qruntime LANGUAGES CXX)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC OR (WIN32 AND CMAKE_CXX_COMPILER_ID STREQUAL GNU))
+  message(FATAL_ERROR "On Windows the kernels need Clang: MSVC lacks their vector types, and GCC misaligns them. "
+                      "Unset CXX to use the Clang that the build brings along.")
+endif()
+
+# clang-cl takes GCC's options after a prefix.
+macro(spell_for_compiler options)
+  if(MSVC)
+    list(TRANSFORM ${options} PREPEND /clang:)
+  endif()
+endmacro()
 
 option(QRUNTIME_CHECK "Build the standalone check of the kernels, and not the extension" OFF)
 option(QRUNTIME_EMULATE "Compile the x86 kernels against emulated intrinsics, for that check" OFF)
@@ -13,16 +28,20 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # The kernels unroll what should be unrolled; -O3 only makes them larger and slower to compile.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Every fused multiply-add is written out, so that quantizing rounds as torch does.
-add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
-# GCC 12 warns about its own AVX-512 header.
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND flags -Wno-maybe-uninitialized) # GCC 12 warns about its own AVX-512 header.
+endif()
+spell_for_compiler(flags)
+add_compile_options(${flags})
 add_compile_definitions(QRUNTIME_EMULATED=$<BOOL:${QRUNTIME_EMULATE}>)
 
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/backends/qruntime_cpu/csrc)
 include_directories(${csrc})
 
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
-set(drivers attention conv isa layout moe plan product projection quant_gmm quantize threads transformer)
+set(drivers attention conv isa layout moe openmp plan processor product projection quant_gmm quantize threads
+            transformer)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)
@@ -38,7 +57,9 @@ function(add_instruction_set isa bits vnni)
   if(QRUNTIME_EMULATE)
     target_include_directories(${isa} SYSTEM BEFORE PRIVATE tests/cpu/standalone/emulated)
   else()
-    target_compile_options(${isa} PRIVATE ${ARGN})
+    set(options ${ARGN})
+    spell_for_compiler(options)
+    target_compile_options(${isa} PRIVATE ${options})
   endif()
   string(TOUPPER ${isa} name)
   target_compile_definitions(drivers PRIVATE QRUNTIME_BUILT_${name})
@@ -46,7 +67,11 @@ function(add_instruction_set isa bits vnni)
 endfunction()
 
 add_instruction_set(scalar 128 0)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+# The compiler knows best: Python may be built for another processor than the machine's, and run emulated.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86)
+check_cxx_symbol_exists(__aarch64__ "" TARGETS_ARM)
+if(TARGETS_X86)
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavxvnni HAS_AVXVNNI_FLAG)
   # This tuning keeps older compilers from splitting unaligned loads in two. It adds no instructions.
@@ -58,9 +83,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   endif()
   add_instruction_set(avx512 512 0 ${avx512})
   add_instruction_set(avx512vnni 512 1 ${avx512} -mavx512vnni)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  # GCC's early scheduling pass hoists loads until the sums no longer fit in the registers.
-  add_instruction_set(neon 128 0 -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+elseif(TARGETS_ARM)
+  if(APPLE) # Its baseline has the dot product.
+    add_instruction_set(neon 128 0)
+  elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC's early scheduling pass hoists loads until the sums no longer fit in the registers.
+    add_instruction_set(neon 128 0 -march=armv8.2-a+dotprod -fno-schedule-insns)
+  else()
+    add_instruction_set(neon 128 0 -mcpu=generic+dotprod)
+  endif()
 endif()
 
 find_package(Threads REQUIRED)
@@ -69,12 +100,23 @@ if(QRUNTIME_CHECK)
   add_executable(check ${objects} ${check_sources})
   target_link_libraries(check PRIVATE Threads::Threads)
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  if(NOT QRUNTIME_PYTHON_HEADERS) # A cross build gives this, and for Windows QRUNTIME_PYTHON_LIBS.
+    find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+    set(QRUNTIME_PYTHON_HEADERS ${Python_INCLUDE_DIRS})
+    set(QRUNTIME_PYTHON_LIBS ${Python_LIBRARY_DIRS})
+  endif()
   add_library(binding OBJECT ${csrc}/python/module.cpp ${csrc}/python/blocks.cpp)
-  target_include_directories(binding SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+  target_include_directories(binding SYSTEM PRIVATE ${QRUNTIME_PYTHON_HEADERS})
   target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030B0000)
   add_library(_native MODULE $<TARGET_OBJECTS:binding> ${objects})
-  target_link_libraries(_native PRIVATE Python::Module Threads::Threads)
+  target_link_libraries(_native PRIVATE Threads::Threads)
   set_target_properties(_native PROPERTIES PREFIX "" SUFFIX ".abi3.so")
+  if(WIN32) # python3.dll leads to whichever Python is running.
+    target_link_directories(_native PRIVATE ${QRUNTIME_PYTHON_LIBS})
+    target_link_libraries(_native PRIVATE python3)
+    set_target_properties(_native PROPERTIES SUFFIX ".pyd")
+  elseif(APPLE)
+    target_link_options(_native PRIVATE LINKER:-undefined,dynamic_lookup)
+  endif()
   install(TARGETS _native LIBRARY DESTINATION qruntime_cpu)
 endif()

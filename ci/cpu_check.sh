@@ -6,17 +6,7 @@ rounds=${2:-100}
 folder=${BUILD_DIR:-build}/cpu-check-$kind
 runner=() only=()
 
-# Installs Debian packages unless a test for them passes.
-need() {
-  local test=$1 sudo=()
-  shift
-  eval "$test" >/dev/null 2>&1 && return
-  [[ $(id -u) == 0 ]] || sudo=(sudo -n)
-  if ! { "${sudo[@]}" apt-get update -qq && "${sudo[@]}" apt-get install -qq -y --no-install-recommends "$@"; } >/dev/null; then
-    echo "The $kind check needs these packages, and could not install them: $*" >&2
-    exit 1
-  fi
-}
+source ci/needs.sh
 
 if [[ $kind != sanitized && $kind != threads && $(uname -m) != x86_64 ]]; then
   echo "Skipping the $kind check: it is for x86-64 hosts."

@@ -13,7 +13,7 @@ def qruntime_backend() -> Backend | Unavailable:
     except ImportError as error:
         reason = (
             f"the native CPU kernels did not load ({error}), so products run on the much slower reference. "
-            "Install a C++17 compiler, then reinstall qruntime with QRUNTIME_REQUIRE_NATIVE=1 to see any build error"
+            "They need GCC or Clang as the compiler; reinstall qruntime with QRUNTIME_REQUIRE_NATIVE=1 to see the error"
         )
         return Unavailable("cpu", reason, device_type="cpu")
     cap = os.environ.get("QRUNTIME_CPU_ISA", "")

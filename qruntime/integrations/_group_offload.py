@@ -39,6 +39,8 @@ class _Parked:
         content = save(tensors)
         # Named by its content, since the folder may hold the files of an earlier run, or of another scheme.
         self.file = folder / f"qruntime_{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
+        if self.file.exists() and self.file.read_bytes() == content:  # Windows could not replace it while mapped.
+            return
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             (draft := Path(scratch, self.file.name)).write_bytes(content)

@@ -1,7 +1,9 @@
 // Huge pages take fewer faults to fill, and fewer address translations to stream through.
 #pragma once
 
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include "encoding.h"
 

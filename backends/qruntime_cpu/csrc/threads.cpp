@@ -1,6 +1,8 @@
 #include "threads.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <atomic>
 #include <exception>
@@ -16,6 +18,7 @@ namespace {
 constexpr double kNanosecondsPerThread = 2500, kNanosecondsPerMember = 1000;
 
 ThreadPool pool = {};
+uint32_t most_threads = 1;
 
 struct alignas(kLineBytes) Queue {
   std::atomic<int64_t> next;
@@ -143,9 +146,12 @@ thread_local Team* led_team = nullptr;
 
 }  // namespace
 
-void use_thread_pool(ThreadPool chosen) {
+void use_thread_pool(ThreadPool chosen, int limit) {
+#ifndef _WIN32
   [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { pool = {}; });
+#endif
   pool = chosen;
+  most_threads = limit > 0 ? limit : UINT32_MAX;
 }
 
 int threads_for(double nanoseconds) {
@@ -153,7 +159,7 @@ int threads_for(double nanoseconds) {
   const double wanted = nanoseconds / kNanosecondsPerThread;
   uint32_t available = 1;
   if (wanted < 2 || !pool.count_threads || pool.count_threads(&available) != 0) return 1;
-  return std::min<double>(wanted, available);
+  return std::min<double>(wanted, std::min(available, most_threads));
 }
 
 void run_tasks(int threads, int64_t tasks, void (*run)(const void*, int64_t, int), const void* state) {

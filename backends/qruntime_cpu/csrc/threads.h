@@ -6,13 +6,15 @@
 namespace qruntime {
 
 // The signatures of torch_parallel_for and torch_get_num_threads, from torch's stable C interface.
+// A pool with too few threads may skip any index but the first, since every thread helps with the others' tasks.
 struct ThreadPool {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void*), void* state);
   int32_t (*count_threads)(uint32_t* count);
 };
 
 // Until this is called, and in a forked child, whose pool has lost its threads, everything runs on the caller.
-void use_thread_pool(ThreadPool pool);
+// A `limit` above 0 keeps work off the rest of the pool's threads.
+void use_thread_pool(ThreadPool pool, int limit = 0);
 
 // How many threads are worth waking for work that would take one about `nanoseconds`.
 int threads_for(double nanoseconds);

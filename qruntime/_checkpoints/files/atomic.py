@@ -10,6 +10,8 @@ import json
 import os
 import shutil
 import sys
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,13 +19,18 @@ from qruntime._errors import CheckpointError
 from qruntime._model.interrupts import uninterrupted
 
 WORK = ".qruntime-save"
+# Windows will not move an open file, and virus scanners open every new one for a moment.
+_SECONDS_BETWEEN_TRIES = (0.05, 0.15, 0.4, 1.0) if sys.platform == "win32" else ()
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """One writer at a time. The lock dies with its process."""
-    if sys.platform == "win32":
-        yield
+    if sys.platform == "win32":  # It cannot lock a folder, so a file stands in.
+        from filelock import FileLock
+
+        with FileLock(folder / f"{WORK}.lock"):
+            yield
         return
     import fcntl
 
@@ -50,6 +57,15 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def _move(file: Path, target: Path) -> None:
+    for pause in _SECONDS_BETWEEN_TRIES:
+        try:
+            return os.replace(file, target)
+        except PermissionError:
+            time.sleep(pause)
+    return os.replace(file, target)
+
+
 def _roll_back(folder: Path) -> None:
     """Undo an unfinished swap, if there is one, and clear up. Safe to interrupt and to repeat."""
     work = folder / WORK
@@ -57,9 +73,13 @@ def _roll_back(folder: Path) -> None:
         for name in json.loads(journal.read_bytes())["added"]:
             (folder / Path(name).name).unlink(missing_ok=True)
         for file in list((work / "old").iterdir()):
-            file.replace(folder / file.name)
+            _move(file, folder / file.name)
         _sync_folder(folder)
         journal.unlink()
+    # Windows and NFS cannot delete a file that is mapped. Set aside, it is in no later save's way.
+    with contextlib.suppress(OSError):
+        for file in list((work / "old").iterdir()):
+            file.rename(work / f"{uuid.uuid4().hex}.replaced")
     shutil.rmtree(work, ignore_errors=True)
 
 
@@ -78,19 +98,20 @@ def recover(folder: Path) -> None:
 def _swap(folder: Path, is_obsolete: Callable[[str], bool]) -> None:
     work = folder / WORK
     new = {file.name: file for file in sorted((work / "new").iterdir())}
-    old = {file.name: file for file in folder.iterdir() if file.name in new or is_obsolete(file.name)}
+    old = {file.name: file for file in folder.iterdir() if is_obsolete(file.name)}
+    old |= {name: folder / name for name in new if os.path.lexists(folder / name)}  # Perhaps in another letter case.
     if folders := [file for file in old.values() if file.is_dir()]:
         raise IsADirectoryError(f"{folders[0]} is a folder, and is in the way of the checkpoint")
     (draft := work / "draft.json").write_text(json.dumps({"added": sorted(new.keys() - old.keys())}))
     for file in (*new.values(), draft):
         _sync_file(file)
-    draft.replace(work / "journal.json")
+    _move(draft, work / "journal.json")
     _sync_folder(work)
     # All of the old files leave first, so that no other program ever finds a mixture.
     for name, file in old.items():
-        file.replace(work / "old" / name)
+        _move(file, work / "old" / name)
     for name, file in new.items():
-        file.replace(folder / name)
+        _move(file, folder / name)
     _sync_folder(folder)
     (work / "journal.json").unlink()
     _sync_folder(work)
@@ -120,4 +141,6 @@ def staged(folder: Path, is_obsolete: Callable[[str], bool]) -> Iterator[Path]:
                 folder.rmdir()
         if isinstance(error, OSError) and error.errno and error.filename is None:
             error.filename = str(folder)  # A failed write does not say where.
+        if sys.platform == "win32" and isinstance(error, PermissionError):
+            error.add_note("Windows cannot replace a file that a program or a loaded model has open; save elsewhere.")
         raise

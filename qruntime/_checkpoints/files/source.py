@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import warnings
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +27,7 @@ def read_weight_map(index: Path) -> dict[str, Path]:
     if not (isinstance(names, dict) and names and all(isinstance(file, str) for file in names.values())):
         raise CheckpointError(f"{index}: there is no weight_map from tensor names to files")
     for file in set(names.values()):
-        if Path(file).is_absolute() or ".." in PurePosixPath(file.replace("\\", "/")).parts:
+        if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:  # It knows both separators.
             raise CheckpointError(f"{index}: the shard {file} is outside the folder")
     return {name: index.parent / file for name, file in names.items()}
 

@@ -43,9 +43,9 @@ class ModelReader {
     Arguments f(a.next());
     const bool quantized = f.number<bool>();
     const Encoding e = quantized ? f.encoding() : unquantized(f);
-    const Weight w =
-        quantized ? f.parts(e)
-                  : Weight{&e, f.memory<uint8_t>(), reinterpret_cast<const uint8_t*>(&kUnitScale), nullptr, nullptr};
+    const Weight w = quantized ? f.parts(e)
+                               : Weight{nullptr, f.memory<uint8_t>(), reinterpret_cast<const uint8_t*>(&kUnitScale),
+                                        nullptr, nullptr};
     const Plan plan = make_plan(kernels_, e, f.input_format());
     return {plan,
             w.data,

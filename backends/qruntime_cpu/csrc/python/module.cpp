@@ -6,6 +6,7 @@
 #include "conv.h"
 #include "layout.h"
 #include "moe.h"
+#include "openmp.h"
 #include "pages.h"
 #include "quant_gmm.h"
 #include "quantize.h"
@@ -14,9 +15,25 @@
 namespace qruntime {
 namespace {
 
+// Becomes a pointer to whichever function it initializes.
+struct Address {
+  int64_t number;
+
+  template <class Function>
+  operator Function*() const {
+    return reinterpret_cast<Function*>(number);
+  }
+};
+
 PyObject* py_use_threads(Arguments& a) {
-  use_thread_pool({reinterpret_cast<decltype(ThreadPool::parallel_for)>(a.number()),
-                   reinterpret_cast<decltype(ThreadPool::count_threads)>(a.number())});
+  const int limit = a.number<int>();
+  use_thread_pool({Address{a.number()}, Address{a.number()}}, limit);
+  return Py_NewRef(Py_None);
+}
+
+PyObject* py_use_openmp(Arguments& a) {
+  const int limit = a.number<int>();
+  use_thread_pool(pool_of({Address{a.number()}, Address{a.number()}, Address{a.number()}, Address{a.number()}}), limit);
   return Py_NewRef(Py_None);
 }
 
@@ -183,9 +200,22 @@ PyObject* call(PyObject*, PyObject* const* items, Py_ssize_t count) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call<py_##name>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
-    METHOD(use_threads), METHOD(choose_kernels), METHOD(plan_product), METHOD(product),       METHOD(plan_moe),
-    METHOD(moe),         METHOD(plan_blocks),    METHOD(blocks),       METHOD(plan_conv),     METHOD(conv),
-    METHOD(quant_gmm),   METHOD(quantize),       METHOD(dequantize),   METHOD(change_layout), {},
+    METHOD(use_threads),
+    METHOD(use_openmp),
+    METHOD(choose_kernels),
+    METHOD(plan_product),
+    METHOD(product),
+    METHOD(plan_moe),
+    METHOD(moe),
+    METHOD(plan_blocks),
+    METHOD(blocks),
+    METHOD(plan_conv),
+    METHOD(conv),
+    METHOD(quant_gmm),
+    METHOD(quantize),
+    METHOD(dequantize),
+    METHOD(change_layout),
+    {},
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

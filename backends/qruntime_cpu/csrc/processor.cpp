@@ -1,0 +1,85 @@
+// This file is compiled for the plainest processor.
+#include "processor.h"
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(_WIN32)
+#include <windows.h>
+#endif
+
+namespace qruntime {
+
+#if QRUNTIME_EMULATED
+
+Features detect_features() { return {true, true, true, true, true}; }
+
+#elif defined(__x86_64__)
+
+// Not `__builtin_cpu_supports`: it needs a library that Clang leaves out on Windows, and older ones know few features.
+namespace {
+
+struct Leaf {
+  unsigned eax, ebx, ecx, edx;
+};
+
+// All zeros if the processor has no such leaf.
+Leaf cpuid(unsigned leaf, unsigned subleaf = 0) {
+  Leaf found = {};
+  __get_cpuid_count(leaf, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
+  return found;
+}
+
+template <class... Bit>
+bool has_bits(uint32_t word, Bit... bit) {
+  return ((word >> bit & 1) && ...);
+}
+
+// The registers that the operating system saves when it switches threads.
+uint32_t saved_registers() {
+  constexpr int kOsXsave = 27;
+  uint32_t low = 0, high = 0;
+  if (has_bits(cpuid(1).ecx, kOsXsave)) asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+}  // namespace
+
+Features detect_features() {
+  constexpr int kXmm = 1, kYmm = 2, kMasks = 5, kZmmHalves = 6, kUpperZmm = 7;  // Saved registers
+  constexpr int kFma = 12, kAvx = 28, kF16c = 29;                               // Leaf 1, ecx
+  constexpr int kAvx2 = 5, kAvx512F = 16, kDq = 17, kBw = 30, kVl = 31;         // Leaf 7, ebx
+  constexpr int kAvx512Vnni = 11;                                               // Leaf 7, ecx
+  constexpr int kAvxVnni = 4;                                                   // Leaf 7.1, eax
+  const uint32_t saved = saved_registers();
+  const Leaf extended = cpuid(7);
+  Features has = {};
+  has.avx2 = has_bits(saved, kXmm, kYmm) && has_bits(cpuid(1).ecx, kFma, kAvx, kF16c) && has_bits(extended.ebx, kAvx2);
+  has.avxvnni = has.avx2 && extended.eax >= 1 && has_bits(cpuid(7, 1).eax, kAvxVnni);
+  has.avx512 =
+      has.avx2 && has_bits(saved, kMasks, kZmmHalves, kUpperZmm) && has_bits(extended.ebx, kAvx512F, kDq, kBw, kVl);
+  has.avx512vnni = has.avx512 && has_bits(extended.ecx, kAvx512Vnni);
+  return has;
+}
+
+#else
+
+Features detect_features() {
+  Features has = {};
+#if defined(__aarch64__) && defined(__linux__)
+  has.neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  has.neon = true;
+#elif defined(__aarch64__) && defined(_WIN32)
+  constexpr DWORD kDotProduct = 43;  // PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack.
+  has.neon = IsProcessorFeaturePresent(kDotProduct);
+#endif
+  return has;
+}
+
+#endif
+
+}  // namespace qruntime
