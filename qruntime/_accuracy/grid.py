@@ -72,8 +72,10 @@ class Grid:
         if format.scale_dtype == torch.float8_e8m0fnu:
             # The exponent of an fp32 power of two is its e8m0 code; zero gets the least.
             scale = (self.step.view(torch.int32) >> 23).to(torch.uint8).view(format.scale_dtype)
+        elif self.global_scale is not None:
+            scale = nearest_codes(self.step / self.global_scale, Format(dtype_name(format.scale_dtype)))
         else:
-            scale = (self.step if self.global_scale is None else self.step / self.global_scale).to(format.scale_dtype)
+            scale = self.step.to(format.scale_dtype)
         codes = nearest_codes(levels, format) if format.table else levels.to(format.code_dtype)
         offset = self.offset.to(format.scale_dtype) if format.kind == "uint" else None
         return Packed.from_quantized(Quantized(format, codes, scale, offset, global_scale=self.global_scale))

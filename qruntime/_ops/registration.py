@@ -9,6 +9,7 @@ from torch import Tensor
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import installed_backends
 from qruntime._quant.packed import Encoding, Packed
+from qruntime._quant.values import gathered
 from qruntime._torch_internals import is_intercepted
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,7 +73,7 @@ def composite_op(schema: str) -> Callable[[F], F]:
 
 def dense(tensor: Tensor) -> Tensor:
     """The tensor as kernels read it: contiguous, with no lazy negation."""
-    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+    return tensor if tensor.is_contiguous() and not tensor.is_neg() else gathered(tensor.resolve_neg())
 
 
 def dense_or_none(tensor: Tensor | None) -> Tensor | None:

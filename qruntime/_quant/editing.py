@@ -101,7 +101,7 @@ def spliced(old: Quantized, fresh: Quantized, target: Tensor, touched: Tensor) -
     format = old.format
     if old.global_scale is not None and not old.global_scale.all():  # It was all zeros, and could hold nothing else.
         is_zero = old.global_scale == 0
-        scale = _where(is_zero, torch.zeros_like(old.scale), old.scale)
+        scale = _where(is_zero, torch.zeros_like(old.scale.view(torch.uint8)).view(old.scale.dtype), old.scale)
         old = replace(old, scale=scale, global_scale=old.global_scale + is_zero)
 
     def errors(scales: Quantized) -> Tensor:

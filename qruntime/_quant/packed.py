@@ -10,7 +10,7 @@ from torch import Tensor
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
-from qruntime._quant.values import FLOAT_DTYPES, Quantized
+from qruntime._quant.values import FLOAT_DTYPES, Quantized, gathered
 
 CANONICAL = "canonical"
 SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu, torch.float8_e4m3fn)
@@ -162,5 +162,5 @@ def from_parts(
     """From parts in the canonical layout, which tell their own encoding. `shift` is an offset or a zero point."""
     is_by_row = global_scale is not None and global_scale.dim() > 0
     encoding = Encoding(format, scale.dtype, None if shift is None else shift.dtype, is_by_row)
-    parts = (part.contiguous() for part in (data, scale, shift, global_scale) if part is not None)
+    parts = (gathered(part) for part in (data, scale, shift, global_scale) if part is not None)
     return Packed(encoding, (*data.shape[:-1], columns), tuple(parts))

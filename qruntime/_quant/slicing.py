@@ -8,7 +8,7 @@ from torch import Tensor
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
-from qruntime._quant.values import spread_rows
+from qruntime._quant.values import gathered, spread_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +56,17 @@ def read_packed_slice(
             parts.append(read(name, Slice(axis, start // step, -(-stop // step)).index))
         else:
             parts.append(read(name, ()))
-    return Packed(encoding, new_shape, tuple(part.contiguous() for part in parts))
+    return Packed(encoding, new_shape, tuple(map(gathered, parts)))
 
 
 def slice_packed(packed: Packed, part: Slice) -> Packed:
     parts = packed.named_parts()
-    return read_packed_slice(packed.encoding, packed.shape, part, lambda name, index: parts[name][index].clone())
+
+    def copy(name: str, index: tuple[slice, ...]) -> Tensor:
+        piece = parts[name][index]
+        return piece.clone() if piece.is_contiguous() else gathered(piece)
+
+    return read_packed_slice(packed.encoding, packed.shape, part, copy)
 
 
 def by_row(packed: Packed) -> Packed:
@@ -69,7 +74,7 @@ def by_row(packed: Packed) -> Packed:
     old = packed.format
     format = Format(old.element, "group", (1, old.block[1])) if old.block else Format(old.element)
     parts = (
-        part if name in ("data", "global_scale") else spread_rows(part, old, packed.shape).contiguous()
+        part if name in ("data", "global_scale") else gathered(spread_rows(part, old, packed.shape))
         for name, part in packed.named_parts().items()
     )
     return Packed(dataclasses.replace(packed.encoding, format=format), packed.shape, tuple(parts))

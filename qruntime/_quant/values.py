@@ -1,7 +1,6 @@
 """`Quantized`: unpacked codes with their scales, and the arithmetic that gives them their meaning."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +20,11 @@ _BYTE_VALUES = {
 }
 
 
-def _casts_fp8(tensor: Tensor) -> bool:
-    return tensor.device.type in ("cpu", "cuda")  # torch_npu's `transfer_to_npu` makes `is_cuda` true on an NPU.
+def gathered(part: Tensor) -> Tensor:
+    """`part.contiguous()`. Apple's GPUs can copy 8-bit floats only as one block, so those go as bytes."""
+    if part.dtype in _BYTE_VALUES and not part.is_contiguous():
+        return part.view(torch.uint8).contiguous().view(part.dtype)
+    return part.contiguous()
 
 
 def widen(values: Tensor) -> Tensor:
@@ -83,8 +85,7 @@ def nearest_codes(scaled: Tensor, format: Format) -> Tensor:
     """
     low, high = format.code_range
     if format.kind == "float8":
-        scaled = scaled.clamp(low, high)
-        return scaled.to(format.code_dtype) if _casts_fp8(scaled) else _nearest_fp8(scaled, format.code_dtype)
+        return _nearest_fp8(scaled.clamp(low, high), format.code_dtype)
     scaled = scaled.nan_to_num(0.0)
     if format.table:
         return _nearest_in_table(scaled, format.table)
@@ -93,12 +94,17 @@ def nearest_codes(scaled: Tensor, format: Format) -> Tensor:
 
 
 def _nearest_fp8(scaled: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bits that a cast gives, for values in range. The low 7 bits of an 8-bit float count up its magnitudes."""
-    levels = [value for value in _BYTE_VALUES[dtype][:128] if math.isfinite(value)]
-    middles = _constant(tuple((a + b) / 2 for a, b in itertools.pairwise(levels)), torch.float32, scaled)
-    magnitude, is_nan = scaled.abs().contiguous(), scaled != scaled
-    below, above = (torch.searchsorted(middles, magnitude, out_int32=True, right=right) for right in (False, True))
-    codes = torch.where(below % 2 == 0, below, above)  # The two differ only at a tie.
+    """The bits that a cast gives, for values in range. NPUs and Apple's GPUs have no such cast.
+
+    The low 7 bits of an 8-bit float count up its magnitudes: `steps` to each power of two, and as many below.
+    """
+    levels = _BYTE_VALUES[dtype]
+    steps = levels.index(2.0) - levels.index(1.0)
+    least = 127 + round(math.log2(levels[steps]))  # Exponents have fp32's bias.
+    magnitude, is_nan = scaled.abs().nan_to_num(0.0), scaled != scaled
+    exponent = (magnitude.view(torch.int32) >> 23).clamp(min=least)
+    inverse = ((254 - exponent) * 2**23).view(torch.float32)  # Of that power of two.
+    codes = (magnitude * inverse * steps).round().int() + (exponent - least) * steps
     sign = (scaled.view(torch.int32) < 0).int() * 128
     if math.isnan(_BYTE_VALUES[dtype][128]):  # The "fnuz" types keep their NaN where -0 would be.
         codes = torch.where(is_nan, 128, torch.where(codes == 0, 0, codes + sign))

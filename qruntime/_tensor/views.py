@@ -55,7 +55,7 @@ def _map_leading(packed: Packed, change: Callable[[Tensor], Tensor]) -> Packed:
         if packed.format.granularity == "tensor" and name != "global_scale":
             part = part.reshape([1] * data.dim()).clone()
         elif part.element_size() == 1:  # Few operators take 8-bit floats.
-            part = change(part.view(torch.uint8)).view(part.dtype)
+            part = change(part.view(torch.uint8)).contiguous().view(part.dtype)
         elif part.dim() > 0:
             part = change(part)
         parts.append(part.contiguous())

@@ -15,11 +15,6 @@ from qruntime.testing import cases, check
 FP8_ELEMENTS = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 
 
-@pytest.fixture
-def no_fp8_casts(monkeypatch):
-    monkeypatch.setattr(values, "_casts_fp8", lambda tensor: False)
-
-
 class OnlyWhatAnNpuHas(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -38,7 +33,7 @@ def restricted(kernel):
     return dataclasses.replace(kernel, function=function)
 
 
-def test_the_reference_meets_the_contract_without_float64_or_fp8_arithmetic(no_fp8_casts):
+def test_the_reference_meets_the_contract_without_float64_or_fp8_arithmetic():
     reference = qruntime_reference.qruntime_backend()
     backend = dataclasses.replace(reference, name="restricted", kernels=list(map(restricted, reference.kernels)))
     for case in cases():
@@ -46,15 +41,8 @@ def test_the_reference_meets_the_contract_without_float64_or_fp8_arithmetic(no_f
         assert outcome.status == "passed", f"{case}: {outcome.detail}"
 
 
-def test_fp8_is_not_cast_on_a_device_that_only_claims_to_be_cuda(monkeypatch):
-    """As an NPU does under torch_npu's `transfer_to_npu`."""
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    with OnlyWhatAnNpuHas():
-        values.widen(values.nearest_codes(torch.empty(4, device="meta"), qr.Format("float8_e4m3fn")))
-
-
 @pytest.mark.parametrize("element", ["nf4", "mxfp4", "nvfp4", "float8_e4m3fn"])
-def test_tables_are_uploaded_once(no_fp8_casts, monkeypatch, element):
+def test_tables_are_uploaded_once(monkeypatch, element):
     def round_trip():
         with qr.use_backend("reference"):
             return qr.quantize(torch.linspace(-1, 1, 64).view(2, 32), element).dequantize()
@@ -68,7 +56,7 @@ def test_tables_are_uploaded_once(no_fp8_casts, monkeypatch, element):
 
 
 @pytest.mark.parametrize("element", FP8_ELEMENTS)
-def test_tables_give_the_bits_that_casts_give(no_fp8_casts, element):
+def test_arithmetic_gives_the_bits_that_casts_give(element):
     format = qr.Format(element)
     codes = torch.arange(256, dtype=torch.uint8).view(format.code_dtype)
     torch.testing.assert_close(values.widen(codes), codes.float(), rtol=0, atol=0, equal_nan=True)

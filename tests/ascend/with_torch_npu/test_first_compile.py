@@ -13,7 +13,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_npu.contrib import transfer_to_npu  # MindSpeed imports it.
 
 import qruntime as qr
-from qruntime._quant.values import _casts_fp8
 
 with mock.patch.multiple(torch_npu.npu, is_available=lambda: True, get_device_name=lambda index: "Ascend910B3"):
     (status,) = [backend for backend in qr.list_backends() if backend.name == "ascend"]
@@ -32,7 +31,7 @@ with FakeTensorMode():
         return torch.empty(shape, dtype=dtype, device="npu:0")
 
     x, w = empty(torch.bfloat16, 5, 128), qr.quantize(empty(torch.bfloat16, 16, 128), "uint4-g64")
-    assert x.is_cuda and qr.explain(x, w).backend == "ascend" and not _casts_fp8(x)
+    assert x.is_cuda and qr.explain(x, w).backend == "ascend"
     fallback = qr.explain(x, qr.quantize(x, "nf4"))
     assert fallback.backend == "reference" and "got nf4" in str(fallback)
     operands = empty(torch.int8, 5, 32), empty(torch.int8, 2, 32, 8), empty(torch.float32, 2, 8), empty(torch.int64, 2)
