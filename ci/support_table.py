@@ -16,6 +16,7 @@ import qruntime_ascend
 import qruntime_cpu.backend
 import qruntime_cuda.kernels
 from qruntime._dispatch.selection import describe
+from qruntime._quant.elements import ELEMENTS
 from qruntime.backend import Backend, Encoding, Format, Op, Problem
 from qruntime_cuda.gpu import Gpu
 
@@ -24,8 +25,9 @@ TABLES = re.compile(r"(?<=<!-- make support-table -->\n).*(?=<!-- end of the sup
 EXPERTS, HIDDEN, INTERMEDIATE = 8, 4096, 2048
 
 INTEGERS = ("int8", "int8-g128", "uint8", "int4-g128", "uint4-g64", "int4-g16", "uint1-g64", "int3-g64", "uint6-g64")
+TABLE_ELEMENTS = [name for name, element in ELEMENTS.items() if element.table]
 PAIRS = (
-    *((weights, None) for weights in (*INTEGERS, "fp8", "fp8-b128x128", "e5m2", "nf4", "mxfp4", "nvfp4")),
+    *((weights, None) for weights in (*INTEGERS, "fp8", "fp8-b128x128", "e5m2", *TABLE_ELEMENTS)),
     ("int8", "int8"),
     ("int4-g128", "int8-g128"),
     ("uint4-g64", "int8-g64"),

@@ -22,7 +22,7 @@ from qruntime._quant.bits import pack_bits, unpack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape
 from qruntime._quant.rotation import rotate
-from qruntime._quant.values import Quantized, nearest_codes, spread, spread_rows, widen
+from qruntime._quant.values import Quantized, has_integer_levels, nearest_codes, spread, spread_rows, widen
 
 __all__ = [
     "ACTIVATIONS",
@@ -56,6 +56,7 @@ __all__ = [
     "Transformer",
     "Unavailable",
     "group_ends",
+    "has_integer_levels",
     "hookimpl",
     "nearest_codes",
     "pack_bits",

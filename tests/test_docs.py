@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-RUNNABLE = ("accuracy", "api", "checkpoints", "formats", "integrations", "moe", "pytorch")
+RUNNABLE = ("accuracy", "api", "checkpoints", "formats", "integrations", "moe", "optimize", "pytorch")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 Kernels = NewType("Kernels", object)
 Plan = NewType("Plan", object)
-Fields: TypeAlias = tuple[int, ...]
+Fields: TypeAlias = tuple[object, ...]
 Parts: TypeAlias = Sequence[Tensor]
 
 def use_threads(limit: int, parallel_for: int, count_threads: int, /) -> None: ...

@@ -9,6 +9,7 @@ from qruntime_cpu.kernels import Dequantize, Moe, Product, QuantGmm, Quantize
 from qruntime_cpu.layout import Panels
 from qruntime_cpu.threads import borrow_torch_threads
 
+_WITHOUT_VNNI = "This processor has no VNNI, so 8-bit sums are slow: choose the preset w7a8 over w8a8."
 _PANELS = Panels()
 
 
@@ -33,6 +34,8 @@ def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
         kernels=kernels,
         layouts=[_PANELS],
         note=note,
+        advice=_WITHOUT_VNNI if isa in ("avx2", "avx512") else "",
+        sub_scales=True,
         blocks=Blocks(isa, native),
         compile_options={"options": {"size_asserts": False}},
     )

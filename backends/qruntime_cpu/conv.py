@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from qruntime.backend import Finish, Packed, Problem, Run, Shape
+from qruntime.backend import Finish, Packed, Problem, Run, Shape, has_integer_levels
 from qruntime_cpu import _native
 from qruntime_cpu.describe import CPU, activation_number, encoding_fields, input_fields, values_fields
 from qruntime_cpu.kernels import NativeKernel
@@ -26,7 +26,7 @@ class Conv(NativeKernel):
         channels, weights = columns // conv.taps, problem.format
         groups = ((inputs.group_size, channels), (weights.group_size, columns))
         return (
-            (weights.kind in ("int", "uint") or weights.element in ("mxfp4", "nvfp4"))
+            has_integer_levels(weights)
             and all(size is None or size >= row or size % _SHORTEST_RUN == 0 for size, row in groups)
             and (conv.taps == 1 or channels % _SHORTEST_RUN == 0)
             and (conv.groups == 1 or outputs // conv.groups % PANEL_ROWS == 0)

@@ -23,7 +23,7 @@ _DTYPES = (
     torch.float8_e8m0fnu,
     None,
 )
-_KINDS = ("int", "uint", "float8", "nf4", "mxfp4", "nvfp4")
+_KINDS = ("int", "uint", "float8", "table")
 _ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu")
 
 
@@ -46,15 +46,16 @@ def _block_shape(format: Format, rows: int, columns: int) -> tuple[int, int]:
     return 1 if format.granularity == "channel" else rows, columns
 
 
-def encoding_fields(encoding: Encoding, shape: Shape) -> tuple[int, ...]:
+def encoding_fields(encoding: Encoding, shape: Shape) -> tuple[object, ...]:
     """A tensor of any rank is taken as a stack of matrices."""
     format = encoding.format
     rows, columns = (1, *shape)[-2:]
     block_rows, group = _block_shape(format, rows, columns)
     return (
-        _KINDS.index(format.element if format.table else format.kind),
+        _KINDS.index(format.kind),
         format.bits,
         dtype_number(format.code_dtype),
+        format.table,
         dtype_number(encoding.scale_dtype),
         dtype_number(encoding.offset_dtype),
         math.prod(shape[:-2]),
@@ -66,6 +67,7 @@ def encoding_fields(encoding: Encoding, shape: Shape) -> tuple[int, ...]:
         0 if rows_own_scales(format) else 2 if format.granularity == "tensor" else 1,
         encoding.row_global_scale,
         encoding.layout != CANONICAL,
+        encoding.has_global_scale,
     )
 
 

@@ -18,7 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def _moved_parts(encoding: Encoding) -> int:
     """How many parts, from the first, go into panels: the codes, and scales and offsets that rows do not share."""
-    return 2 + (encoding.offset_dtype is not None) if rows_own_scales(encoding.format) else 1
+    return 2 + bool(encoding.offset_dtype) + encoding.has_sub_scales if rows_own_scales(encoding.format) else 1
 
 
 def _change_layout(source: Packed, specs: Sequence[PartSpec]) -> tuple[Tensor, ...]:

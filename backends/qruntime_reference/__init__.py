@@ -43,4 +43,5 @@ def qruntime_backend() -> Backend:
         kernels=kernels,
         note="plain torch, on any device",
         blocks=Blocks(),
+        sub_scales=True,
     )

@@ -51,15 +51,15 @@ def _symmetric_scale(low: Tensor, high: Tensor, format: Format) -> tuple[Tensor,
     """The scale, and nvfp4's global scale."""
     least, greatest = format.code_range
     absmax = torch.maximum(low.abs(), high.abs())
-    if format.element == "mxfp4":
+    if format.scale_dtype == torch.float8_e8m0fnu:
         return _power_of_two_scale(absmax), None
-    if format.element == "nvfp4":
+    if format.has_global_scale:
         finite = absmax.isfinite()
         overall = _divide(torch.where(finite, absmax, 0).amax(), greatest * 448)
         relative = _divide(absmax, greatest) / torch.where(overall == 0, 1, overall)
         return nearest_codes(torch.where(finite, relative, math.nan), Format("float8_e4m3fn")), overall
     scale = _divide(absmax, greatest)
-    if format.kind == "int" and format.bits < 8:  # The extra negative code is worth having at these widths.
+    if least != -greatest and format.bits < 8:  # The longer negative side is worth having at these widths.
         scale = torch.maximum(_divide(high, greatest), _divide(low, least)).abs()
     return _round_outward(scale, format.scale_dtype, up=True), None
 
@@ -67,7 +67,7 @@ def _symmetric_scale(low: Tensor, high: Tensor, format: Format) -> tuple[Tensor,
 def choose_scales(x: Tensor, format: Format, scale: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Scale, offset and global scale. A static `scale` is kept, and an asymmetric range still starts at the minimum."""
     if scale is not None and format.kind != "uint":
-        return scale, None, torch.ones((), dtype=torch.float32, device=x.device) if format.element == "nvfp4" else None
+        return scale, None, torch.ones((), dtype=torch.float32, device=x.device) if format.has_global_scale else None
     low = _per_block(x, format, torch.amin, math.inf)
     if scale is not None:
         return scale, _round_outward(low, scale.dtype, up=False), None

@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 from torch import nn
 
+from qruntime._api.conv import is_integer_convolution
+from qruntime._blocks.convolutions import folded_forwards
 from qruntime._blocks.native import NativeForward, way_to_read
 from qruntime._blocks.reading import Unreadable
 from qruntime._blocks.replacement import remove_replacements
@@ -33,7 +35,7 @@ def optimize_model(model: nn.Module, cache_format: str | None, compile: bool) ->
     model = unwrapped(model)
     remove_replacements(model)
     reason = _attach_native(model, _CACHE_DTYPES[cache_format])
-    if not reason:
+    if _attach_folded(model) or not reason:
         return Optimization("native", "")
     if compile:
         try:
@@ -62,6 +64,15 @@ def _attach_native(model: nn.Module, cache_dtype: torch.dtype | None) -> str:
         if forward.module in checked:
             forward.module.forward = forward
     return "" if checked else reasons[0]
+
+
+def _attach_folded(model: nn.Module) -> bool:
+    """Says whether any part of the model is now folded. That pays only around convolutions on the integer kernels."""
+    forwards = folded_forwards(model) if any(map(is_integer_convolution, model.parameters())) else []
+    forwards = [forward for forward in forwards if "forward" not in vars(forward.module)]
+    for forward in forwards:
+        forward.module.forward = forward
+    return bool(forwards)
 
 
 def _attach_compiled(model: nn.Module) -> None:

@@ -134,7 +134,7 @@ def _matrices(model: nn.Module, slot: Slot) -> Iterator[tuple[str, Packed]]:
         names = {"permutation": "input_permutation", "up": "low-rank factors", "down": "low-rank factors"}
         what = next((names.get(name, name) for name in transform.tensors), "a rotation")
         raise ValueError(f"a weight with {what} is not supported; call dequantize_model, and quantize it again")
-    whole = canonical(slot.tensor)
+    whole = canonical(slot.tensor).flattened()
     whole = Packed(whole.encoding, whole.shape, tuple(part.cpu() for part in whole.parts))
     # Row numbers go through the renaming in the weight's place, and so tell which rows each name gets.
     height, row_numbers = whole.shape[-2], torch.arange(math.prod(whole.shape[:-1]), device="cpu")

@@ -44,7 +44,7 @@ from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, PartSpec
 from qruntime._quant.slicing import Slice, read_packed_slice
 from qruntime._quant.transform import NO_TRANSFORM, Transform
-from qruntime._tensor.arrangement import Arrangement
+from qruntime._tensor.arrangement import BY_TAPS, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
 
 METHOD = "qruntime"
@@ -52,7 +52,7 @@ VERSIONS = (1, 2)
 _VERSION_KEY = "qruntime_format_version"
 _BUFFERS_KEY = "qruntime_buffer_dtypes"
 _BIASES_KEY = "qruntime_added_biases"
-_PARTS = ("data", "scale", "offset", "zero_point", "global_scale")
+_PARTS = ("data", "scale", "offset", "zero_point", "global_scale", "sub_scale")
 _TRANSFORM_PARTS = {"channel_scale": "channel_scale", **IN_WEIGHT}
 """The parts that version 2 adds to a weight, each with its name in a `Transform`."""
 _MAX_RECORD_BYTES = 1 << 16
@@ -144,12 +144,17 @@ def bundles(model: nn.Module) -> list[Bundle]:
     return [bundle for slot in dict.fromkeys(find_slots(model).values()) for bundle in _slot_bundles(slot)]
 
 
+def _is_newer(q: QTensor) -> bool:
+    elements = {format.element for format in (q.format, q.input_format) if format}
+    return "iq4" in elements or q._contents.packed.encoding.has_sub_scales or q._arrangement == BY_TAPS
+
+
 def _version(model: nn.Module) -> int:
     """The lowest that can hold the model, so that older releases open all they can."""
     tensors = (*model.parameters(), *model.buffers())
-    has_transforms = any(isinstance(q, QTensor) and q._contents.transform for q in tensors)
-    has_own = has_transforms and any(map(_own_transform, find_slots(model).values()))
-    return 2 if has_own or added_bias_names(model) else 1
+    weights = [q for q in tensors if isinstance(q, QTensor)]
+    has_own = any(q._contents.transform for q in weights) and any(map(_own_transform, find_slots(model).values()))
+    return 2 if has_own or any(map(_is_newer, weights)) or added_bias_names(model) else 1
 
 
 def flat_state(bundles: Iterable[Bundle]) -> dict[str, Tensor]:
@@ -214,6 +219,16 @@ def _read_record(tensor: StoredTensor, keys: set[str], optional: Collection[str]
     return record
 
 
+def _encoding(head: StoredTensor, format: Format, found: dict[str, StoredTensor]) -> Encoding:
+    if "sub_scale" in found:
+        return Encoding.default(format, torch.int8)
+    if "scale" not in found or (format.kind == "uint" and not found.keys() & {"offset", "zero_point"}):
+        raise ValueError(f"the tensor {head.name}.{'offset' if 'scale' in found else 'scale'} is missing")
+    shift = found.get("zero_point", found.get("offset")) if format.kind == "uint" else None
+    is_by_row = format.has_global_scale and "global_scale" in found and found["global_scale"].shape != ()
+    return Encoding(format, found["scale"].dtype, shift.dtype if shift else None, is_by_row)
+
+
 def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry, list[StoredTensor]]:
     record = _read_record(head, {"format", "shape", "dtype", "arrangement", "groups", "input_format"}, {"rotation"})
     found = {part: source[f"{head.name}.{part}"] for part in _PARTS if f"{head.name}.{part}" in source}
@@ -231,17 +246,14 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
             )
         if record["dtype"] not in FLOAT_DTYPES_BY_NAME:
             raise ValueError(f"the dtype {record['dtype']} is not a float dtype of 16 bits or more")
-        if "scale" not in found or (format.kind == "uint" and not found.keys() & {"offset", "zero_point"}):
-            raise ValueError(f"the tensor {head.name}.{'offset' if 'scale' in found else 'scale'} is missing")
-        shift = found.get("zero_point", found.get("offset")) if format.kind == "uint" else None
-        is_by_row = format.has_global_scale and "global_scale" in found and found["global_scale"].shape != ()
-        encoding = Encoding(format, found["scale"].dtype, shift.dtype if shift else None, is_by_row)
+        encoding = _encoding(head, format, found)
         shape, rotation = arrangement.stored_shape(shown), record.get("rotation", 0)
         Transform(rotation=rotation).check_shapes(shape, shape)
+        specs = encoding.canonical_parts(shape)
     except (IndexError, TypeError, ValueError) as error:
         raise head.error(str(error)) from None
     parts = {}
-    for part, (size, dtype) in encoding.canonical_parts(shape).items():
+    for part, (size, dtype) in specs.items():
         parts[part] = tensor = source[f"{head.name}.{part}"]
         if (tensor.shape, tensor.dtype) != (size, dtype):
             raise tensor.error(f"has the shape {tensor.shape} and dtype {tensor.dtype}, but needs {size} and {dtype}")

@@ -10,7 +10,8 @@ import torch
 
 import qruntime as qr
 from qruntime._cli.common import table
-from qruntime._dispatch.registry import BackendStatus, environment_choice
+from qruntime._dispatch.interface import Backend
+from qruntime._dispatch.registry import BackendStatus, environment_choice, installed_backends
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "backends": backends,
         "problems": problems,
+        "advice": [b.advice for b in installed_backends().values() if isinstance(b, Backend) and b.advice],
     }
 
 
@@ -60,4 +62,4 @@ def show(result: dict[str, Any]) -> str:
         for b in result["backends"]
     ]
     versions = "qruntime {qruntime}, torch {torch}, Python {python}, {machine}, {threads} threads".format(**result)
-    return "\n".join([versions, "", table(("backend", "status", ""), rows), *result["problems"]])
+    return "\n".join([versions, "", table(("backend", "status", ""), rows), *result["advice"], *result["problems"]])

@@ -46,6 +46,8 @@ class _Conversion:
         self.model, self.targets, self.recipe = model, targets, recipe
         self.chosen = [target for target in targets if target.why_left is None]
         self.schemes = {target.name: self._scheme(target) for target in self.chosen}
+        for target in self.chosen:
+            target.arrange_for(self.schemes[target.name])
         self.notes: list[str] = []
         self._read = read or (lambda target: target.weight)
         self._has_values = read is not None or not any(target.weight.is_meta for target in self.chosen)

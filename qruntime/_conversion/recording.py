@@ -13,6 +13,7 @@ from qruntime._accuracy.moments import Moments, lower_products
 from qruntime._model.hosts import between_products
 from qruntime._model.targets import Target
 from qruntime._ops.activations import gated
+from qruntime._tensor.arrangement import Arrangement
 from qruntime._torch_internals import conv_padding
 from qruntime.nn import Experts
 
@@ -28,12 +29,12 @@ def can_watch(target: Target) -> bool:
     """Each row of a grouped or transposed convolution sees other inputs, and an embedding has none."""
     modules = [owner.module for owner in target.owners]
     if target.role == "conv":
-        return target.arrangement.kind == "conv" and all(module.groups == 1 for module in modules)
+        return all(module.groups == 1 and not module.transposed for module in modules)
     return not any(isinstance(module, nn.Embedding) for module in modules)
 
 
-def _patches(conv: Any, x: Tensor) -> Tensor:
-    """Rows `[in * kernel]`, in the order of the stored weight's columns."""
+def _patches(conv: Any, arrangement: Arrangement, x: Tensor) -> Tensor:
+    """Rows of `in * kernel` values, in the order of the stored weight's columns."""
     axes = len(conv.kernel_size)
     mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
     x = F.pad(x.reshape(-1, *x.shape[-axes - 1 :]), conv_padding(conv), mode)
@@ -45,7 +46,7 @@ def _patches(conv: Any, x: Tensor) -> Tensor:
     positions = x.shape[: axes + 1]
     chosen = torch.linspace(0, positions.numel() - 1, min(positions.numel(), _MAX_PATCHES), dtype=torch.float64).long()
     index = [(chosen // positions[axis + 1 :].numel() % size).to(x.device) for axis, size in enumerate(positions)]
-    return x[tuple(index)].flatten(1)
+    return arrangement.store(x[tuple(index)])
 
 
 def _expert_hidden(module: Any, expert: int, x: Tensor) -> Tensor:
@@ -112,7 +113,7 @@ class Recorder:
             yield from _expert_rows(module, attribute.startswith("down"), shape[0], *inputs)
             return
         if target.role == "conv":
-            x = _patches(module, x) if x.dim() > len(module.kernel_size) else x.new_empty(0, 0)  # type: ignore[arg-type]
+            x = _patches(module, target.arrangement, x) if x.dim() > len(module.kernel_size) else x.new_empty(0, 0)  # type: ignore[arg-type]
         if x.shape[-1] != shape[-1] or x.numel() == 0:
             return
         if x.dim() == 3:  # [batch, length, K]

@@ -21,7 +21,8 @@ def weight_report(target: Target, converted: Converted | None) -> WeightReport:
     q, methods = converted.weight, converted.methods
     method = min(methods, key=_METHODS_BY_RANK.index)
     head = HEAD_REASON + (" stays at 8 bits" if q.format.bits == 8 else "")
-    reasons = [{"head": head, "conv": "convolution; its inputs stay float"}.get(target.role, target.role)]
+    conv = "convolution" if q.input_format else "convolution; its inputs stay float"
+    reasons = [{"head": head, "conv": conv}.get(target.role, target.role)]
     if len(target.owners) > 1:
         reasons.append("tied: " + " = ".join(dict.fromkeys(owner.name for owner in target.owners)))
     if fewer := len(methods) - methods.count(method):

@@ -50,5 +50,7 @@ def without_autocast(device: torch.device) -> torch.autocast:
 
 def quantize_weight(target: Target, weight: Tensor, scheme: Scheme, method: Method = "auto") -> QTensor:
     """Convert one weight with no knowledge of its inputs."""
+    target = replace(target)
+    target.arrange_for(scheme)
     with without_autocast(weight.device):
         return convert_weight(target, checked(target, weight), scheme, method).weight

@@ -175,13 +175,20 @@ class Backend:
     """Whether inputs that the core rounds through a format should come back in 16 bits, where the call has them."""
     note: str = ""
     """One line for `qruntime doctor`."""
+    advice: str = ""
+    """What `doctor` tells this machine's users to choose."""
     blocks: BlocksKernel | None = None
     """The optional op behind `optimize`, which runs a whole transformer."""
     compile_options: Mapping[str, Any] = field(default_factory=dict)
     """Keywords for `torch.compile`, when `optimize` compiles a step on this device. Use "options", and not "mode"."""
+    sub_scales: bool = False
+    """Whether it takes encodings that `has_sub_scales`. If not, they are widened to fp32 on reaching its device."""
+
+    def takes(self, encoding: Encoding) -> bool:
+        return self.sub_scales or not encoding.has_sub_scales
 
     def layout_for(self, encoding: Encoding, shape: Shape, device: torch.device) -> str:
-        if len(shape) in (2, 3) and all(size != 0 for size in shape):
+        if len(shape) in (2, 3) and all(size != 0 for size in shape) and self.takes(encoding):
             for layout in self.layouts:
                 if layout.accepts(encoding, shape, device):
                     return layout.name

@@ -118,6 +118,9 @@ def _products_of(moe: Problem) -> tuple[Problem, Problem]:
 
 def _ask(backend: Backend, problem: Problem, declined: dict[str, str]) -> Choice | None:
     """The backend's first kernel that takes the problem, or a simpler problem that the core can reduce it to."""
+    if not (backend.takes(problem.encoding) and backend.takes(problem.down_encoding or problem.encoding)):
+        declined[backend.name] = "it takes no sub-scales"
+        return None
     problem = _as_packed_by(backend, problem)
     variants = [problem]
     if problem.input_format and problem.op not in ("moe", "conv"):

@@ -8,6 +8,7 @@ from qruntime._quant.format import Format
 PRESETS = {
     "w8a16": ("int8", None),
     "w8a8": ("int8", "int8"),
+    "w7a8": ("int7", "int8"),
     "w8a8-fp8": ("fp8", "fp8"),
     "w4a16": ("uint4-g64", None),
     "w4a8": ("uint4-g64", "int8-g64"),

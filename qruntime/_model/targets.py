@@ -1,6 +1,7 @@
 """Find a model's weights, and decide what each one is. Reads no values, so a model on the meta device will do."""
 
 import fnmatch
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,7 +16,8 @@ from qruntime._ops.convert import quantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.transform import NO_TRANSFORM, Transform
-from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
+from qruntime._quant.values import has_integer_levels
+from qruntime._tensor.arrangement import BY_TAPS, PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
 from qruntime.nn import Experts
 
@@ -24,6 +26,8 @@ Role = Literal["linear", "head", "experts", "conv", "embedding", "router", "othe
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _GATE_NAMES = ("gate", "gating", "gate_network", "gating_network", "wg")
 _INT8 = Format("int8")
+# Integer kernels take channels so many at a time.
+_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,29 @@ class Target:
         if self.role == "head":
             has_int8_inputs = requested.inputs is not None and requested.inputs.element == "int8"
             return Scheme(_INT8, requested.inputs if has_int8_inputs and not requested.static_inputs else None)
+        if self.role == "conv" and self._runs_in_integers(requested):
+            return Scheme(requested.weights, requested.inputs)
         return Scheme(requested.weights) if self.role in ("conv", "embedding") else requested
+
+    def _runs_in_integers(self, scheme: Scheme) -> bool:
+        """A convolution's inputs are quantized only where that saves time: not for stems or depthwise ones."""
+        weight, inputs, modules = self.weight, scheme.inputs, [owner.module for owner in self.owners]
+        if inputs is None or inputs.element != "int8" or inputs.granularity not in ("channel", "group"):
+            return False
+        outputs, channels, *kernel = weight.shape
+        runs = (scheme.weights.group_size or 0, inputs.group_size or 0, channels if math.prod(kernel) > 1 else 0)
+        return (
+            weight.device.type in ("cpu", "meta")
+            and has_integer_levels(scheme.weights)
+            and channels >= _RUN
+            and all(size % _RUN == 0 for size in runs)
+            and not any(m.transposed or (m.groups > 1 and outputs // m.groups % _RUN) for m in modules)  # type: ignore[operator]
+        )
+
+    def arrange_for(self, scheme: Scheme) -> None:
+        """Choose how it is stored, given what `scheme()` returned."""
+        if self.role == "conv" and scheme.inputs:
+            self.arrangement = BY_TAPS
 
     def stored(self, weight: Tensor) -> Tensor:
         """The weight as the matrix `[N, K]` or stack `[E, N, K]` that is quantized."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from qruntime._dispatch.interface import Problem
 from qruntime._dispatch.layouts import check_parts, part_specs, relayout
 from qruntime._dispatch.registry import LAYOUTS
-from qruntime._dispatch.selection import choose, preferred_layout
+from qruntime._dispatch.selection import backend_for, choose, preferred_layout
 from qruntime._ops.checks import check_dtype, check_operand
 from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op, runs_directly
 from qruntime._quant.format import Format
@@ -27,7 +27,7 @@ def _check_quantize(x: Tensor, tag: str, scale: Tensor | None) -> Encoding:
     if x.dim() == 0:
         raise ValueError("the tensor to quantize needs at least one axis, got a scalar")
     check_operand("scale", scale, encoding.format.scale_shape(x.shape), x.device, (encoding.scale_dtype,))
-    if encoding != Encoding.default(encoding.format, None if scale is None else scale.dtype):
+    if encoding.has_sub_scales or encoding != Encoding.default(encoding.format, None if scale is None else scale.dtype):
         raise ValueError(f"quantize does not produce the encoding {tag!r}")
     return encoding
 
@@ -167,6 +167,8 @@ def pack_for_device(packed: Packed) -> Packed:
     """Make a weight ready for the tuned kernels of the device that it is on."""
     if any(isinstance(size, torch.SymInt) for size in packed.shape):
         return packed  # An activation in a compiled graph: a layout's padding would tie the graph to its size.
+    if packed.encoding.has_sub_scales and (backend := backend_for(packed.device)) and not backend.sub_scales:
+        packed = repack(packed).flattened()
     return repack(packed, preferred_layout(packed.encoding, packed.shape, packed.device))
 
 

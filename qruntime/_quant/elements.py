@@ -36,12 +36,15 @@ _NF4 = (
     0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+# The levels of llama.cpp's IQ4 types. They are bytes, so integer kernels can sum them.
+_IQ4 = tuple(map(float, (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)))
 
 ELEMENTS = {
     **{f"int{bits}": Element("int", bits) for bits in range(2, 9)},
     **{f"uint{bits}": Element("uint", bits) for bits in range(1, 9)},
     **{f"float8_{name}": Element("float8", 8) for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")},
     "nf4": Element("table", 4, _NF4, group_size=64),
+    "iq4": Element("table", 4, _IQ4, group_size=32),
     "mxfp4": Element("table", 4, _E2M1, group_size=32, scale_dtype=torch.float8_e8m0fnu),
     "nvfp4": Element("table", 4, _E2M1, group_size=16, scale_dtype=torch.float8_e4m3fn, has_global_scale=True),
 }

@@ -74,6 +74,8 @@ def _join_codes(packs: Sequence[Packed], axis: int) -> Packed:
     """Scales that would straddle a seam between rows are repeated for each row."""
     if len({(*p.shape[:axis], *p.shape[axis:][1:]) for p in packs}) > 1:
         raise ValueError(f"weights of the shapes {' and '.join(str(p.shape) for p in packs)} cannot be joined")
+    if len({pack.encoding for pack in packs}) > 1:
+        packs = [pack.flattened() for pack in packs]
     has_same_parts = len({tuple(pack.named_parts()) for pack in packs}) == 1
     if axis < -1 and has_same_parts and not _scales_fit(packs, axis):
         packs = [by_row(pack) for pack in packs]
@@ -92,7 +94,7 @@ def _join_codes(packs: Sequence[Packed], axis: int) -> Packed:
             parts[name] = pieces[0].clone() if name != "data" and _shares_scales(first, axis) else _cat(pieces, axis)
     encoding = replace(
         first.encoding,
-        scale_dtype=parts["scale"].dtype,
+        scale_dtype=parts["scale"].dtype if "scale" in parts else first.encoding.scale_dtype,
         offset_dtype=parts["offset"].dtype if "offset" in parts else first.encoding.offset_dtype,
         row_global_scale="global_scale" in parts and parts["global_scale"].dim() > 0,
     )

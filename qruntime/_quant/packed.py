@@ -10,6 +10,7 @@ from torch import Tensor
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
+from qruntime._quant.sub_scales import can_have_sub_scales, flat_scales, pack_levels, sub_scale_parts
 from qruntime._quant.values import FLOAT_DTYPES, Quantized, gathered
 
 CANONICAL = "canonical"
@@ -18,7 +19,7 @@ SCALE_DTYPES = (*FLOAT_DTYPES, torch.float8_e8m0fnu, torch.float8_e4m3fn)
 Shape = tuple[int, ...]
 PartSpec = tuple[Shape, torch.dtype]
 
-_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in (*SCALE_DTYPES, torch.uint8)}
+_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in (*SCALE_DTYPES, torch.uint8, torch.int8)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES_BY_NAME.items()}
 
 
@@ -28,6 +29,7 @@ class Encoding:
 
     format: Format
     scale_dtype: torch.dtype
+    """int8 stands for sub-scales (see sub_scales.py), whose offsets are int8 too."""
     offset_dtype: torch.dtype | None = None
     """None if symmetric; a float dtype for `code * scale + offset`; uint8 for `(code - zero_point) * scale`."""
     row_global_scale: bool = False
@@ -36,10 +38,11 @@ class Encoding:
 
     def __post_init__(self) -> None:
         # 8-bit scales belong to the element that defines them, so kernels need not decode them for any other.
-        if self.scale_dtype not in (*FLOAT_DTYPES, self.format.scale_dtype):
+        is_usual = self.scale_dtype in (*FLOAT_DTYPES, self.format.scale_dtype)
+        if not (is_usual or (self.has_sub_scales and can_have_sub_scales(self.format))):
             raise TypeError(f"{self.format} cannot have {self.scale_dtype} scales")
-        offset_dtypes = (*FLOAT_DTYPES, torch.uint8) if self.format.kind == "uint" else (None,)
-        if self.offset_dtype not in offset_dtypes:
+        offset_dtypes = (*FLOAT_DTYPES, torch.uint8) if is_usual else (torch.int8,)
+        if self.offset_dtype not in (offset_dtypes if self.format.kind == "uint" else (None,)):
             raise TypeError(f"{self.format} cannot have offsets of dtype {self.offset_dtype}")
         if self.row_global_scale and not self.has_global_scale:
             raise ValueError(f"{self.format} has no global scale")
@@ -53,6 +56,10 @@ class Encoding:
     @property
     def has_zero_point(self) -> bool:
         return self.offset_dtype == torch.uint8
+
+    @property
+    def has_sub_scales(self) -> bool:
+        return self.scale_dtype == torch.int8
 
     @property
     def has_global_scale(self) -> bool:
@@ -86,10 +93,10 @@ class Encoding:
         """
         format, grid = self.format, self.format.scale_shape(shape)
         data_dtype = format.code_dtype if format.bits == 8 else torch.uint8
-        parts = {
-            "data": ((*shape[:-1], packed_width(shape[-1], format.bits)), data_dtype),
-            "scale": (grid, self.scale_dtype),
-        }
+        parts = {"data": ((*shape[:-1], packed_width(shape[-1], format.bits)), data_dtype)}
+        if self.has_sub_scales:
+            return parts | sub_scale_parts(format, shape)
+        parts["scale"] = (grid, self.scale_dtype)
         if self.offset_dtype:
             parts["zero_point" if self.has_zero_point else "offset"] = (grid, self.offset_dtype)
         if self.has_global_scale:
@@ -133,27 +140,48 @@ class Packed:
         parts = (p if p.dim() == 0 else p[index if len(p) > 1 else 0] for p in self.named_parts().values())
         return Packed(self.encoding, self.shape[1:], tuple(parts))
 
+    def flattened(self) -> "Packed":
+        """The same canonical codes, with any sub-scales multiplied out into fp32."""
+        if not self.encoding.has_sub_scales:
+            return self
+        data, *levels = self.named_parts().values()
+        scale, offset, *_ = *flat_scales(self.format, *levels), None
+        assert scale is not None
+        return from_parts(self.format, self.shape[-1], data, scale, offset, None)
+
+    @staticmethod
+    def with_sub_scales(
+        format: Format, codes: Tensor, scale: tuple[Tensor, Tensor], offset: tuple[Tensor, Tensor] | None = None
+    ) -> "Packed":
+        """`scale` and `offset` are each an int8 for every group, and an fp16 for every 256 columns."""
+        encoding = Encoding(format, torch.int8, None if offset is None else torch.int8)
+        levels = pack_levels(format, [scale] if offset is None else [scale, offset])
+        return Packed(encoding, tuple(codes.shape), (_code_stream(codes, format), *levels))
+
     @staticmethod
     def from_quantized(quantized: Quantized) -> "Packed":
         """Pack into the canonical layout."""
         format, codes = quantized.format, quantized.codes
         shift = quantized.offset if quantized.zero_point is None else quantized.zero_point
-        data = codes
-        if format.bits < 8:
-            unsigned = (codes + (1 << (format.bits - 1))).to(torch.uint8) if format.kind == "int" else codes
-            data = pack_bits(unsigned, format.bits)
+        data = _code_stream(codes, format)
         return from_parts(format, codes.shape[-1], data, quantized.scale, shift, quantized.global_scale)
 
     def to_quantized(self) -> Quantized:
         """Unpack from the canonical layout."""
         format = self.format
-        parts: dict[str, Any] = self.named_parts()
+        parts: dict[str, Any] = self.flattened().named_parts()
         codes = parts.pop("data")
         if format.bits < 8:
             codes = unpack_bits(codes, format.bits, self.shape[-1])
             if format.kind == "int":
                 codes = codes.to(torch.int8) - (1 << (format.bits - 1))
         return Quantized(format, codes, **parts)
+
+
+def _code_stream(codes: Tensor, format: Format) -> Tensor:
+    if format.bits == 8:
+        return codes
+    return pack_bits((codes + (1 << (format.bits - 1))).to(torch.uint8) if format.kind == "int" else codes, format.bits)
 
 
 def from_parts(

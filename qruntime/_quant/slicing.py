@@ -8,6 +8,7 @@ from torch import Tensor
 from qruntime._quant.bits import pack_bits, packed_width, unpack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
+from qruntime._quant.sub_scales import SUPER_COLUMNS
 from qruntime._quant.values import gathered, spread_rows
 
 
@@ -43,6 +44,10 @@ def read_packed_slice(
     side = scale_span(format, from_end)
     if start % side:
         raise ValueError(f"a slice of {format} has to start at a multiple of {side}, not at {start}")
+    if encoding.has_sub_scales and from_end == -1 and (start % SUPER_COLUMNS or stop % SUPER_COLUMNS):
+        first = start - start % SUPER_COLUMNS
+        around = read_packed_slice(encoding, shape, Slice(axis, first, stop + -stop % SUPER_COLUMNS), read)
+        return slice_packed(around.flattened(), Slice(axis, start - first, stop - first))
     parts = []
     for name, (size, _) in encoding.canonical_parts(shape).items():
         if name == "data" and from_end == -1 and format.bits < 8:
@@ -51,6 +56,9 @@ def read_packed_slice(
             if first != start or stop * format.bits % 8:
                 data = pack_bits(unpack_bits(data, format.bits, stop - first)[..., start - first :], format.bits)
             parts.append(data)
+        elif encoding.has_sub_scales:  # No part is shared, and each has a whole number of items for 256 columns.
+            step = shape[axis] // size[axis] if size[axis] else 1
+            parts.append(read(name, Slice(axis, start // step, stop // step).index))
         elif name == "data" or (size and size[axis] > 1):
             step = 1 if name in ("data", "global_scale") else side
             parts.append(read(name, Slice(axis, start // step, -(-stop // step)).index))

@@ -71,6 +71,13 @@ def spread(grid: Tensor, format: Format, shape: Sequence[int]) -> Tensor:
     return grid.unsqueeze(-1).expand(*grid.shape, format.group_size).flatten(-2)[..., : shape[-1]]
 
 
+def has_integer_levels(format: Format) -> bool:
+    """Whether its codes stand for small integers, or for halves of them, so that products can be summed exactly."""
+    if table := format.table:
+        return any(all(value % unit == 0 and abs(value) <= 127 * unit for value in table) for unit in (1, 0.5))
+    return format.kind != "float8"
+
+
 def code_values(codes: Tensor, format: Format) -> Tensor:
     """The fp32 number that each code stands for, before scaling."""
     if format.table:

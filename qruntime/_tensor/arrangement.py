@@ -7,7 +7,15 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-Kind = Literal["plain", "transposed", "conv", "conv_transposed", "conv_channels_last", "conv_transposed_channels_last"]
+Kind = Literal[
+    "plain",
+    "transposed",
+    "conv",
+    "conv_transposed",
+    "conv_channels_last",
+    "conv_transposed_channels_last",
+    "conv_by_taps",
+]
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,8 @@ class Arrangement:
     | conv_transposed | [in, out / groups, *kernel] | [out, in / groups * kernel]  |
 
     With `_channels_last`, a convolution is stored as `[out, kernel * in / groups]`, so that a scale can cover a group
-    of channels at one position of the kernel.
+    of channels at one position of the kernel. `conv_by_taps` is stored so too, and alone among convolutions applies its
+    input format: the others may carry one, from their checkpoint, that they have never applied.
     """
 
     kind: Kind = "plain"
@@ -52,7 +61,7 @@ class Arrangement:
         by_output = shown
         if "transposed" in self.kind:
             by_output = shown.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
-        if self.kind.endswith("channels_last"):
+        if self.kind.endswith(("channels_last", "by_taps")):
             by_output = by_output.movedim(1, -1)
         return by_output.reshape(self.stored_shape(shown.shape))
 
@@ -62,7 +71,7 @@ class Arrangement:
             return stored
         if self.kind == "transposed":
             return stored.mT
-        if self.kind.endswith("channels_last"):
+        if self.kind.endswith(("channels_last", "by_taps")):
             stored = stored.unflatten(1, (math.prod(shape[2:]), -1)).mT
         if "transposed" not in self.kind:
             return stored.reshape(shape)
@@ -88,3 +97,4 @@ class Arrangement:
 
 PLAIN = Arrangement()
 TRANSPOSED = Arrangement("transposed")
+BY_TAPS = Arrangement("conv_by_taps")

@@ -170,12 +170,12 @@ class QTensor(Wrapper):
 
     @property
     def scale(self) -> Tensor:
-        return self._arrangement.show_scales(canonical(self).parts[1], self.dim())
+        return self._arrangement.show_scales(canonical(self).flattened().parts[1], self.dim())
 
     @property
     def offset(self) -> Tensor | None:
         """What is added after scaling; None for a symmetric element."""
-        parts = canonical(self).named_parts()
+        parts = canonical(self).flattened().named_parts()
         offset = -parts["zero_point"].float() * widen(parts["scale"]) if "zero_point" in parts else parts.get("offset")
         return None if offset is None else self._arrangement.show_scales(offset, self.dim())
 

@@ -10,13 +10,9 @@ import torch
 
 from qruntime._dispatch.convolution import Convolution
 from qruntime._dispatch.interface import Op
+from qruntime._quant.elements import ELEMENTS
 from qruntime._quant.format import Format
 
-ELEMENTS = (
-    *(f"int{bits}" for bits in range(2, 9)),
-    *(f"uint{bits}" for bits in range(1, 9)),
-    *("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "nf4", "mxfp4", "nvfp4"),
-)
 _GRANULARITIES = (
     "channel",
     "tensor",
@@ -68,6 +64,7 @@ class Case:
     """Pass the weight as a plain tensor and a scale."""
     zero_point: bool = False
     scale_dtype: torch.dtype | None = None
+    """int8 stands for sub-scales."""
     out_dtype: torch.dtype | None = None
     hard_values: bool = False
     """Zeros, NaN, Inf and extreme magnitudes among the inputs."""
@@ -95,6 +92,7 @@ def _product(draw: random.Random, op: Op, format: str, input_format: str | None,
     if op == "grouped_gemm":
         options["group_list_type"] = draw.randrange(2)
     if op == "moe":
+        options["n"] = max(n, 3) if input_format else n  # Exact operands need room for a pair of peaks, and a term.
         options["activation"] = draw.choice(("silu", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"))
     elif input_format:
         options["input_mode"] = draw.choice(("dynamic", "dynamic", "static", "quantized"))
@@ -122,6 +120,15 @@ def _products(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
         )
     for dtype in _DTYPES:
         yield _product(draw, op, "int8", draw.choice((None, "int8")), out_dtype=dtype)
+
+
+def _sub_scaled(draw: random.Random, full: bool) -> Iterator[Case]:
+    for format in ("uint2-g16", "int3-g16", "uint4-g32", "uint5-g32", "int6-g16", "iq4-g32"):
+        yield Case("dequantize", format, n=37, k=512, scale_dtype=torch.int8)
+        for rows, inputs in itertools.product(_ROWS if full else (1, 33), (None, "int8-g32")):
+            op = draw.choice(("linear", "linear", "grouped_gemm", "moe"))
+            sizes = {"rows": rows, "n": 256 if op == "moe" else 70, "k": 512}
+            yield _product(draw, op, format, inputs, scale_dtype=torch.int8, zero_point=False, **sizes)  # type: ignore[arg-type]
 
 
 def _conversions(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
@@ -216,5 +223,6 @@ def cases(full: bool = False) -> list[Case]:
         *_quant_gmms(draw, full),
         *_blocks(draw, full),
         *_convolutions(draw, full),
+        *_sub_scaled(draw, full),
     ]
     return list(dict.fromkeys(found))

@@ -16,11 +16,13 @@ from qruntime._dispatch.interface import Backend, Precision, Problem
 from qruntime._dispatch.registry import get_backend
 from qruntime._dispatch.selection import Explanation, describe
 from qruntime._ops.conv import conv_kernel, conv_problem, in_memory_order
+from qruntime._ops.convert import move
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.quant_gmm import quant_gmm_problem
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding
 from qruntime._quant.values import Quantized
+from qruntime._tensor.qtensor import wrap
 from qruntime._torch_internals import tree_map_only
 from qruntime.testing import _exact as exact
 from qruntime.testing import _oracle as oracle
@@ -28,7 +30,7 @@ from qruntime.testing._blocks import check_blocks
 from qruntime.testing._bounds import Bounded, assert_result, assert_within
 from qruntime.testing._cases import Case
 from qruntime.testing._conv import convolved
-from qruntime.testing._data import Operands
+from qruntime.testing._data import Operands, SubScaled
 
 _TOP_K = 2
 _ACT_TYPES = {None: 0, "relu": 1, "gelu_tanh": 2, "quick_gelu": 4, "silu": 5}
@@ -70,7 +72,12 @@ class _Run:
         """The weight in the backend's layout, which must give back every bit."""
         extras = {name: self.placed(getattr(values, name)) for name in ("offset", "zero_point", "global_scale")}
         codes, scale = self.placed(values.codes), self.placed(values.scale)
-        q = qr.QTensor.from_codes(codes, scale, values.format, dtype=self.case.dtype, **extras)
+        if not isinstance(values, SubScaled):
+            q = qr.QTensor.from_codes(codes, scale, values.format, dtype=self.case.dtype, **extras)
+        elif self.backend.sub_scales:
+            q = wrap(move(values.packed, self.device), self.case.dtype)
+        else:
+            raise _NotOfferedError("it takes no sub-scales")
         for name in ("codes", "scale", *extras):
             given = getattr(values, name)
             assert given is None or _same_bits(getattr(q, name), given), f"packing and unpacking changed the {name}"
@@ -241,7 +248,7 @@ def _assert_nearest_codes(x: Tensor, found: Quantized) -> None:
         candidate = oracle.weight(level).value if format.table else first + code * (second - first)
         nearest = torch.minimum(nearest, (candidate - x).abs())
     allowed = nearest + 8 * oracle.FP32_ROUNDING * (size + x.abs())
-    if format.element != "nvfp4":  # Its scales are relative to the whole tensor, so small blocks may vanish.
+    if not format.has_global_scale:  # Its scales are relative to the whole tensor, so small blocks may vanish.
         absmax = oracle.per_element(oracle.block_maximum(x.abs(), format), format, x.shape)
         # Half the widest gap between levels, as a share of absmax; bf16 scales and offsets stretch it a little.
         half_gap = 0.25 if format.table else (1 if format.kind == "uint" else 0.5) / high

@@ -1,13 +1,22 @@
 """Seeded operands for a case, made on the CPU."""
 
 import zlib
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qruntime._quant.format import Format
+from qruntime._quant.packed import Packed
 from qruntime._quant.values import Quantized
 from qruntime.testing._cases import Case
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SubScaled(Quantized):
+    """Flat scales for the oracle, and the two levels that they come from for the kernel."""
+
+    packed: Packed
 
 
 class Operands:
@@ -59,7 +68,9 @@ class Operands:
             codes = self.integers(*((0, 15) if format.table else (int(low), int(high))), *shape).to(format.code_dtype)
         grid, size = format.scale_shape(shape), 3 / (high - low) / shape[-1] ** 0.5
         spread = self.uniform(0.5, 2, *grid)
-        if format.element == "nvfp4":
+        if case.scale_dtype == torch.int8:
+            return self._sub_scaled(format, codes, size)
+        if format.has_global_scale:
             return Quantized(format, codes, (64 * spread).to(format.scale_dtype), global_scale=torch.tensor(size / 64))
         dtype = case.scale_dtype or format.scale_dtype
         scale = (size * spread).to(dtype)
@@ -68,6 +79,16 @@ class Operands:
         if case.zero_point:
             return Quantized(format, codes, scale, zero_point=self.integers(0, int(high), *grid).to(torch.uint8))
         return Quantized(format, codes, scale, (-self.uniform(0.3, 0.7, *grid) * high * scale.float()).to(dtype))
+
+    def _sub_scaled(self, format: Format, codes: Tensor, size: float) -> Quantized:
+        least, most = (0, 15) if format.bits == 2 else (-128, 127)
+        levels, flat = [], []
+        for unit in (size, -size * format.code_range[1] / 2)[: 1 + (format.kind == "uint")]:
+            subs = self.integers(least, most, *format.scale_shape(codes.shape)).to(torch.int8)
+            supers = (self.uniform(1, 4, *codes.shape[:-1], codes.shape[-1] // 256) * unit / most).half()
+            levels.append((subs, supers))
+            flat.append(subs * supers.float().repeat_interleave(subs.shape[-1] // supers.shape[-1], -1))
+        return SubScaled(format, codes, *flat, packed=Packed.with_sub_scales(format, codes, *levels))
 
     def bias(self, *shape: int) -> Tensor | None:
         return self.normal(*shape).to(self.case.dtype) if self.case.bias else None

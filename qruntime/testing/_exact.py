@@ -33,6 +33,8 @@ def is_needed(case: Case, precision: Precision) -> bool:
     coarsest = max(precision.operands, precision.sums)
     if case.op in ("quantize", "conv") or coarsest > 1 / _LARGEST_SUM:
         return False
+    if case.scale_dtype == torch.int8 or 0 not in (Format.parse(case.format).table or (0,)):
+        return False  # These operands are mostly zeros, and have plain scales.
     return coarsest > 2.0**-20 or precision.tie_width > 0
 
 
@@ -81,7 +83,7 @@ class ExactOperands(Operands):
             numbers = range(-_LARGEST_VALUE, _LARGEST_VALUE + 1)
             table = torch.tensor([format.table.index(min(max(number, low), high)) for number in numbers])
             codes = table[values + _LARGEST_VALUE].to(format.code_dtype)
-            if format.element == "nvfp4":
+            if format.has_global_scale:
                 return Quantized(format, codes, (4 * scale).to(format.scale_dtype), global_scale=torch.tensor(unit / 4))
             return Quantized(format, codes, (unit * scale).to(case.scale_dtype or format.scale_dtype))
         scale = (unit * scale).to(case.scale_dtype or format.scale_dtype)

@@ -10,6 +10,7 @@ from torch import nn
 import qruntime as qr
 from qruntime import _models
 from qruntime._conversion import observe, recording
+from qruntime._tensor.arrangement import BY_TAPS, Arrangement
 from tests.accuracy.models import (
     FAMILIES,
     correlated,
@@ -73,10 +74,11 @@ def test_an_expert_with_few_tokens_falls_back():
         (nn.Conv3d(4, 6, 2, stride=(1, 2, 1), bias=False), (2, 4, 3, 5, 4)),
     ],
 )
-def test_patches_are_what_a_convolution_multiplies(conv, shape):
+@pytest.mark.parametrize("arrangement", [Arrangement("conv"), BY_TAPS])
+def test_patches_are_what_a_convolution_multiplies(conv, shape, arrangement):
     x = torch.randn(shape)
     expected = conv(x).movedim(-len(conv.kernel_size) - 1, -1).flatten(0, -2)
-    torch.testing.assert_close(recording._patches(conv, x) @ conv.weight.flatten(1).T, expected)
+    torch.testing.assert_close(recording._patches(conv, arrangement, x) @ arrangement.store(conv.weight).T, expected)
 
 
 def test_convolutions_gain_and_the_other_kinds_are_searched():

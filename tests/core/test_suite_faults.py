@@ -24,7 +24,8 @@ def outputs(case):
 
 
 def sample(*ops, everything=False):
-    return [case for case in cases(everything) if case.op in ops]
+    """Like the GPU's and NPU's, these backends take no sub-scales."""
+    return [case for case in cases(everything) if case.op in ops and case.scale_dtype != torch.int8]
 
 
 def with_status(status, chosen, backend):

@@ -78,7 +78,9 @@ WITH_FP8 = [case for case in SAMPLE if any(name in str(case) for name in ("fp8",
 def left_to_the_reference(case):
     format = Format.parse(case.format)
     as_for_inputs = format.bits == 8 and format.kind != "uint" and format.granularity not in ("block", "expert")
-    return case.op in ("blocks", "conv") or (case.op == "quantize" and not as_for_inputs)
+    return (
+        case.op in ("blocks", "conv") or case.scale_dtype == torch.int8 or (case.op == "quantize" and not as_for_inputs)
+    )
 
 
 @pytest.mark.parametrize("case", [*SAMPLE, *LARGER, MANY_TOKENS, *FULL], ids=str)

@@ -8,7 +8,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qruntime as qr
-import qruntime._ops.conv
 
 
 @pytest.fixture(autouse=True)

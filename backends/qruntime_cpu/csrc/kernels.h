@@ -57,11 +57,14 @@ struct Plan {
   // Above 0, x is float, and each row is prepared as kDigits rows of int8. That pays for up to so many rows.
   int64_t digit_rows = 0;
 
+  // A table's values are multiplied as integers, whose unit goes into the scales of x.
+  float input_factor() const { return run && weight.element.table ? weight.element.table->unit : 1; }
+
   // Whether one prepared row serves both plans.
   bool prepares_like(const Plan& other) const {
     const auto key = [](const Plan& p) {
       return std::tuple(p.input.source, p.input.code, p.input.group, p.input.one_scale, p.input.rotation, p.arithmetic,
-                        p.run, p.excess, p.run && p.weight.element.table(), p.digit_rows > 0);
+                        p.run, p.excess, p.input_factor(), p.digit_rows > 0);
     };
     return key(*this) == key(other);
   }

@@ -98,14 +98,15 @@ void flip_signs(const Encoding& e, uint8_t* codes, int64_t count) {
   }
 }
 
-// Moves one row's scales or offsets. A row of padding gets zeros.
-void move_scales(const uint8_t* from, uint8_t* to, DType type, const Encoding& e, int64_t row, bool packing) {
+// Moves one row's `count` scales or offsets. A row of padding gets zeros.
+void move_scales(const uint8_t* from, uint8_t* to, DType type, int64_t count, const Encoding& e, int64_t row,
+                 bool packing) {
   if (!from) return;
   const auto move_as = [&](auto item) {
     constexpr int64_t kSize = sizeof item;
-    for (int64_t group = 0; group < e.groups; ++group) {
-      const int64_t in_panel = (row / kPanelRows * e.groups + group) * kPanelRows + row % kPanelRows;
-      const int64_t in_grid = row * e.groups + group;
+    for (int64_t group = 0; group < count; ++group) {
+      const int64_t in_panel = (row / kPanelRows * count + group) * kPanelRows + row % kPanelRows;
+      const int64_t in_grid = row * count + group;
       if (row < e.rows) std::memcpy(&item, from + (packing ? in_grid : in_panel) * kSize, kSize);
       std::memcpy(to + (packing ? in_panel : in_grid) * kSize, &item, kSize);
     }
@@ -160,8 +161,9 @@ void change_layout(const Weight& from, const WritableWeight& to) {
         pack_bits(codes, e.columns, bits, target.data + in_rows);
       }
       if (e.scales_in_panels()) {
-        move_scales(source.scale, target.scale, e.scale, e, row, packing);
-        move_scales(source.offset, target.offset, e.offset, e, row, packing);
+        move_scales(source.scale, target.scale, e.scale, e.row_scales(), e, row, packing);
+        move_scales(source.offset, target.offset, e.offset, e.row_scales(), e, row, packing);
+        move_scales(source.super_scale, target.super_scale, DType::kFloat16, e.row_super_scales(), e, row, packing);
       }
     }
   });

@@ -14,12 +14,13 @@ int64_t aligned_run(int64_t group, int64_t columns, int64_t limit) {
 void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan& plan) {
   const Encoding& weight = plan.weight;
   const Element element = weight.element;
-  if (plan.input.code != DType::kInt8 || element.kind == Kind::kFloat || element.kind == Kind::kNF4) return;
+  const int bits = element.integer_bits();
+  if (plan.input.code != DType::kInt8 || !bits) return;
 
   Arithmetic arithmetic = Arithmetic::kDot;
-  if (!kernels.has_dot && element.bits == 8) arithmetic = Arithmetic::kWide;
-  if (!kernels.has_dot && element.bits <= 5) arithmetic = Arithmetic::kShort;
-  const int half_range = element.table() ? 12 : 1 << (element.bits - 1);
+  if (!kernels.has_dot && bits == 8) arithmetic = Arithmetic::kWide;
+  if (!kernels.has_dot && bits <= 5) arithmetic = Arithmetic::kShort;
+  const int half_range = element.table ? element.table->excess : 1 << (bits - 1);
 
   int64_t run = std::min(longest_run, kernels.chunk_words * word_columns(arithmetic));
   if (arithmetic == Arithmetic::kShort) {
@@ -34,8 +35,8 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
 
   plan.arithmetic = arithmetic;
   plan.run = run;
-  plan.center = element.table() || element.code == DType::kInt8 ? weight.stored_zero() : half_range;
-  plan.excess = element.bits < 8 || (kernels.unsigned_dot && (kernels.has_dot || weight.in_panels)) ? half_range : 0;
+  plan.center = element.table || element.code == DType::kInt8 ? weight.stored_zero() : half_range;
+  plan.excess = bits < 8 || (kernels.unsigned_dot && (kernels.has_dot || weight.in_panels)) ? half_range : 0;
 }
 
 // Staging costs a pass over the weights, which pays once enough rows share it. These crossings were measured with
@@ -48,7 +49,7 @@ int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
     if (aligned_run(weight.group, weight.columns, unit) < unit) return 0;
     return weight.in_panels ? 4 : weight.element.kind == Kind::kFloat ? 9 : 24;
   }
-  if (plan.run < kBlockColumns) return 0;
+  if (plan.run < kBlockColumns) return weight.in_panels ? 3 : 0;
   return weight.in_panels ? 12 : kernels.has_dot && kernels.unsigned_dot ? 4 : 33;
 }
 

@@ -21,7 +21,7 @@ void round_rows(const Kernels& kernels, const Rounding& rounding, float* values,
   for (int64_t i = 0; rounding.scale && i < scales; ++i)
     std::memcpy(&scale[i * scale_bytes], rounding.scale, scale_bytes);
   const WritableWeight to = {&e, codes.get(), scale.get(), e.offset != DType::kNone ? offset.get() : nullptr,
-                             e.element.kind == Kind::kNVFP4 ? overall.get() : nullptr};
+                             e.has_global_scale ? overall.get() : nullptr};
   quantize(kernels, values, DType::kFloat32, to, rounding.scale);
   dequantize(kernels, {&e, to.data, to.scale, to.offset, to.global_scale}, {0, 0, rows}, values, DType::kFloat32);
 }

@@ -19,7 +19,7 @@ struct Rounding {
 // y = weight * rotate((x * channel_scale)[permutation]) + bias + up * down * x. In a stack, each matrix has its own.
 struct Projection {
   Plan plan;
-  const uint8_t *data, *scale, *offset, *global_scale;
+  const uint8_t *data, *scale, *offset, *global_scale, *super_scale;
   Values bias = {};
   const float* input_scale = nullptr;  // One static scale, for a plan whose input has `one_scale`.
   Values channel_scale = {};
@@ -28,7 +28,7 @@ struct Projection {
   std::vector<Projection> low_rank = {};  // Empty, or `down` and then `up`.
   std::optional<Plan> in_digits = {};
 
-  Weight weight() const { return {&plan.weight, data, scale, offset, global_scale}; }
+  Weight weight() const { return {&plan.weight, data, scale, offset, global_scale, super_scale}; }
   int64_t inputs() const { return plan.weight.columns; }
   int64_t outputs() const { return plan.weight.rows; }
 

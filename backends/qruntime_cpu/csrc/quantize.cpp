@@ -51,7 +51,7 @@ class Quantizer {
           if (std::isfinite(size)) largest = std::max(largest, size);
         }
       }
-      set_global_scale(largest / (6 * 448));
+      set_global_scale(largest / (e_.element.greatest() * 448));
     }
     parallel_for(threads_, bands(), [&](int64_t band, int thread) {
       const int64_t first = merge_band(band, low.get(), high.get());
@@ -122,7 +122,7 @@ class Quantizer {
   // Overwrites `high` with the exact scales on the way.
   void choose_band(int64_t index, const float* low, float* high, float* scratch, bool static_scale) const {
     const Element element = e_.element;
-    const float greatest = element.greatest();
+    const float least = element.least(), greatest = element.greatest();
     uint8_t* scale = to_.scale + index * size_of(e_.scale);
     if (to_.offset) store_outward(low, false, to_.offset + index * size_of(e_.offset), scratch);
     if (static_scale) return;
@@ -131,17 +131,17 @@ class Quantizer {
       const float absmax = greater(std::abs(low[i]), std::abs(high[i]));
       if (element.kind == Kind::kUInt) {
         high[i] = (high[i] - scratch[i]) / greatest;
-      } else if (element.kind == Kind::kInt && element.bits < 8) {  // These widths use their extra negative code.
-        high[i] = std::abs(greater(high[i] / greatest, low[i] / (-greatest - 1)));
-      } else if (element.kind == Kind::kMXFP4) {
+      } else if (e_.scale == DType::kE8M0) {
         scale[i] = power_of_two_scale(absmax);
+      } else if (least != -greatest) {
+        high[i] = std::abs(greater(high[i] / greatest, low[i] / least));
       } else {
-        high[i] = element.kind == Kind::kNVFP4 && !std::isfinite(absmax) ? NAN : absmax / greatest;
+        high[i] = e_.has_global_scale && !std::isfinite(absmax) ? NAN : absmax / greatest;
       }
     }
-    if (element.kind == Kind::kNVFP4) {
+    if (e_.has_global_scale) {
       kernels_.encode(high, e_.groups, e_.groups, &global_scale_, nullptr, {Kind::kFloat, 8, DType::kE4M3}, scale);
-    } else if (element.kind != Kind::kMXFP4) {
+    } else if (e_.scale != DType::kE8M0) {
       store_outward(high, true, scale, scratch);
     }
   }

@@ -11,7 +11,7 @@ namespace qruntime::check {
 
 inline Projection projection_of(const Plan& plan, Tensor& tensor, Values bias) {
   const Weight w = tensor.weight();
-  return {plan, w.data, w.scale, w.offset, w.global_scale, bias};
+  return {plan, w.data, w.scale, w.offset, w.global_scale, w.super_scale, bias};
 }
 
 inline const float* floats_in(const Bytes& bytes) { return reinterpret_cast<const float*>(bytes.data()); }
@@ -150,8 +150,12 @@ class RandomModel {
   Projection unquantized(int64_t matrices, int64_t rows, int64_t columns, bool transposed) {
     const Values weights = values(matrices * rows * columns);
     const Encoding e = float_encoding(weights.type, matrices, rows, columns, transposed);
-    return {make_plan(kernels_, e, {DType::kFloat32, DType::kNone, columns, false}), weights.memory,
-            reinterpret_cast<const uint8_t*>(&kUnitScale), nullptr, nullptr};
+    return {make_plan(kernels_, e, {DType::kFloat32, DType::kNone, columns, false}),
+            weights.memory,
+            reinterpret_cast<const uint8_t*>(&kUnitScale),
+            nullptr,
+            nullptr,
+            nullptr};
   }
 
   Projection projection(int64_t matrices, int64_t rows, int64_t columns, bool is_layer = true) {

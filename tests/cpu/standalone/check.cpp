@@ -58,7 +58,8 @@ void check_dequantize(const Kernels& kernels) {
 // The Python tests hold the scalar kernels to the reference backend's bits, and this holds the others to theirs.
 void check_quantize(const Kernels& kernels) {
   Encoding e = random_encoding(draw(1, 2), any_width(), any_depth());
-  const bool static_scale = e.element.kind >= Kind::kMXFP4 ? size_of(e.scale) > 1 : draw(0, 3) == 0;
+  if (e.has_sub_scales()) e.scale = DType::kFloat16;
+  const bool static_scale = e.element.table == any_table(0) ? size_of(e.scale) > 1 : draw(0, 3) == 0;
   if (e.offset != DType::kNone) e.offset = e.scale;
   e.row_global_scale = false;
   const DType type = any_float_type();

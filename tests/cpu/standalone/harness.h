@@ -52,7 +52,7 @@ inline Tensor as_kernels_take_it(Tensor canonical) {
 // Around the edges of vectors, blocks, tiles and chunks.
 inline int64_t any_width() { return pick<int64_t>({1, 16, 64, draw(1, 40), draw(1, 150)}); }
 inline int64_t any_depth() {
-  return pick<int64_t>({draw(1, 40), 128, 32 * draw(1, 10), draw(1, 300), draw(500, 1100)});
+  return pick<int64_t>({draw(1, 40), 128, 32 * draw(1, 10), draw(1, 300), draw(500, 1100), 256 * draw(1, 3)});
 }
 
 }  // namespace qruntime::check

@@ -99,21 +99,25 @@ inline void require_close(double found, double exact, double error, DType type, 
 // A quantized tensor in either layout.
 struct Tensor {
   Encoding e;
-  Bytes data, scale, offset, global_scale;
+  Bytes data, scale, offset, global_scale, super_scale;
 
   explicit Tensor(const Encoding& encoding) : e(encoding), data(e.matrices * e.matrix_bytes()) {
     const int64_t scales = std::max<int64_t>(e.matrices * e.matrix_scales(), 1);
     scale = Bytes(scales * size_of(e.scale));
     if (e.offset != DType::kNone) offset = Bytes(scales * size_of(e.offset));
-    if (e.element.kind == Kind::kNVFP4) global_scale = Bytes(4 * (e.row_global_scale ? e.matrices * e.rows : 1));
+    super_scale = Bytes(2 * e.matrices * e.scale_rows() * e.row_super_scales());
+    if (e.has_global_scale) global_scale = Bytes(4 * (e.row_global_scale ? e.matrices * e.rows : 1));
   }
 
-  Weight weight() { return {&e, data.data(), scale.data(), data_or_null(offset), data_or_null(global_scale)}; }
+  Weight weight() {
+    return {&e, data.data(), scale.data(), data_or_null(offset), data_or_null(global_scale), data_or_null(super_scale)};
+  }
   WritableWeight writable() {
-    return {&e, data.data(), scale.data(), data_or_null(offset), data_or_null(global_scale)};
+    return {&e, data.data(), scale.data(), data_or_null(offset), data_or_null(global_scale), data_or_null(super_scale)};
   }
   bool operator==(const Tensor& other) const {
-    return data == other.data && scale == other.scale && offset == other.offset && global_scale == other.global_scale;
+    return data == other.data && scale == other.scale && offset == other.offset && global_scale == other.global_scale &&
+           super_scale == other.super_scale;
   }
 
   struct Value {
@@ -129,27 +133,50 @@ struct Tensor {
       code |= (data[row * e.row_bytes() + bit / 8] >> bit % 8 & 1) << i;
     }
     const int half = element.kind <= Kind::kUInt ? 1 << (element.bits - 1) : 0;
-    const double number = element.table()     ? element.table()[code]
+    const double number = element.table       ? element.table->values[code]
                           : element.bits == 8 ? decode(code, element.code)
                                               : double(code) - (element.kind == Kind::kInt ? half : 0);
     const int64_t band = row / e.rows * ceil_div(e.rows, e.block_rows) + row % e.rows / e.block_rows;
     const int64_t index = e.one_scale() ? 0 : band * e.groups + column / e.group;
-    double step = item(scale, e.scale, index), origin = offset.empty() ? 0 : item(offset, e.offset, index);
+    const auto read = [&](const Bytes& values, DType type, int which) {
+      if (!e.has_sub_scales()) return item(values, type, index);
+      const int64_t super = (row * e.columns + column) / 256 * (offset.empty() ? 1 : 2) + which;
+      const double sub = element.bits == 2 ? values[index / 2] >> index % 2 * 4 & 15 : item(values, type, index);
+      return sub * item(super_scale, DType::kFloat16, super);
+    };
+    double step = read(scale, e.scale, 0), origin = offset.empty() ? 0 : read(offset, e.offset, 1);
     if (e.offset == DType::kUInt8) origin *= -step;
     if (!global_scale.empty()) step *= item(global_scale, DType::kFloat32, e.row_global_scale ? row : 0);
-    return {number * step + origin, (std::abs(number) + half) * step + std::abs(origin)};
+    return {number * step + origin, (std::abs(number) + half) * std::abs(step) + std::abs(origin)};
   }
 };
 
+// Tables of small integers' halves, of whole bytes, and of other numbers.
+inline const Table* any_table(int index) {
+  static constexpr float kValues[3][16] = {
+      {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6},
+      {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
+      {-1, -0.7, -0.53, -0.39, -0.28, -0.18, -0.09, 0, 0.08, 0.16, 0.25, 0.34, 0.44, 0.56, 0.72, 1}};
+  static const Table tables[] = {Table(kValues[0]), Table(kValues[1]), Table(kValues[2])};
+  return &tables[index];
+}
+
 // Half are the common integer formats, which have the most kernels.
 inline Encoding random_encoding(int64_t matrices, int64_t rows, int64_t columns) {
-  const Kind kind = draw(0, 1) ? pick({Kind::kInt, Kind::kUInt}) : static_cast<Kind>(draw(0, 5));
+  const Kind kind =
+      draw(0, 1) ? pick({Kind::kInt, Kind::kUInt}) : std::min(static_cast<Kind>(draw(0, 6)), Kind::kTable);
+  const Table* table = kind == Kind::kTable ? any_table(pick({0, 0, 1, 2})) : nullptr;
   const int integer_bits = pick<int>({4, 8, int(draw(kind == Kind::kInt ? 2 : 1, 7)), int(draw(2, 7))});
   const int bits = kind <= Kind::kUInt ? integer_bits : kind == Kind::kFloat ? 8 : 4;
   const DType code = kind == Kind::kInt ? DType::kInt8 : kind == Kind::kFloat ? any_float8_type() : DType::kUInt8;
-  const DType usual_scale = kind == Kind::kMXFP4   ? DType::kE8M0
-                            : kind == Kind::kNVFP4 ? DType::kE4M3
-                                                   : DType::kBFloat16;
+  const DType usual_scale = table == any_table(0) ? pick({DType::kE8M0, DType::kE4M3}) : DType::kBFloat16;
+  if (columns % kSuperColumns == 0 && bits > 1 && bits < 8 && draw(0, 2)) {
+    const int64_t group = pick({16, 32});
+    current_case += " sub-scales, kind " + std::to_string(int(kind)) + " bits " + std::to_string(bits);
+    const DType offset = kind == Kind::kUInt ? DType::kInt8 : DType::kNone;
+    return {{kind, bits, code, table}, DType::kInt8,  offset, matrices, rows, columns, 1, group,
+            columns / group,           Sharing::kRow, false,  false};
+  }
   const DType scale = draw(0, 1) ? usual_scale : any_float_type();
   const DType offset = kind == Kind::kUInt ? pick({scale, scale, DType::kUInt8, any_float_type()}) : DType::kNone;
   const Sharing sharing = pick({Sharing::kRow, Sharing::kRow, Sharing::kRow, Sharing::kMatrix, Sharing::kStack});
@@ -159,12 +186,23 @@ inline Encoding random_encoding(int64_t matrices, int64_t rows, int64_t columns)
   const int64_t block_rows = sharing == Sharing::kRow     ? 1
                              : sharing == Sharing::kStack ? rows
                                                           : std::min(rows, pick<int64_t>({5, 16, 128}));
-  const bool row_global_scale = kind == Kind::kNVFP4 && draw(0, 1);
+  const bool has_global_scale = usual_scale == DType::kE4M3, row_global_scale = has_global_scale && draw(0, 1);
   current_case += " kind " + std::to_string(int(kind)) + " bits " + std::to_string(bits) + " block " +
                   std::to_string(block_rows) + "x" + std::to_string(group) + " shape " + std::to_string(matrices) +
                   "x" + std::to_string(rows) + "x" + std::to_string(columns);
-  return {{kind, bits, code},       scale,   offset,           matrices, rows, columns, block_rows, group,
-          ceil_div(columns, group), sharing, row_global_scale, false};
+  return {{kind, bits, code, table},
+          scale,
+          offset,
+          matrices,
+          rows,
+          columns,
+          block_rows,
+          group,
+          ceil_div(columns, group),
+          sharing,
+          row_global_scale,
+          false,
+          has_global_scale};
 }
 
 // With `extreme`, each row repeats its least or its greatest code.
@@ -180,6 +218,7 @@ inline Tensor random_tensor(const Encoding& e, bool extreme = false) {
   t.scale = random_items(e.scale, t.scale.size() / size_of(e.scale), true);
   if (!t.offset.empty()) t.offset = random_items(e.offset, t.offset.size() / size_of(e.offset));
   t.global_scale = random_items(DType::kFloat32, t.global_scale.size() / 4, true);
+  t.super_scale = random_items(DType::kFloat16, t.super_scale.size() / 2);
   return t;
 }
 

@@ -15,11 +15,11 @@ struct RowPiece {
 template <DType Code>
 NOINLINE void dequantize_piece_of(const Weight& matrix, const RowPiece& piece) {
   const Encoding& e = *matrix.encoding;
-  const int64_t first_scale = e.first_scale(piece.row);
-  const bool has_offset = e.offset < DType::kInt8;
+  const bool has_offset = e.offset <= DType::kInt8;
   for (int64_t group = e.groups == 1 ? 0 : piece.column / e.group, begin = 0; begin < piece.count; ++group) {
     const int64_t end = min((group + 1) * e.group - piece.column, piece.count);
-    const Affine<float> affine = grid_affine(matrix, first_scale + group);
+    const Affine<float> affine = e.has_sub_scales() ? sub_scaled_affine(matrix, piece.row, group)
+                                                    : grid_affine(matrix, e.first_scale(piece.row) + group);
     const float offset = has_offset ? affine.offset : -0.0f;  // Adding this keeps the sign of a zero.
     widen_from<Code>(piece.codes + begin * size_of(Code), piece.to + begin, end - begin, [&](Floats code) {
       return Code == DType::kUInt8 ? (code - affine.zero) * affine.scale + offset : code * affine.scale;
@@ -31,8 +31,8 @@ NOINLINE void dequantize_piece_of(const Weight& matrix, const RowPiece& piece) {
 inline void dequantize_piece(const Weight& matrix, RowPiece piece) {
   const Element element = matrix.encoding->element;
   DType type = element.bits < 8 ? DType::kUInt8 : element.code;
-  if (const float* table = element.table()) {
-    for (int64_t i = 0; i < piece.count; ++i) piece.to[i] = table[piece.codes[i]];
+  if (const Table* table = element.table) {
+    for (int64_t i = 0; i < piece.count; ++i) piece.to[i] = table->values[piece.codes[i]];
     piece.codes = reinterpret_cast<uint8_t*>(piece.to), type = DType::kFloat32;
   }
   with_dtype(type, [&](auto code) { dequantize_piece_of<code>(matrix, piece); });
@@ -74,7 +74,7 @@ inline void dequantize_blocks(const Weight& matrix, int64_t panel, int64_t colum
   for (int64_t group = column / e.group, i = 0; i < count; ++group) {
     PanelAffine affine;
     read_panel_affine(matrix, min(panel, e.panels() - 1), group, affine);
-    if (e.offset >= DType::kInt8) std::fill_n(affine.offset, kPanelVectors, splat(-0.0f));
+    if (e.offset > DType::kInt8) std::fill_n(affine.offset, kPanelVectors, splat(-0.0f));
     for (const int64_t end = min((group + 1) * e.group - column, count); i < end; ++i) {
       UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {

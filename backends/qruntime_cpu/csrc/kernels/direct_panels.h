@@ -7,45 +7,48 @@ namespace qruntime::ISA {
 
 constexpr int kDirectRows = 4;
 
-// totals[Rows][kStripVectors] += x * panels^T, for int8 inputs whose runs are whole blocks.
-// The panels come in whole tiles, which take turns at each run.
-template <int Width, int Rows>
+// totals[Rows][kStripVectors] += x * panels^T, for int8 inputs whose runs are whole blocks, or with `Halves` half of
+// one. The panels come in whole tiles, which take turns at each run.
+template <int Width, int Rows, bool Halves = false>
 NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int panels, const uint8_t* const* rows,
                                    Floats* totals) {
-  constexpr int kWords = kQuadWords<Width>;
+  constexpr int kWords = kQuadWords<Width>, kParts = Halves ? 2 : 1, kPartWords = kBlockQuads * kWords / kParts;
   const Plan& plan = *strip.plan;
-  const int64_t depth = plan.runs_offset / kWords, run = plan.run;
+  const int64_t depth = plan.runs_offset / kWords, step = plan.run * kParts;
   const bool asymmetric = strip.matrix.offset;
   const uint8_t* x[Rows];
   UNROLL
   for (int r = 0; r < Rows; ++r) x[r] = rows[r];
+  const IntegerUnpacker<Width> unpack(plan.weight.element);
   const BlockReader<bits_of(Width), kTilePanels> start(strip.matrix, first_panel, 0);
-  ScaleReader<Width == kTableCodes> reader(strip.matrix, first_panel, panels, 0, plan.center);
+  ScaleReader<is_table(Width)> reader(strip.matrix, first_panel, panels, 0, plan.center);
   Scales<kStripVectors> unusual;
 
-  for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += run, runs += sizeof(Run)) {
-    const int64_t end = min(begin + run, depth), ahead = start.distance_ahead(begin, panels);
-    reader.advance(begin, unusual);
-    for (int panel = 0; panel < panels; panel += kTilePanels) {
-      auto blocks = start.moved(panel, begin);
-      RunSums<kIntegerArithmetic<Width>, Rows, kTileVectors> sums(x, runs);
-      int64_t k = begin;
-      do {
-        blocks.prefetch(ahead);
-        UNROLL
-        for (int word = 0; word < kBlockQuads * kWords; ++word) {
-          Words weights[kTileVectors];
+  for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += step) {
+    const int64_t end = min(begin + step, depth), ahead = start.distance_ahead(begin, panels);
+    UNROLL
+    for (int part = 0; part < kParts; ++part, runs += sizeof(Run)) {
+      reader.advance(begin + part * kBlockColumns / 2, unusual);
+      for (int panel = 0; panel < panels; panel += kTilePanels) {
+        auto blocks = start.moved(panel, begin);
+        RunSums<kIntegerArithmetic<Width>, Rows, kTileVectors> sums(x, runs);
+        int64_t k = begin;
+        do {
+          if (part == 0) blocks.prefetch(ahead);
           UNROLL
-          for (int v = 0; v < kTileVectors; ++v) {
-            weights[v] = quad_word<Width>(unpack_integers<Width>(blocks.vector(v), word / kWords), word % kWords);
+          for (int word = part * kPartWords; word < (part + 1) * kPartWords; ++word) {
+            Words weights[kTileVectors];
+            UNROLL
+            for (int v = 0; v < kTileVectors; ++v)
+              weights[v] = quad_word<Width>(unpack(blocks.vector(v), word / kWords), word % kWords);
+            sums.add(weights, k * kWords + 4 * word);
           }
-          sums.add(weights, k * kWords + 4 * word);
-        }
-        blocks.next();
-      } while ((k += kBlockColumns) < end);
-      Scales<kTileVectors> scales = {};
-      reader.get(panel, unusual, scales);
-      sums.add_to(totals + panel * kPanelVectors, kStripVectors, scales, asymmetric);
+          blocks.next();
+        } while (!Halves && (k += kBlockColumns) < end);
+        Scales<kTileVectors> scales = {};
+        reader.get(panel, unusual, scales);
+        sums.add_to(totals + panel * kPanelVectors, kStripVectors, scales, asymmetric);
+      }
     }
   }
 }
@@ -110,7 +113,7 @@ inline void prefetch_starts(const Weight& matrix, int64_t first_panel, int panel
   prefetch_streams(matrix.data + first_panel * e.panel_bytes(), e.panel_bytes(), panels);
   for (int64_t panel = first_panel; e.scales_in_panels() && panel < first_panel + panels; ++panel) {
     for (int64_t group = 0; group < kGroupsAhead; group += 2) {
-      const int64_t index = (panel * e.groups + group) * kPanelRows;
+      const int64_t index = (panel * e.row_scales() + group) * kPanelRows;
       prefetch_far(matrix.scale + index * size_of(e.scale));
       if (matrix.offset) prefetch_far(matrix.offset + index * size_of(e.offset));
     }
@@ -126,13 +129,17 @@ inline void multiply_panels_directly(const Strip& strip, Floats* totals) {
                                                                 : round_up(panels, kTilePanels);
   prefetch_starts(strip.matrix, first, together);
   for (int64_t panel = 0; panel < panels; panel += together) {
-    for_even_pieces(strip.rows, kDirectRows, [&](int row, int count) {
-      with_width(e.element, [&](auto width) {
+    const bool in_halves = !in_float && strip.plan->run < kBlockColumns;
+    for_even_pieces(strip.rows, in_halves ? 1 : kDirectRows, [&](int row, int count) {
+      with_integer_width(e.element, [&](auto width) {
+        constexpr int kWidth = decltype(width)::value;
+        Floats* to = totals + row * kStripVectors + panel * kPanelVectors;
+        const uint8_t* const* x = strip.x + row;
+        if (in_halves) return direct_integer_tiles<kWidth, 1, true>(strip, first + panel, together, x, to);
         with_constant<1, 2, 3, 4>(count, [&](auto rows) {
-          constexpr int kWidth = decltype(width)::value;
-          Floats* to = totals + row * kStripVectors + panel * kPanelVectors;
-          if (in_float) return direct_float_tile<kWidth, rows>(strip.matrix, first + panel, strip.x + row, to);
-          direct_integer_tiles<kWidth, rows>(strip, first + panel, together, strip.x + row, to);
+          if (in_float)
+            return direct_float_tile<std::max(kWidth, kTableCodes), rows>(strip.matrix, first + panel, x, to);
+          direct_integer_tiles<kWidth, rows>(strip, first + panel, together, x, to);
         });
       });
     });

@@ -34,8 +34,7 @@ INLINE Run finished_run(const Plan& plan, Ints sums, float scale) {
   const int32_t front = by_place[0] + by_place[1], back = by_place[2] + by_place[3];
   const uint32_t start = plan.arithmetic == Arithmetic::kShort ? (-excess * front & 0xffff) | (-excess * back) << 16
                                                                : -excess * (front + back);
-  // The multipliers take e2m1 values doubled, which makes them integers.
-  return {start, plan.weight.element.table() ? scale * 0.5f : scale, static_cast<float>(front + back)};
+  return {start, scale * plan.input_factor(), static_cast<float>(front + back)};
 }
 
 // `values` has zeros up to `depth`, a whole number of blocks.

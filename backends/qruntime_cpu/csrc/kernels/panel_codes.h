@@ -5,13 +5,22 @@
 
 namespace qruntime::ISA {
 
-// The "width" of 4-bit codes that index a table.
-constexpr int kTableCodes = 0;
-constexpr int bits_of(int width) { return width == kTableCodes ? 4 : width; }
+// The "widths" of 4-bit codes that index a table, and of those whose values need whole bytes where that is slower.
+constexpr int kTableCodes = 0, kWideTableCodes = -1;
+constexpr bool is_table(int width) { return width <= kTableCodes; }
+constexpr int bits_of(int width) { return is_table(width) ? 4 : width; }
 
 template <class Function>
 INLINE void with_width(Element element, Function function) {
-  with_constant<4, 8, kTableCodes, 1, 2, 3, 5, 6, 7>(element.table() ? kTableCodes : element.bits, function);
+  with_constant<4, 8, kTableCodes, 1, 2, 3, 5, 6, 7>(element.table ? kTableCodes : element.bits, function);
+}
+
+template <class Function>
+INLINE void with_integer_width(Element element, Function function) {
+  if constexpr (!kHasDot) {
+    if (element.table && element.integer_bits() == 8) return function(std::integral_constant<int, kWideTableCodes>{});
+  }
+  with_width(element, function);
 }
 
 // One stored code in each byte, for a vector of rows. `block` points to the first row's word in the first line.
@@ -30,23 +39,29 @@ INLINE Words unpack_quad(const uint8_t* block, int quad) {
   return codes;
 }
 
-// The bytes to multiply with int8 inputs. An e2m1 value becomes `2 * value + 12`.
+// Gives the bytes to multiply with int8 inputs. Off x86, those that need all their 8 bits are signed.
 template <int Width>
-INLINE Words unpack_integers(const uint8_t* block, int quad) {
-  const Words codes = unpack_quad<bits_of(Width)>(block, quad);
-  if (Width == 8 && !kX86) return codes ^ 0x80808080;
-  if (Width != kTableCodes) return codes;
-#define E2M1_INTEGERS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
-  static constexpr uint8_t kTable[64] = {E2M1_INTEGERS, E2M1_INTEGERS, E2M1_INTEGERS, E2M1_INTEGERS};
-#undef E2M1_INTEGERS
-  return shuffle_bytes(load<Words>(kTable), codes);
-}
+class IntegerUnpacker {
+ public:
+  INLINE explicit IntegerUnpacker(Element element) {
+    if (!is_table(Width)) return;
+    table_ = load<Words>(element.table->bytes) ^ (!kX86 && element.integer_bits() == 8 ? 0x80808080 : 0);
+  }
+
+  INLINE Words operator()(const uint8_t* block, int quad) const {
+    const Words codes = unpack_quad<bits_of(Width)>(block, quad);
+    return is_table(Width) ? shuffle_bytes(table_, codes) : Width == 8 && !kX86 ? codes ^ 0x80808080 : codes;
+  }
+
+ private:
+  Words table_ = {};
+};
 
 template <int Width>
-constexpr Arithmetic kIntegerArithmetic = kHasDot      ? Arithmetic::kDot
-                                          : Width == 8 ? Arithmetic::kWide
-                                          : Width > 5  ? Arithmetic::kDot
-                                                       : Arithmetic::kShort;
+constexpr Arithmetic kIntegerArithmetic = kHasDot                                  ? Arithmetic::kDot
+                                          : Width == 8 || Width == kWideTableCodes ? Arithmetic::kWide
+                                          : Width > 5                              ? Arithmetic::kDot
+                                                                                   : Arithmetic::kShort;
 
 // A quad is this many words of weights: itself, or its two halves as int16.
 template <int Width>
@@ -78,7 +93,7 @@ class FloatUnpacker<kTableCodes> {
     Floats columns[4];
   };
 
-  INLINE explicit FloatUnpacker(Element element) : table_(element.table()) {}
+  INLINE explicit FloatUnpacker(Element element) : table_(element.table->values) {}
   INLINE Quad load_quad(const uint8_t* block, int quad) const {
     Quad values;
     table_.look_up(unpack_quad<4>(block, quad), values.columns);

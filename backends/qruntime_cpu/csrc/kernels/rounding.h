@@ -84,26 +84,31 @@ class Float8Rounder {
   int dropped_bits_, rebias_;
 };
 
-// A tie goes to the even code.
+// A tie goes to the even code. Of two codes with one value, the first is used.
 class TableRounder {
  public:
-  explicit TableRounder(Element element) : signed_(element.kind != Kind::kNF4), steps_(signed_ ? 7 : 15) {
-    const float* table = element.table();
-    for (int i = 0; i < steps_; ++i) middles_[i] = (double{table[i]} + table[i + 1]) / 2;
+  explicit TableRounder(const Table& table) {
+    const float* values = table.values;
+    for (int code = 0; code < 16; ++code) {
+      if (std::find(values, values + code, values[code]) == values + code) codes_[levels_++] = code;
+    }
+    std::sort(codes_, codes_ + levels_, [&](int a, int b) { return values[a] < values[b]; });
+    for (int i = 1; i < levels_; ++i) {
+      const float middle = (double{values[codes_[i - 1]]} + values[codes_[i]]) / 2;
+      least_[i] = codes_[i] % 2 ? std::nextafter(middle, INFINITY) : middle;
+    }
   }
 
   INLINE Words operator()(Floats scaled) const {
     scaled = without_nan(scaled);
-    const Floats key = signed_ ? (Floats)size_bits(scaled) : scaled;
-    Ints code = -(key > middles_[0]);
-    for (int i = 1; i < steps_; i += 2) code -= (key >= middles_[i]) + (key > middles_[i + 1]);
-    return (Words)(signed_ ? code | ((scaled < 0) & (code != 0) & 8) : code);
+    Words code = splat_word(codes_[0]);
+    for (int i = 1; i < levels_; ++i) code = scaled >= least_[i] ? splat_word(codes_[i]) : code;
+    return code;
   }
 
  private:
-  bool signed_;  // Whether the table is eight sizes and a sign bit.
-  int steps_;
-  float middles_[15];
+  int levels_ = 0, codes_[16];  // In the order of their values.
+  float least_[16];             // What rounds to each.
 };
 
 inline void encode(const float* values, int64_t count, int64_t group, const float* scale, const float* offset,
@@ -123,7 +128,7 @@ inline void encode(const float* values, int64_t count, int64_t group, const floa
       }
     }
   };
-  if (element.table()) return encode_with(TableRounder(element));
+  if (element.table) return encode_with(TableRounder(*element.table));
   if (element.kind == Kind::kFloat) return encode_with(Float8Rounder(element));
   encode_with(IntegerRounder(element));
 }

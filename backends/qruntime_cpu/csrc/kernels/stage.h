@@ -9,13 +9,14 @@ namespace qruntime::ISA {
 template <int Width>
 NOINLINE void stage_panel_integers(const Weight& matrix, int64_t panel, Chunk& chunk) {
   BlockReader<bits_of(Width), kTilePanels> blocks(matrix, panel, chunk.column);
+  const IntegerUnpacker<Width> unpack(matrix.encoding->element);
   constexpr int kWords = kQuadWords<Width>;
   for (int64_t first = 0, count = chunk.count / 4; first < count; first += kBlockQuads, blocks.next()) {
     UNROLL
     for (int word = 0; word < kBlockQuads * kWords; ++word) {
       UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        const Words bytes = unpack_integers<Width>(blocks.vector(v), word / kWords);
+        const Words bytes = unpack(blocks.vector(v), word / kWords);
         chunk.weights[first * kWords + word][v] = quad_word<Width>(bytes, word % kWords);
       }
     }
@@ -113,7 +114,7 @@ inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int
   } else if (in_float) {
     stage_panel_floats(matrix, panel, count, chunk);
   } else if (!in_place) {
-    with_width(e.element, [&](auto width) { stage_panel_integers<width>(matrix, panel, chunk); });
+    with_integer_width(e.element, [&](auto width) { stage_panel_integers<width>(matrix, panel, chunk); });
   }
   if (in_float) return;
 

@@ -3,6 +3,8 @@
 
 #include <Python.h>
 
+#include <array>
+#include <map>
 #include <memory>
 #include <stdexcept>
 
@@ -74,8 +76,12 @@ class Arguments {
   template <class Byte = const uint8_t>
   Parts<Byte> parts(const Encoding& e) {
     Arguments parts(next());
-    return {&e, parts.memory<Byte>(), parts.memory<Byte>(), e.offset != DType::kNone ? parts.memory<Byte>() : nullptr,
-            e.element.kind == Kind::kNVFP4 ? parts.memory<Byte>() : nullptr};
+    return {&e,
+            parts.memory<Byte>(),
+            parts.memory<Byte>(),
+            e.offset != DType::kNone ? parts.memory<Byte>() : nullptr,
+            e.has_global_scale ? parts.memory<Byte>() : nullptr,
+            e.has_sub_scales() ? parts.memory<Byte>() : nullptr};
   }
 
   // A tuple of a tensor and its type, or None.
@@ -85,10 +91,20 @@ class Arguments {
     return {f.memory<uint8_t>(), f.number<DType>()};
   }
 
+  // Sixteen numbers, or None. Plans point to their tables, so each is kept for good. The GIL guards them.
+  const Table* table() {
+    if (skip_none()) return nullptr;
+    static auto& tables = *new std::map<std::array<float, 16>, Table>;
+    std::array<float, 16> values;
+    Arguments items(next());
+    for (float& value : values) value = items.real();
+    return &tables.try_emplace(values, values.data()).first->second;
+  }
+
   // These two come as tuples of their fields.
   Encoding encoding() {
     Arguments f(next());
-    return {{f.number<Kind>(), f.number<int>(), f.number<DType>()},
+    return {{f.number<Kind>(), f.number<int>(), f.number<DType>(), f.table()},
             f.number<DType>(),
             f.number<DType>(),
             f.number(),
@@ -98,6 +114,7 @@ class Arguments {
             f.number(),
             f.number(),
             f.number<Sharing>(),
+            f.number<bool>(),
             f.number<bool>(),
             f.number<bool>()};
   }

@@ -52,6 +52,7 @@ class ModelReader {
             w.scale,
             w.offset,
             w.global_scale,
+            w.super_scale,
             f.values(),
             f.memory<float>(),
             f.values(),

@@ -96,7 +96,8 @@ PyObject* py_moe(Arguments& a) {
   const auto& bound = a.capsule<BoundMoe>("moe");
   const auto stack = [&](const Plan& plan, const std::optional<Plan>& in_digits) {
     const Weight w = a.parts(plan.weight);
-    Projection projection = {plan, w.data, w.scale, w.offset, w.global_scale, {a.memory<uint8_t>(), bound.bias_type}};
+    Projection projection = {
+        plan, w.data, w.scale, w.offset, w.global_scale, w.super_scale, {a.memory<uint8_t>(), bound.bias_type}};
     projection.in_digits = in_digits;
     return projection;
   };

@@ -1,0 +1,49 @@
+"""`F.conv1d` to `F.conv3d`, for a weight that quantizes its inputs.
+
+This acts below autograd, whose own formula then gives the straight-through gradients.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qruntime._ops.conv import is_channels_last, packed_conv
+from qruntime._ops.registration import as_arguments
+from qruntime._quant.values import FLOAT_DTYPES
+from qruntime._tensor.arrangement import BY_TAPS
+from qruntime._tensor.aten import HANDLERS
+from qruntime._tensor.float_view import WRAPPERS, plain_values
+from qruntime._tensor.qtensor import QTensor
+from qruntime._torch_internals import tree_map_only
+
+
+def is_integer_convolution(weight: Tensor) -> bool:
+    """One with a transform, such as a merged adapter, is dequantized and takes float inputs."""
+    is_by_taps = isinstance(weight, QTensor) and weight._arrangement == BY_TAPS
+    return is_by_taps and weight.input_format is not None and not weight._contents.transform  # type: ignore[attr-defined]
+
+
+def _convolution(
+    x: Tensor,
+    w: Any,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    if transposed or not is_integer_convolution(w) or x.dtype != w.dtype or x.dtype not in FLOAT_DTYPES:
+        return NotImplemented
+    x, bias = tree_map_only(WRAPPERS, plain_values, (x, bias))
+    stride, padding, dilation = (list(n) * (w.dim() - 2) if len(n) == 1 else n for n in (stride, padding, dilation))
+    weight = as_arguments(w._contents.packed)
+    return packed_conv(
+        x, *weight, bias, w.input_format.name, w.shape[2:], stride, padding, dilation, groups, is_channels_last(x)
+    )
+
+
+HANDLERS[torch.ops.aten.convolution.default] = _convolution
