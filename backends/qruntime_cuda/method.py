@@ -50,6 +50,8 @@ def why_not_in_bytes(problem: Problem, gpu: Gpu) -> str | None:
             return f"4-bit weights by 8-bit inputs need K in multiples of {_SHORTEST_RUNS[4]}, got {columns}"
     elif weight.bits != 8 or weight.kind != inputs.kind:
         return f"8-bit tensor cores take weights like their {inputs} inputs, or 4-bit integers, got {weight}"
+    elif gpu.is_rdna and weight.element != inputs.element:
+        return f"Triton cannot multiply {inputs.element} by {weight.element} on {gpu.arch_name}"
     shortest = _SHORTEST_RUNS[weight.bits]
     for format in (weight, inputs):
         if format.kind == "float8" and not gpu.float8_operand(format.element):
@@ -78,7 +80,7 @@ def _in_bytes(problem: Problem, gpu: Gpu) -> Method:
         unit /= 16
     if weight.kind == "uint":
         precision = Precision(_SPLIT_FP32_PRODUCT, max(precision.sums, _TENSOR_CORE_SUMS), precision.sum_length)
-    run = math.gcd(_LONGEST_RUN, columns, *groups)
+    run = math.gcd(_SHORTEST_RUNS[4] if gpu.is_rdna else _LONGEST_RUN, columns, *groups)  # Longer ones spill there.
     if in_int32:
         return Method(True, "result", "nibbles", precision, run, unit)
     return Method(True, "sums", "rescaled nibbles", precision, run, unit)

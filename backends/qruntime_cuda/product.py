@@ -102,7 +102,7 @@ class Product:
         one_scale = coding.rows_per_scale % side == 0 and (self.stage != "gate_up" or self.columns % side == 0)
         # Where the weight need not pass through registers, a thread's sums can lie in two rows of x, with two scales.
         as_stored = method.in_bytes and coding.bits == 8 and self.problem.op != "quant_gmm"
-        x_on_the_left = as_stored and tile.m >= 64 and (one_scale or not coding.group)
+        pays = tile.m >= 64 and (self.gpu.arch == 90 or self.x_group > 0) and (one_scale or not coding.group)
         return Steps(
             method.scaling,
             scale_run=scale_run,
@@ -114,7 +114,7 @@ class Product:
             int8_in_pairs=method.int8_in_pairs,
             ragged_k=self.K % tile.k != 0,
             one_weight_scale=one_scale,
-            x_on_the_left=x_on_the_left,
+            x_on_the_left=as_stored and pays,
             fp32_dot="bf16x6" if self.gpu.is_rdna else "ieee" if self.gpu.is_amd else "tf32x3",
             wgmma=self.gpu.arch == 90,
             partial=partial,
@@ -148,7 +148,8 @@ class Product:
         tile = self.tiles[bucket]
         if self.method.scaling == "sums" and tile.m > 16:  # There are registers for one run's sums only.
             tile = replace(tile, k=min(tile.k, self.method.run))
-        tile = replace(tile, k=max(tile.k, self.shift_run))  # No split may cut one of x's sums.
+        if self.method.in_bytes:  # 8-bit instructions take 32 columns, and no split may cut one of x's sums.
+            tile = replace(tile, k=max(tile.k, 32, self.shift_run))
         # For a stack this is `first_tile` of jit/row_tiles.py, past the last group.
         row_tiles = min(rows, rows // tile.m + self.experts + 1) if self.experts else ceil_div(rows, tile.m)
         steps = ceil_div(self.K, tile.k)

@@ -49,19 +49,18 @@ _COMPACT: _Table = _AMPERE | {
     "rescaled": ((16, 64, 128, 4, 4, 4), (64, 64, 128, 4, 3, 2), (64, 128, 128, 8, 3, 1), (64, 128, 128, 8, 3)),
 }
 # AMD's loads are fetched one step ahead, into 64 KiB. An Instinct's warp has 64 threads, and a Radeon's 32.
-_AMD_GENERAL = ((16, 64, 32, 4, 2, 4), (32, 64, 32, 4, 2, 2), (64, 64, 32, 4, 2), (64, 64, 32, 4, 2))
 _INSTINCT_16_BITS = ((16, 64, 128, 4, 2, 4), (64, 64, 64, 4, 2, 2), (128, 128, 64, 8, 2, 1), (128, 128, 64, 8, 2))
 _INSTINCT_8_BITS = ((16, 64, 128, 4, 2, 4), (64, 64, 128, 4, 2, 2), (128, 128, 128, 8, 2, 1), (128, 128, 128, 8, 2))
 _RADEON_8_BITS = ((16, 64, 128, 4, 2, 4), (64, 64, 64, 8, 2, 2), (64, 128, 64, 8, 2, 1), (64, 128, 64, 8, 2))
 _INSTINCT: _Table = dict.fromkeys(_HOPPER, _INSTINCT_8_BITS) | {
     "packed": _INSTINCT_16_BITS,
     "bytes": _INSTINCT_16_BITS,
-    "general": _AMD_GENERAL,
+    "general": ((16, 64, 32, 4, 2, 4), (32, 64, 32, 4, 2, 2), (64, 64, 32, 4, 2), (64, 64, 32, 4, 2)),
 }
 _RADEON: _Table = dict.fromkeys(_HOPPER, _RADEON_8_BITS) | {
     "packed": ((16, 64, 64, 4, 2, 4), (64, 64, 32, 4, 2, 2), (128, 64, 32, 4, 2, 1), (128, 64, 32, 4, 2)),
     "bytes": ((16, 64, 64, 4, 2, 4), (64, 64, 32, 4, 2, 2), (64, 128, 32, 8, 2, 1), (64, 128, 32, 8, 2)),
-    "general": _AMD_GENERAL,
+    "general": ((16, 64, 16, 4, 2, 4), (32, 64, 16, 8, 2, 2), (64, 64, 16, 8, 2), (64, 64, 16, 8, 2)),
 }
 _TABLES: dict[int | str, _Table] = {80: _AMPERE, 90: _HOPPER, "gfx942": _INSTINCT, "gfx950": _INSTINCT}
 
@@ -81,7 +80,7 @@ def _checked(tiles: list[dict[str, int]]) -> tuple[Tile, ...]:
     if len(found) != len(BUCKETS) + 1:
         raise ValueError(f"expected {len(BUCKETS) + 1} tiles for a product, got {len(found)}")
     for tile in found:
-        sides_fit = {tile.m, tile.n} <= {16, 32, 64, 128, 256} and tile.k in (32, 64, 128, 256)
+        sides_fit = {tile.m, tile.n, tile.k} <= {16, 32, 64, 128, 256}
         if not (sides_fit and tile.warps in (4, 8) and tile.stages in range(1, 9) and tile.waves in range(17)):
             raise ValueError(f"no kernel takes {tile}")
     return found

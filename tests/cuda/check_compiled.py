@@ -3,6 +3,7 @@
 QRUNTIME_CUDA_ARCHS="100 120" picks other architectures.
 """
 
+import itertools
 import os
 import re
 from dataclasses import replace
@@ -45,6 +46,7 @@ SAMPLE = [
     Call("dequantize", "nf4"),
 ]
 ELEMENTS = ["int2", "uint1", "int3", "int4", "uint5", "int6", "uint7", "int8", "uint8", "nf4", "mxfp4", "nvfp4", "e5m2"]
+FLOAT8S = ["fp8", "e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 FULL = [
     *(
         Call("linear", f"{element}-g32", rows=(1, 4096))
@@ -60,6 +62,7 @@ FULL = [
     Call("linear", "uint4-g64", "int8-g64", n=1536, k=576),
     Call("linear", "int8-g128", "int8-g128"),
     Call("linear", "fp8", "e5m2", n=4100),
+    *(Call("linear", *pair, rows=(1, 4096)) for pair in itertools.product(("e5m2", "float8_e4m3fnuz"), FLOAT8S)),
     *(
         Call("linear", f"{element}-g16", scale_dtype=FP32, rows=(1, 4096))
         for element in ("uint2", "int3", "int6", "nf4")
@@ -103,6 +106,14 @@ def _only_the_rows_asked_for(monkeypatch):
     monkeypatch.setenv("QRUNTIME_CUDA_PRECOMPILE", "0")
 
 
+def multiplies_in_fp8(elements, arch):
+    if arch == "gfx942":
+        return elements <= {"fp8", "float8_e4m3fnuz", "float8_e5m2fnuz"}
+    if arch == "gfx1201":
+        return elements in ({"fp8"}, {"e5m2"})
+    return elements <= {"fp8", "e5m2"} and arch not in (80, 86, "gfx1100")
+
+
 def product_instruction(call, arch):
     """A pattern for the tensor-core instruction that docs/cuda.md promises."""
     element, _, groups = call.format.partition("-")
@@ -110,8 +121,8 @@ def product_instruction(call, arch):
     four_bits = element in ("int4", "uint4") and groups in ("", "g64", "g128") and call.k % 64 == 0
     if call.op == "quant_gmm" or (inputs == "int8" and (four_bits or element == "int8")):
         types = "s8|i8|iu8"
-    elif inputs in ("fp8", "e5m2") and (four_bits or element == "fp8") and arch not in (80, 86, "gfx1100"):
-        types = "e4m3|f8f6f4|fp8" if (inputs, arch) != ("e5m2", "gfx942") else "bf16"
+    elif multiplies_in_fp8({"fp8" if four_bits else element, inputs}, arch):
+        types = "e4m3|e5m2|f8f6f4|fp8|bf8"
     else:
         types = {BF16: "bf16|kind::f16", FP16: "f16", FP32: "tf32|x[24]_?f32|_bf16"}[call.dtype]
     name = r"wgmma\.mma_async" if arch == 90 else r"(mma\.sync|tcgen05\.mma|v_mfma|v_wmma)"

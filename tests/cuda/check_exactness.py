@@ -106,7 +106,7 @@ def test_moe_is_close_to_the_reference(format, input_format):
     assert errors.max() <= (1 / 8 if input_format else 10 * torch.finfo(x.dtype).eps / 2)
 
 
-@pytest.mark.parametrize("arch", VENDORS)
+@pytest.mark.parametrize("arch", (*VENDORS, *["gfx1100"] * INTERPRETED))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("element", ["new_table", "tiny_table", "int6"])
 def test_new_tables_and_negative_fp32_scales_in_groups_of_16(monkeypatch, element, dtype, arch):

@@ -131,6 +131,7 @@ def test_planes_are_as_release_0_1_0_arranged_them():
         (linear_problem("nf4", "int8"), 90, "4-bit integers"),
         (linear_problem("fp8", "fp8"), "gfx1100", "gfx1100"),
         (linear_problem("e5m2", "fp8"), "gfx942", "e5m2"),
+        (linear_problem("e5m2", "fp8"), "gfx1201", "Triton cannot"),
         (linear_problem("fp8", "fp8", x_dtype=torch.float8_e4m3fn), "gfx942", "rounds them itself"),
     ],
 )

@@ -16,7 +16,7 @@ def _plane_words(
     w: tl.tuple, expert: tl.tensor, n: tl.tensor, k0: tl.tensor, BK: tl.constexpr, RAGGED: tl.constexpr,
     BITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """int32 `[rows, blocks, 4]`: the blocks of one plane that hold the tile."""
+    """int32 `[rows, blocks, 4]`: the blocks of one plane that hold the tile, with its first codes lowest."""
     BLOCK: tl.constexpr = 128 // WIDTH
     BLOCKS: tl.constexpr = (BK + BLOCK - 1) // BLOCK
     wider_planes = ((BITS & 4) > WIDTH) * tl.cdiv(w.K, 32) + ((BITS & 2) > WIDTH) * tl.cdiv(w.K, 64)
@@ -27,6 +27,8 @@ def _plane_words(
         mask &= first + word // 4 < tl.cdiv(w.K, BLOCK)
     pointers = w.codes + expert * w.code_expert_stride + ((word // 4).to(tl.int64) * w.N + n[:, None]) * 4 + word % 4
     words = tl.load(pointers + tl.cast(wider_planes + first, tl.int64) * w.N * 4, mask, 0)
+    if BK < BLOCK:
+        words >>= k0 % BLOCK // 8 * WIDTH
     return words.reshape(n.shape[0], BLOCKS, 4)
 
 
@@ -40,19 +42,14 @@ def _code_pairs(
     for plane in tl.static_range(3):
         if BITS & (4 >> plane):
             words = _plane_words(w, expert, n, k0, BK, RAGGED, BITS, 4 >> plane)
-            pairs |= _plane_pairs(words, k0, BK, BITS, 4 >> plane)
+            pairs |= _plane_pairs(words, BK, BITS, 4 >> plane)
     return pairs
 
 
 @triton.jit
-def _plane_pairs(
-    words: tl.tensor, k0: tl.tensor, BK: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
+def _plane_pairs(words: tl.tensor, BK: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """One plane's share of `_code_pairs`."""
-    BLOCK: tl.constexpr = 128 // WIDTH
     LOWEST_BIT: tl.constexpr = BITS - BITS % (2 * WIDTH)
-    if BK < BLOCK:
-        words >>= k0 % BLOCK // 8 * WIDTH
     shifts = tl.arange(0, BK // words.shape[1] // 8) * WIDTH
     fields = (words[:, :, None, :] >> shifts[None, None, :, None]) & (((1 << WIDTH) - 1) * 0x10001)
     return fields.reshape(words.shape[0], BK // 2) << LOWEST_BIT
@@ -74,15 +71,15 @@ def _table_byte(nibbles: tl.tensor, C: tl.constexpr, BYTE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _table_pairs(words: tl.tensor, C: tl.constexpr, BYTE: tl.constexpr) -> tl.tensor:
+def _table_pairs(words: tl.tensor, BK: tl.constexpr, C: tl.constexpr, BYTE: tl.constexpr) -> tl.tensor:
     """Like `_code_pairs`, but each half holds bytes `BYTE` and `BYTE + 1` of the code's value."""
     even, odd = words[:, :, None, :], words[:, :, None, :] >> 16
     # Interleave the even and odd columns' bytes for two pairs at a time, then the low and high bytes for one.
-    j = tl.arange(0, 4)[None, None, :, None]
+    j = tl.arange(0, BK // words.shape[1] // 8)[None, None, :, None]
     selector = 0x5140 + 0x2222 * (j // 2)
     low = byte_perm(_table_byte(even, C, BYTE), _table_byte(odd, C, BYTE), selector, C)
     high = byte_perm(_table_byte(even, C, BYTE + 1), _table_byte(odd, C, BYTE + 1), selector, C)
-    return byte_perm(low, high, 0x5140 + 0x2222 * (j % 2), C).reshape(words.shape[0], 16 * words.shape[1])
+    return byte_perm(low, high, 0x5140 + 0x2222 * (j % 2), C).reshape(words.shape[0], BK // 2)
 
 
 @triton.jit
@@ -128,10 +125,13 @@ def code_values(
     elif C.kind == "table":
         words = _plane_words(w, expert, n, k0, BK, RAGGED, 4, 4)
         if tl.float32 == DTYPE:
-            low, high = _halves(_table_pairs(words, C, 0), tl.uint16), _halves(_table_pairs(words, C, 2), tl.uint16)
+            low, high = (
+                _halves(_table_pairs(words, BK, C, 0), tl.uint16),
+                _halves(_table_pairs(words, BK, C, 2), tl.uint16),
+            )
             values = as_float(low.to(tl.uint32) | (high.to(tl.uint32) << 16))
         else:
-            values = _halves(_table_pairs(words, C, 0), DTYPE)
+            values = _halves(_table_pairs(words, BK, C, 0), DTYPE)
     elif C.kind == "e2m1":
         # With sign, exponent and mantissa moved to their places, only the bias is off.
         pairs = _code_pairs(w, expert, n, k0, BK, RAGGED, 4)
