@@ -20,7 +20,7 @@ sides = st.integers(1, 40) | st.sampled_from([32, 64, 96, 128, 1000, 2**31 - 1])
 granularities = st.one_of(
     st.sampled_from(["channel", "tensor", "expert"]), sides.map("g{}".format), st.builds("b{}x{}".format, sides, sides)
 )
-formats = st.builds("{}-{}".format, st.sampled_from(ELEMENTS), granularities)
+formats = st.builds("{}-{}".format, st.sampled_from(list(ELEMENTS)), granularities)
 input_formats = st.none() | st.builds(
     "{}-{}".format,
     st.sampled_from(["int8", "int8", "fp8", "e5m2"]),
