@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from qruntime._blocks.optimizing import Optimization, optimize_model
-from qruntime._checkpoints.building import build_model, restore_buffers
-from qruntime._checkpoints.files.source import Source
-from qruntime._checkpoints.loader import Checkpoint, Loader
-from qruntime._checkpoints.tokenizers import load_tokenizer
+from qruntime._checkpoints.building import restore_buffers
+from qruntime._checkpoints.loader import Loader
+from qruntime._checkpoints.opening import open_checkpoint, open_model, open_tokenizer
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._model.heap import trim_heap
@@ -117,15 +116,19 @@ class StoredModel:
     """A checkpoint's model, built but not yet loaded, so that a mistake can be refused before the long work."""
 
     def __init__(
-        self, path: str | os.PathLike[str], dtype: torch.dtype | None = None, device: torch.device | str | None = None
+        self,
+        path: str | os.PathLike[str],
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        gguf_file: str | None = None,
     ) -> None:
         self.device = torch.empty(0, device=device or "cpu").device
-        self.loader = build_model(path, dtype, self.device)
+        self.loader = open_model(path, gguf_file, dtype, self.device)
         self.model: Any = self.loader.model
         self.source, self.is_quantized = self.loader.checkpoint.source, self.loader.checkpoint.is_quantized
 
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.source.folder)
+        return open_tokenizer(self.source.origin)
 
     def load(self) -> None:
         """Fill the model with the weights as they are stored, float or quantized."""
@@ -150,19 +153,24 @@ def open_language_model(path: str, dtype: torch.dtype | None, device: torch.devi
 
 
 def load(
-    path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, device: torch.device | str | None = None
+    path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    gguf_file: str | None = None,
 ) -> Any:
     """Open a transformers or diffusers model, in eval mode. Quantized weights stay packed throughout.
 
     Args:
-        path: A folder or a hub id, in our format, another library's, or float.
-        dtype: Of activations and float weights; by default as saved.
+        path: A folder or a hub id, in our format, another library's, or float; or a GGUF file.
+        dtype: Of activations and float weights; by default as saved, and for a quantized GGUF file fp32.
         device: By default the CPU.
+        gguf_file: The name of a GGUF file in that folder or repository.
 
     Raises:
         CheckpointError: A file is damaged, does not fit the config, or uses a variant that is not implemented.
     """
-    stored = StoredModel(path, dtype, device)
+    stored = StoredModel(path, dtype, device, gguf_file)
     stored.load()
     return stored.model
 
@@ -175,13 +183,13 @@ def load_into(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
 
     Args:
         model: Any module with the checkpoint's layers, float or already quantized.
-        path: A folder, a hub id or a safetensors file.
+        path: A folder, a hub id, a safetensors file or a GGUF file.
 
     Raises:
         CheckpointError: A file is damaged, does not fit the model, or uses a variant that is not implemented.
     """
     inner = unwrapped(model)
-    Loader(inner, Checkpoint.of(Source(path))).load()
+    Loader(inner, open_checkpoint(path, inner)).load()
     restore_buffers(inner)
     finish(inner)
     return model

@@ -1,11 +1,14 @@
 """`save`."""
 
+import contextlib
 import copy
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,14 @@ from tqdm.auto import tqdm
 from qruntime._checkpoints import native
 from qruntime._checkpoints.compressed_tensors_export import compressed_tensors_contents
 from qruntime._checkpoints.files.atomic import staged
-from qruntime._checkpoints.files.source import INDEX_SUFFIX
+from qruntime._checkpoints.files.source import INDEX_SUFFIX, locate
 from qruntime._checkpoints.files.tensor_files import write_file
 from qruntime._checkpoints.files.text import read_json
+from qruntime._checkpoints.opening import open_tokenizer
 from qruntime._checkpoints.tokenizers import TOKENIZER_FILES
+from qruntime._errors import CheckpointError
 from qruntime._model.hosts import host_of
+from qruntime._quant.format import Format
 from qruntime._torch_internals import unwrapped
 
 # A checkpoint's own files. The hosts keep variants side by side, such as `model.fp16.safetensors`.
@@ -28,6 +34,7 @@ _CHECKPOINT_FILE = re.compile(
     r"|quantize_config\.json|quanto_qmap\.json"
 )
 _COMPANIONS = re.compile(rf"{TOKENIZER_FILES.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
+_USUAL_SHARD_SIZE = 5 * 10**9
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -67,7 +74,7 @@ def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[
         bundles, config = compressed_tensors_contents(model)
         return bundles, {"format": "pt"}, config
     if format != "qruntime":
-        raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime or compressed-tensors")
+        raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime, compressed-tensors or gguf")
     config = native.quantization_config(model)
     # Either library opens a float model by itself, unless it has added biases.
     is_needed = config["formats"] or config["format_version"] > 1 or not host_of(model)
@@ -107,11 +114,22 @@ def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], 
         (folder / f"{stem}.safetensors{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
-def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int | str, original: Path | None) -> None:
-    """The tokenizer and the licence in the folder `original` arrive together with the weights."""
-    model, limit = unwrapped(model), parse_size(max_shard_size)
+@contextlib.contextmanager
+def _companions(origin: Path | None) -> Iterator[list[Path]]:
+    """The files of the tokenizer and the licence. For a GGUF file they have to be made."""
+    if origin is None or origin.is_dir():
+        yield [f for f in origin.iterdir() if f.is_file() and _COMPANIONS.fullmatch(f.name)] if origin else []
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            open_tokenizer(origin).save_pretrained(folder, save_jinja_files=False)
+        except CheckpointError as error:
+            warnings.warn(f"the model is saved without a tokenizer: {error}", stacklevel=2)
+        yield list(Path(folder).iterdir())
+
+
+def _save_folder(model: nn.Module, folder: Path, format: str, limit: int, companions: list[Path]) -> None:
     bundles, metadata, quantization = _contents(model, format)
-    companions = [f for f in original.iterdir() if f.is_file() and _COMPANIONS.fullmatch(f.name)] if original else []
 
     def is_obsolete(name: str) -> bool:
         brings_tokenizer = any(TOKENIZER_FILES.fullmatch(file.name) for file in companions)
@@ -127,21 +145,52 @@ def save_with(model: nn.Module, folder: Path, format: str, max_shard_size: int |
             shutil.copyfile(file, new / file.name)
 
 
+def check_gguf(model: nn.Module, origin: Path, formats: Iterable[Format]) -> None:
+    """Before a conversion to these formats, refuse what could then not be written."""
+    from qruntime._checkpoints.gguf.export import Export
+
+    Export.check_formats(formats)
+    Export(model, origin)
+
+
+def save_with(model: nn.Module, path: Path, format: str, max_shard_size: int | str | None, origin: Path | None) -> Path:
+    """The tokenizer of the folder or GGUF file `origin` arrives together with the weights. Returns what to load."""
+    model, limit = unwrapped(model), None if max_shard_size is None else parse_size(max_shard_size)
+    if format == "gguf":
+        from qruntime._checkpoints.gguf.export import Export
+
+        return Export(model, origin).write(path, limit)
+    with _companions(origin) as companions:
+        _save_folder(model, path, format, limit or _USUAL_SHARD_SIZE, companions)
+    return path
+
+
+def _origin_of(model: nn.Module) -> Path | None:
+    """Where a transformers model was loaded from, if that can still be found."""
+    with contextlib.suppress(CheckpointError):
+        if name := getattr(model, "name_or_path", None):
+            return locate(name, with_weights=False)
+    return None
+
+
 def save(
     model: nn.Module,
     folder: str | os.PathLike[str],
     *,
     format: str = "qruntime",
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str | None = None,
 ) -> None:
-    """Write a model as safetensors and JSON, the same on every backend.
+    """Write a model as safetensors and JSON, or as a GGUF file, the same on every backend.
 
     A checkpoint already in the folder is replaced only once the new one is complete. Other files stay.
 
     Args:
         model: Any module. A transformers or diffusers model is saved with its config, so `load` can rebuild it.
-        folder: Created if need be.
-        format: "qruntime", or "compressed-tensors" to export for vLLM.
-        max_shard_size: In bytes, or such as "500MB". A larger weight gets a file to itself.
+        folder: Created if need be. For GGUF, the file.
+        format: "qruntime"; "compressed-tensors" for vLLM; or "gguf" for llama.cpp, with the tokenizer that is found at
+            `model.name_or_path`.
+        max_shard_size: In bytes, or such as "500MB". A larger weight gets a file to itself. By default it is 5GB, and
+            a GGUF file is not split.
     """
-    save_with(model, Path(folder).expanduser(), format, max_shard_size, None)
+    origin = _origin_of(unwrapped(model)) if format == "gguf" else None
+    save_with(model, Path(folder).expanduser(), format, max_shard_size, origin)

@@ -34,7 +34,7 @@ def _count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hugging Face id of a float language model")
+    add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file of a float language model")
     add("--scheme", action="append", help=f"a preset or a format; may be repeated (default: {', '.join(_SCHEMES)})")
     add("--text", type=Path, metavar="FILE", help="to measure on (default: text that the float model writes)")
     add("--windows", type=common.positive_int, default=4, metavar="N", help=f"of {WINDOW} tokens of it (default: 4)")

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qruntime._checkpoints.saving import parse_size, save_with
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.saving import check_gguf, parse_size, save_with
 from qruntime._cli.common import DTYPES, device_and_dtype
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._model.recipe import Recipe
@@ -15,37 +16,51 @@ from qruntime._model.schemes import parse_scheme
 from qruntime._models import StoredModel
 from qruntime._tensor.qtensor import QTensor
 
+_FORMATS = ("qruntime", "compressed-tensors", "gguf")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a folder or a hub id")
+    add("model", help="a folder, a hub id or a GGUF file")
     add("--scheme", help="such as w4a8 or int4-g128; leave it out for a model that is already quantized")
-    add("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write")
-    add("--format", choices=("qruntime", "compressed-tensors"), default="qruntime", help="the second is for vLLM")
-    add("--max-shard-size", default="5GB", metavar="SIZE", help="of each file (default: 5GB)")
+    add("-o", "--output", type=Path, required=True, metavar="PATH", help="the folder, or the GGUF file, to write")
+    add("--format", choices=_FORMATS, default="qruntime", help="the second is for vLLM, and the third for llama.cpp")
+    add("--max-shard-size", metavar="SIZE", help="of each file (default: 5GB, and for GGUF no limit)")
     add("--dtype", choices=DTYPES, help="of the activations and of what stays float (default: the model's)")
     add("--device", default="cpu", help="where to do the work: cpu, cuda, npu, ... (default: cpu)")
     add_conversion_arguments(parser)
 
 
-def _check_output(output: Path) -> None:
+def _check_output(output: Path, format: str) -> None:
     """Before the work, which may take long."""
-    existing = next(path for path in (output, *output.absolute().parents) if path.exists())
+    if format == "gguf" and output.is_dir():
+        raise IsADirectoryError(f"{output} is a folder; name the GGUF file to write")
+    folder = output.parent if format == "gguf" else output
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise NotADirectoryError(f"cannot write to {output}: {existing} is a file")
     if not os.access(existing, os.W_OK | os.X_OK):
         raise PermissionError(f"cannot write to {output}: no permission for {existing}")
 
 
+def _spare_the_model(output: Path, source: Source, is_split: bool) -> None:
+    if output.exists() and output.samefile(source.origin if source.origin.is_dir() else source.path):
+        kind = "folder" if output.is_dir() else "file"
+        raise ValueError(f"{output} is the model's own {kind}, and writing there would destroy it; choose another")
+    own = [file for file in source.file_metadata if output.parent.exists() and output.parent.samefile(file.parent)]
+    if any(file.name == output.name or (is_split and file.name.startswith(f"{output.stem}-0")) for file in own):
+        raise ValueError(f"writing {output} would destroy the model's own files; choose another name")
+
+
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    output, limit = arguments.output.expanduser(), parse_size(arguments.max_shard_size)
+    output = arguments.output.expanduser()
+    limit = None if arguments.max_shard_size is None else parse_size(arguments.max_shard_size)
     scheme = None if arguments.scheme is None else parse_scheme(arguments.scheme)
     device, _ = device_and_dtype(arguments)
-    _check_output(output)
+    _check_output(output, arguments.format)
     stored = StoredModel(arguments.model, DTYPES.get(arguments.dtype), device)
     source = stored.source
-    if output.exists() and output.samefile(source.folder):
-        raise ValueError(f"{output} is the model's own folder, and writing there would destroy it; choose another")
+    _spare_the_model(output, source, is_split=arguments.format == "gguf" and limit is not None)
     notes: tuple[str, ...] = ()
     if stored.is_quantized:
         refuse_conversion_flags(arguments)
@@ -53,8 +68,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     elif scheme is None:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
-        notes = stored.load_converting(Recipe(scheme, **conversion_options(arguments, stored))).notes
-    save_with(stored.model, output, arguments.format, limit, source.folder)
+        recipe = Recipe(scheme, **conversion_options(arguments, stored))
+        if arguments.format == "gguf":
+            check_gguf(stored.model, source.origin, [each.weights for each in (scheme, *recipe.overrides.values())])
+        notes = stored.load_converting(recipe).notes
+    output = save_with(stored.model, output, arguments.format, limit, source.origin)
     weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
     return {
         "model": arguments.model,

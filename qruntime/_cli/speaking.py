@@ -37,7 +37,7 @@ def _stop_string(text: str) -> str:
 
 def add_speaking_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hugging Face id, float or already quantized")
+    add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file, float or already quantized")
     add("--scheme", help=f"a preset or a format for a float model (default: {_DEFAULT_SCHEME})")
     add("--system", metavar="TEXT", help="a system prompt")
     add(

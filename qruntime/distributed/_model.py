@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.building import restore_buffers
-from qruntime._checkpoints.files.source import Source
-from qruntime._checkpoints.loader import Checkpoint, Description, Loader
+from qruntime._checkpoints.loader import Description, Loader
+from qruntime._checkpoints.opening import open_checkpoint
 from qruntime._model.install import release_memory
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
@@ -109,6 +109,6 @@ def load_into(model: nn.Module, path: str | os.PathLike[str], mesh: DeviceMesh, 
     Build the model whole, on the meta device, and move it to its device afterwards.
     """
     group, inner = group_of(mesh), unwrapped(model)
-    _load_share(Loader(inner, Checkpoint.of(Source(path))), group, plan, None)
+    _load_share(Loader(inner, open_checkpoint(path, inner)), group, plan, None)
     restore_buffers(inner)
     return model

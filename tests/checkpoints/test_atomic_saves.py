@@ -121,7 +121,7 @@ def test_what_cannot_be_saved_is_refused(folder):
     with pytest.raises(ValueError, match="shard size"):
         qr.save(Plain(), folder, max_shard_size="big")
     with pytest.raises(ValueError, match="unknown checkpoint format"):
-        qr.save(Plain(), folder, format="gguf")
+        qr.save(Plain(), folder, format="onnx")
     with pytest.raises(NotADirectoryError):
         qr.save(Plain(), folder / "notes.txt")
     assert files(folder) == old

@@ -17,8 +17,10 @@ from qruntime._errors import CheckpointError
 INDEX_SUFFIX = ".index.json"
 USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 NUMBERED_SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,5})\.safetensors")
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _PICKLE = "a pickled checkpoint can run code, so it is never read; convert it to safetensors"
-_REFUSED_SUFFIXES = {".gguf": "GGUF is not supported", **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLE)}
+_GGUF = "this takes safetensors files; open a GGUF file with qruntime.load or qruntime.load_into"
+_REFUSED_SUFFIXES = {".gguf": _GGUF, **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLE)}
 
 
 def read_weight_map(index: Path) -> dict[str, Path]:
@@ -32,28 +34,29 @@ def read_weight_map(index: Path) -> dict[str, Path]:
     return {name: index.parent / file for name, file in names.items()}
 
 
-def _download(repository: str) -> Path:
+def download(repository: str, patterns: list[str], asked_for: str, ignored: list[str] | None = None) -> Path:
+    """The local folder of a hub repository, with the files that match."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
-        raise CheckpointError(f"{repository}: no such file or folder, and a hub id needs huggingface_hub") from None
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+        raise CheckpointError(f"{asked_for}: no such file or folder, and a hub id needs huggingface_hub") from None
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
     except Exception as error:
         cause = " ".join(str(error).split()) or type(error).__name__
-        raise CheckpointError(f"{repository}: no such file or folder, and the hub answered: {cause}") from error
+        raise CheckpointError(f"{asked_for}: no such file or folder, and the hub answered: {cause}") from error
 
 
-def locate(path: str | os.PathLike[str]) -> Path:
+def locate(path: str | os.PathLike[str], with_weights: bool = True) -> Path:
     """The local file or folder for a path or a hub id."""
     local = Path(path).expanduser()
     if local.exists():
         return local
-    is_hub_id = isinstance(path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)
+    is_hub_id = isinstance(path, str) and HUB_ID.fullmatch(path)
     if not is_hub_id or local.suffix in (".safetensors", ".json", *_REFUSED_SUFFIXES):
         raise CheckpointError(f"{path}: no such file or folder")
-    return _download(str(path))
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *["*.safetensors"] * with_weights]
+    return download(str(path), patterns, str(path), ["*/*", "consolidated*"])
 
 
 def rival_index(file: Path) -> Path | None:
@@ -98,6 +101,8 @@ def _entry_points(folder: Path) -> list[Path]:
         if file.suffix in _REFUSED_SUFFIXES:
             raise CheckpointError(f"{file}: {_REFUSED_SUFFIXES[file.suffix]}")
     hint = "; this is a pipeline, so name the folder of one of its models" * (folder / "model_index.json").exists()
+    is_from_hub = folder.parent.name == "snapshots"
+    hint = hint or "; for a GGUF file on the hub, name it as OWNER/REPOSITORY/FILE.gguf" * is_from_hub
     raise CheckpointError(f"{folder}: there are no safetensors files{hint}")
 
 
@@ -142,6 +147,11 @@ class Source:
         for name, file in listed.items():
             if name not in self.tensors:
                 raise CheckpointError(f"{file}: {name}: {files[0].name} lists this tensor, but the shard lacks it")
+
+    @property
+    def origin(self) -> Path:
+        """The folder or the file that has the tokenizer."""
+        return self.folder
 
     def json(self, name: str) -> dict[str, Any] | None:
         """A JSON file beside the weights; None if there is none."""

@@ -1,0 +1,18 @@
+"""GGUF files, in and out. docs/gguf.md describes both. Only the work on such a file imports this package.
+
+| Module | Its one job |
+|---|---|
+| `container` | A file's header: metadata, and where each tensor lies |
+| `blocks`, `codebooks` | The bits of each quantized type |
+| `unpacking`, `packing` | From blocks to our canonical parts, and back |
+| `families`, `configs`, `rope` | What llama.cpp calls a model's tensors and settings |
+| `splitting`, `tokenizer`, `vocabulary` | A tokenizer from metadata, and metadata from a tokenizer |
+| `weights`, `language`, `diffusion` | A file's tensors as entries for the loader |
+| `source` | The way in |
+| `planning`, `export` | The way out |
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("gguf") is None:
+    raise ImportError('GGUF files need the gguf package: in the qruntime checkout, run pip install ".[gguf]"')

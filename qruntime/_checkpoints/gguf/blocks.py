@@ -1,0 +1,203 @@
+"""The bits of the types that store each code: how a block's bytes give codes and scales, and the other way round."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from qruntime._quant.format import Format
+
+Array = np.ndarray
+
+
+class Blocks(NamedTuple):
+    """Arrays with a row for each block. A value is `d * s * code + m * t`, where a missing s or t counts as 1."""
+
+    codes: Array
+    """uint8. Signed codes under 8 bits are held as `code + 2**(bits - 1)`, as in our canonical layout."""
+    d: Array
+    m: Array | None = None
+    s: Array | None = None
+    """int8, one for each group of the block. So is t."""
+    t: Array | None = None
+
+
+def split_bits(data: Array, bits: int, run: int) -> Array:
+    """Each `run` bytes of a row hold `8 / bits` runs of numbers: the first in their lowest bits, the next above it."""
+    data = np.ascontiguousarray(data)
+    if bits == 8:
+        return data
+    if bits == 1 and run == 1:
+        return np.unpackbits(data, axis=1, bitorder="little")
+    runs = [((data >> shift) & ((1 << bits) - 1)).view(f"V{run}") for shift in range(0, 8, bits)]
+    return np.stack(runs, -1).view(np.uint8).reshape(len(data), -1)
+
+
+def join_bits(numbers: Array, bits: int, run: int) -> Array:
+    """The inverse of `split_bits`, for the low `bits` of each number."""
+    runs = (numbers & ((1 << bits) - 1)).reshape(len(numbers), -1, 8 // bits, run)
+    data = runs[:, :, 0].copy()
+    for index in range(1, 8 // bits):
+        data |= runs[:, :, index] << (index * bits)
+    return data.reshape(len(numbers), -1)
+
+
+def fields(**sizes: int | str) -> np.dtype:
+    """A block's fields in order: so many bytes each, or else a numpy type."""
+    return np.dtype([(name, f"({size},)u1" if isinstance(size, int) else size) for name, size in sizes.items()])
+
+
+HALF = "(1,)<f2"
+
+Planes = dict[str, tuple[int, int]]
+"""The fields that hold a number's bits, lowest first, each with the `bits` and `run` of `split_bits`."""
+
+
+def _read_planes(records: Array, planes: Planes) -> Array:
+    (name, (low, run)), *others = planes.items()
+    numbers = split_bits(records[name], low, run)
+    for name, (bits, run) in others:
+        numbers |= split_bits(records[name], bits, run) * np.uint8(1 << low)
+        low += bits
+    return numbers
+
+
+def _write_planes(records: Array, planes: Planes, numbers: Array) -> None:
+    for name, (bits, run) in planes.items():
+        records[name] = join_bits(numbers, bits, run)
+        numbers = numbers >> bits
+
+
+def _read_six_bit_pairs(data: Array) -> Array:
+    """Eight s and eight t. Bytes 0 to 3 have the first four s, and bytes 4 to 7 the first four t, in their low 6 bits.
+
+    The other s and t are the low and high nibbles of bytes 8 to 11, topped by the bits that are left in those before.
+    """
+    s, t, rest = np.hsplit(data, 3)
+    return np.hstack([s & 63, (rest & 15) | (s >> 6 << 4), t & 63, (rest >> 4) | (t >> 6 << 4)])
+
+
+def _write_six_bit_pairs(numbers: Array) -> Array:
+    s, more_s, t, more_t = np.hsplit(numbers, 4)
+    return np.hstack([s | (more_s >> 4 << 6), t | (more_t >> 4 << 6), (more_s & 15) | (more_t << 4)])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A type that can be read and written."""
+
+    format: str
+    fields: np.dtype
+    codes: Planes
+    sub_scale_range: tuple[int, int] | None = None
+    """Of s and t, where the type has them. All but Q6_K's are stored as their distance from the least."""
+    sub_scales: Planes | None = None
+    """Every s, and then every t. None for six-bit pairs."""
+
+    @property
+    def _least_stored(self) -> int:
+        least, _ = self.sub_scale_range or (0, 0)
+        return 0 if least == -128 else least
+
+    def read(self, data: Array) -> Blocks:
+        records = data.view(self.fields)[:, 0]
+        codes, has_offsets = _read_planes(records, self.codes), Format.parse(self.format).kind == "uint"
+        if self.sub_scale_range is None:
+            return Blocks(codes, records["d"], records["m"] if has_offsets else None)
+        stored = _read_planes(records, self.sub_scales) if self.sub_scales else _read_six_bit_pairs(records["pairs"])
+        numbers = stored.view(np.int8) + self._least_stored
+        if has_offsets:  # These types subtract theirs.
+            return Blocks(codes, records["d"], -records["m"], *np.hsplit(numbers, 2))
+        return Blocks(codes, records["d"], s=numbers)
+
+    def write(self, blocks: Blocks) -> Array:
+        records = np.empty(len(blocks.codes), self.fields)
+        _write_planes(records, self.codes, blocks.codes)
+        records["d"] = blocks.d
+        if blocks.m is not None:
+            records["m"] = blocks.m if blocks.t is None else -blocks.m
+        if blocks.s is not None:
+            numbers = blocks.s if blocks.t is None else np.hstack([blocks.s, blocks.t])
+            stored = (numbers - self._least_stored).view(np.uint8)
+            if self.sub_scales:
+                _write_planes(records, self.sub_scales, stored)
+            else:
+                records["pairs"] = _write_six_bit_pairs(stored)
+        return records[:, None].view(np.uint8)
+
+
+_FOUR, _FIVE = {"low": (4, 16)}, {"low": (4, 16), "high": (1, 1)}
+
+LAYOUTS = {
+    "Q4_0": Layout("int4-g32", fields(d=HALF, low=16), _FOUR),
+    "Q4_1": Layout("uint4-g32", fields(d=HALF, m=HALF, low=16), _FOUR),
+    "Q5_0": Layout("int5-g32", fields(d=HALF, high=4, low=16), _FIVE),
+    "Q5_1": Layout("uint5-g32", fields(d=HALF, m=HALF, high=4, low=16), _FIVE),
+    "Q8_0": Layout("int8-g32", fields(d=HALF, low=32), {"low": (8, 1)}),
+    "IQ4_NL": Layout("iq4", fields(d=HALF, low=16), _FOUR),
+    "MXFP4": Layout("mxfp4", fields(d=1, low=16), _FOUR),
+    "Q2_K": Layout("uint2-g16", fields(st=16, low=64, d=HALF, m=HALF), {"low": (2, 32)}, (0, 15), {"st": (4, 16)}),
+    "Q3_K": Layout(
+        "int3-g16",
+        fields(high=32, low=64, s_low=8, s_high=4, d=HALF),
+        {"low": (2, 32), "high": (1, 32)},
+        (-32, 31),
+        {"s_low": (4, 8), "s_high": (2, 4)},
+    ),
+    "Q4_K": Layout("uint4-g32", fields(d=HALF, m=HALF, pairs=12, low=128), {"low": (4, 32)}, (0, 63)),
+    "Q5_K": Layout(
+        "uint5-g32", fields(d=HALF, m=HALF, pairs=12, high=32, low=128), {"low": (4, 32), "high": (1, 32)}, (0, 63)
+    ),
+    "Q6_K": Layout(
+        "int6-g16",
+        fields(low=128, high=64, s=16, d=HALF),
+        {"low": (4, 64), "high": (2, 32)},
+        (-128, 127),
+        {"s": (8, 1)},
+    ),
+    "IQ4_XS": Layout(
+        "iq4", fields(d=HALF, s_high=2, s_low=4, low=128), _FOUR, (-32, 31), {"s_low": (4, 1), "s_high": (2, 1)}
+    ),
+}
+
+
+def _read_mxfp4(data: Array) -> Blocks:
+    blocks = LAYOUTS["MXFP4"].read(data)
+    return blocks._replace(codes=blocks.codes * (blocks.codes != 8))  # Our -0 is ggml's second +0.
+
+
+def _read_nvfp4(data: Array) -> Blocks:
+    """Four groups, whose scales are fp8 with no sign. Where fp8 has NaN, these have zero."""
+    codes, scales = split_bits(data[:, 4:], 4, 8), data[:, :4]
+    return Blocks(codes * (codes != 8), (scales & 127) * (scales != 127))
+
+
+def _ternary(codes: Array, d: Array) -> Blocks:
+    d = np.ascontiguousarray(d).view("<f2")
+    return Blocks(codes, d, -d)
+
+
+def _read_tq1(data: Array) -> Blocks:
+    """A byte is a fraction of 256, whose first digits in base 3 are codes."""
+    pieces = (data[:, :32], 5), (data[:, 32:48], 5), (data[:, 48:52], 4)
+    fractions = np.hstack([piece * np.uint8(3**digit) for piece, digits in pieces for digit in range(digits)])
+    return _ternary((fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8), data[:, 52:])
+
+
+def _read_q1(data: Array) -> Blocks:
+    d = np.ascontiguousarray(data[:, :2]).view("<f2").astype(np.float32)
+    return Blocks(split_bits(data[:, 2:], 1, 1), 2 * d, -d)
+
+
+Reading = tuple[str, Callable[[Array], Blocks]]
+"""Our format for a type, and the function that reads its blocks from uint8 `[blocks, bytes]`."""
+
+READINGS: dict[str, Reading] = {
+    **{name: (layout.format, layout.read) for name, layout in LAYOUTS.items()},
+    "MXFP4": ("mxfp4", _read_mxfp4),
+    "NVFP4": ("nvfp4", _read_nvfp4),
+    "TQ1_0": ("uint2-g256", _read_tq1),
+    "TQ2_0": ("uint2-g256", lambda data: _ternary(split_bits(data[:, :64], 2, 32), data[:, 64:])),
+    "Q1_0": ("uint1-g128", _read_q1),
+}

@@ -1,0 +1,200 @@
+"""Write a language model as a GGUF file that llama.cpp runs."""
+
+import collections
+import contextlib
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from qruntime._checkpoints.files.atomic import staged
+from qruntime._checkpoints.files.entries import QuantizedEntry
+from qruntime._checkpoints.gguf.blocks import LAYOUTS
+from qruntime._checkpoints.gguf.configs import read_sizes, write_config
+from qruntime._checkpoints.gguf.container import NUMBER_DTYPES
+from qruntime._checkpoints.gguf.families import FAMILIES, Family, Place
+from qruntime._checkpoints.gguf.language import language_entries
+from qruntime._checkpoints.gguf.packing import plain_type
+from qruntime._checkpoints.gguf.planning import ALWAYS_F32, Planned, is_unchanged, plan_copy, plan_float, plan_quantized
+from qruntime._checkpoints.gguf.source import GgufSource
+from qruntime._checkpoints.gguf.vocabulary import write_tokenizer
+from qruntime._checkpoints.slots import find_slots
+from qruntime._checkpoints.tokenizers import has_tokenizer
+from qruntime._errors import CheckpointError
+from qruntime._model.hosts import host_of
+from qruntime._model.report import listed
+from qruntime._quant.format import Format
+from qruntime._tensor.qtensor import QTensor
+
+_FILE_TYPES = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE", **{f"Q{n}_K": f"MOSTLY_Q{n}_K_M" for n in (3, 4, 5)}}
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise CheckpointError(f"{what} cannot be written as GGUF: {error}") from None
+
+
+def _family_of(model: Any) -> Family:
+    if host_of(model) == "transformers":
+        classes = {cls.__name__ for cls in type(model).__mro__}
+        classes |= {"Gemma3ForCausalLM"} if "Gemma3ForConditionalGeneration" in classes else set()
+        if family := next((family for family in FAMILIES.values() if family.model_class in classes), None):
+            return family
+    raise ValueError(f"only these models are: {', '.join(family.model_class for family in FAMILIES.values())}")
+
+
+def _vocabulary(model: Any, origin: Path | GgufSource | None, size: int) -> dict[str, Any]:
+    """Empty if there is no tokenizer."""
+    if isinstance(origin, GgufSource):
+        if len(tokens := origin.keys.strings("tokenizer.ggml.tokens", [])) not in (0, size):
+            raise ValueError(f"the tokenizer in {origin.path} has {len(tokens)} tokens, and the model {size}")
+        kept = ("tokenizer.", "general.name", "general.license") if tokens else ()
+        return {key: value for key, value in origin.keys.values.items() if key.startswith(kept)}
+    if origin is None or not has_tokenizer(origin):
+        return {}
+    ends = model.generation_config.eos_token_id
+    return write_tokenizer(origin, size, [ends] if isinstance(ends, int) else list(ends or ()))
+
+
+def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    kinds = gguf.GGUFValueType
+    if isinstance(value, np.ndarray | list):
+        numbers = {dtype: number for number, dtype in NUMBER_DTYPES.items()}
+        kind = kinds.STRING if isinstance(value, list) else kinds(numbers[value.dtype])
+        if len(value):
+            writer.add_key_value(key, value if isinstance(value, list) else value.tolist(), kinds.ARRAY, kind)
+    elif type(value) is int and value >= 0:
+        writer.add_key_value(key, value, kinds.UINT32 if value < 2**32 else kinds.UINT64)
+    else:
+        writer.add_key_value(key, value, kinds.get_type(value))
+
+
+class Export:
+    """Making one checks all that does not depend on the weights, so they may still be on the meta device.
+
+    `origin` is the folder or the GGUF file that has the model's tokenizer.
+    """
+
+    def __init__(self, model: Any, origin: Path | None) -> None:
+        self.model = model
+        with _refusing(f"a {type(model).__name__}"):
+            self.family = _family_of(model)
+            self.settings = write_config(model.config, self.family)
+            self.source = GgufSource(origin) if origin is not None and origin.is_file() else None
+            self.vocabulary = _vocabulary(model, self.source or origin, self.settings.keys["vocab_size"])
+        self.notes = [f"llama.cpp ignores {what}" for what in self.settings.ignored]
+        if not self.vocabulary:
+            self.notes.append(f"no tokenizer was found at {model.name_or_path!r}, so the file takes only token ids")
+
+    @staticmethod
+    def check_formats(formats: Iterable[Format]) -> None:
+        for format in formats:
+            with _refusing(str(format)):
+                plain_type(format)
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Those that the file gets, by their names in a model that has only the language."""
+        slots = {name.replace("model.language_model.", "model."): slot for name, slot in find_slots(self.model).items()}
+        if vision := [name for name in slots if name.startswith(("model.vision_tower.", "model.multi_modal_"))]:
+            self.notes.append("the file has only the language model, and not the vision tower")
+        embedding = next(f"{module}.weight" for module, name in self.family.outer.items() if name == "token_embd")
+        is_tied = embedding in slots and slots.get("lm_head.weight") is slots[embedding] and not self.family.needs_head
+        left_out = {*vision, *["lm_head.weight"] * is_tied}
+        return {name: slot.tensor for name, slot in slots.items() if name not in left_out}
+
+    def _copies(self, places: dict[str, Place], weights: dict[str, Tensor]) -> dict[str, list[Planned]]:
+        """A weight that was widened, or whose type is only read, gets its file's blocks if it still equals them."""
+        if (source := self.source) is None or source.family is not self.family:
+            return {}
+        if read_sizes(source.keys.under(source.architecture)) != self.settings.sizes:
+            return {}
+        copies, stored = {}, source.gguf_tensors
+        for entry in language_entries(source.keys, stored, self.family):
+            names, weight = places[entry.name].names, weights.get(entry.name)
+            types = {stored[name].type if name in stored else None for name in names}
+            if None in types or (len(types) == 1 and types <= LAYOUTS.keys()):
+                continue
+            if isinstance(weight, QTensor) and isinstance(entry, QuantizedEntry) and is_unchanged(weight, entry):
+                factors = (name.removesuffix("weight") + "scale" for name in names)
+                copies[entry.name] = [plan_copy(stored[name]) for name in (*names, *factors) if name in stored]
+        return copies
+
+    def _plan(self) -> list[Planned]:
+        places, rounded = self.family.places(*self.settings.sizes[:3]), []
+        plans = [
+            plan_float(Place((name,), is_vector=True), factors, 1.0) for name, factors in self.settings.tensors.items()
+        ]
+        copies = self._copies(places, weights := self._weights())
+        for name, weight in weights.items():
+            if name in copies:
+                plans += copies[name]
+                continue
+            with _refusing(name):
+                if (place := places.get(name)) is None:
+                    raise ValueError(f"llama.cpp's {self.family.architecture} has no such tensor")
+                if weight.is_meta:
+                    raise ValueError("it is on the meta device, and has no values")
+                if not isinstance(weight, QTensor) or place.is_vector or place.names[0].endswith(ALWAYS_F32):
+                    gain = self.settings.query_gain if name.endswith("q_norm.weight") else 1.0
+                    plans.append(plan_float(place, weight, gain))
+                    continue
+                plan, is_rounded = plan_quantized(place, weight)
+                plans.append(plan)
+                # Beside the step of an 8-bit code, this rounding is nothing.
+                rounded += [name] * (is_rounded and weight.format.bits < 8)
+        if rounded:
+            self.notes.append(f"the fp32 scales of {listed(rounded)} were rounded to fp16")
+        return plans
+
+    def _metadata(self, plans: list[Planned]) -> dict[str, Any]:
+        counts: collections.Counter[str] = collections.Counter()
+        for plan in plans:
+            counts[plan.type] += math.prod(plan.shape) * len(plan.names) * plan.names[0].startswith("blk.")
+        usual = counts.most_common(1)[0][0]
+        return {
+            "general.type": "model",
+            "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")]),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **{f"{self.family.architecture}.{key}": value for key, value in self.settings.keys.items()},
+            **(self.vocabulary or {"tokenizer.ggml.model": "none"}),
+        }
+
+    @torch.no_grad()
+    def write(self, file: Path, split_size: int | None) -> Path:
+        """Returns the file, or the first of its splits."""
+        if file.is_dir():
+            raise IsADirectoryError(f"{file} is a folder; a GGUF model is saved to a file")
+        plans = self._plan()
+        with staged(file.parent, lambda name: False) as new:
+            writer = gguf.GGUFWriter(new / file.name, self.family.architecture)
+            for key, value in self._metadata(plans).items():
+                _add_key(writer, key, value)
+            is_split = split_size is not None and sum(plan.nbytes * len(plan.names) for plan in plans) > split_size
+            writer.split_max_size = split_size if split_size and is_split else 0
+            for plan in plans:
+                type = gguf.GGMLQuantizationType[plan.type]
+                for name in plan.names:  # With any dtype but uint8, the writer takes the shape as that of the values.
+                    writer.add_tensor_info(name, plan.shape, np.dtype(np.float32), plan.nbytes, type)
+            first = writer.format_shard_names(file)[0]
+            with contextlib.closing(writer):
+                writer.write_header_to_file()
+                writer.write_kv_data_to_file()
+                writer.write_ti_data_to_file()
+                for plan in tqdm(plans, f"writing {file.name}", unit="weight", delay=2, leave=False, disable=None):
+                    for data in plan.make():
+                        writer.write_tensor_data(data)
+        for note in self.notes:
+            warnings.warn(f"{first}: {note}", stacklevel=2)
+        return first

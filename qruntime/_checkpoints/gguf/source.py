@@ -1,0 +1,137 @@
+"""`GgufSource`: a GGUF file or its splits, and the model and the tokenizer that it describes."""
+
+import collections
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qruntime._checkpoints.building import _BUILD_LOCK, restore_buffers
+from qruntime._checkpoints.files.gguf_paths import split_names
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
+from qruntime._checkpoints.gguf.configs import find_family, read_config
+from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, Metadata, read_header
+from qruntime._checkpoints.gguf.diffusion import diffusion_entries
+from qruntime._checkpoints.gguf.families import FAMILIES
+from qruntime._checkpoints.gguf.language import language_entries, t5_encoder_entries
+from qruntime._checkpoints.gguf.tokenizer import generation_ids
+from qruntime._checkpoints.gguf.unpacking import widened_bytes
+from qruntime._checkpoints.loader import Checkpoint, Loader
+from qruntime._checkpoints.slots import derived_buffers
+from qruntime._errors import CheckpointError
+from qruntime._model.hosts import config_from_json, new_model, widen_fp32_layers
+from qruntime._model.report import format_bytes
+from qruntime._tensor.qtensor import SHOWN_DTYPES
+
+
+def read_splits(file: Path) -> tuple[Metadata, dict[str, GgufTensor]]:
+    """The first split's metadata, and the tensors of them all. Any of them may be named."""
+    metadata, tensors = read_header(file)
+    if (count := metadata.count("split.count", 1, least=0)) <= 1:
+        return metadata, tensors
+    if len(names := split_names(file.name)) != count:
+        raise metadata.error("split.count", f"is {count}, so the file must be named NAME-00001-of-{count:05}.gguf")
+    headers, tensors = [], {}
+    for number, name in enumerate(names):
+        header, own = read_header(file.with_name(name))
+        if (header.count("split.no", least=0), header.count("split.count")) != (number, count):
+            raise header.error("split.no", f"and split.count do not say that it is split {number + 1} of {count}")
+        if twice := own.keys() & tensors.keys():
+            raise own[min(twice)].error(f"is also in {tensors[min(twice)].file.name}")
+        headers.append(header)
+        tensors |= own
+    if (total := headers[0].count("split.tensors.count", len(tensors), least=0)) != len(tensors):
+        raise headers[0].error("split.tensors.count", f"is {total}, but the splits have {len(tensors)} tensors")
+    return headers[0], tensors
+
+
+class GgufSource(Source):
+    """Opening it reads and checks only the headers. The files beside it count for nothing."""
+
+    def __init__(self, file: Path) -> None:
+        self.keys, self.gguf_tensors = read_splits(file)
+        self.path, self.folder, self.tensors = self.keys.file, file.parent, dict(self.gguf_tensors)
+        self.metadata, self.file_metadata = {}, {tensor.file: {} for tensor in self.tensors.values()}
+        if (kind := self.keys.text("general.type", "model")) in ("adapter", "imatrix", "mmproj"):
+            raise self.error(f"this GGUF file is no whole model: its general.type is {kind!r}")
+        if "prism.hadamard.version" in self.keys:
+            raise self.error("its weights are rotated as prism.hadamard says, which is not supported")
+        self.architecture, self.family = self.keys.text("general.architecture", ""), find_family(self.keys)
+
+    @property
+    def origin(self) -> Path:
+        return self.path
+
+    def json(self, name: str) -> None:
+        return None
+
+    def _unknown_architecture(self) -> CheckpointError:
+        known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
+        cause = f"the GGUF architecture {self.architecture!r} is not supported, only {known}"
+        return self.error(f"{cause}; for a diffusion model or its text encoder, build the model and use load_into")
+
+    def _warn_of_widening(self) -> None:
+        if widened := [tensor for tensor in self.gguf_tensors.values() if tensor.type in CODEBOOK_READINGS]:
+            before = sum(tensor.nbytes for tensor in widened)
+            after = sum(widened_bytes(tensor.type, math.prod(tensor.value_shape)) for tensor in widened)
+            types = ", ".join(sorted({tensor.type for tensor in widened}))
+            sizes = f"their {format_bytes(before)} take up to {format_bytes(after)} of memory, {after / before:.1f}x"
+            warnings.warn(f"{self.path}: the weights in {types} are widened to integers: {sizes}", stacklevel=2)
+
+    def checkpoint(self, model: nn.Module) -> Checkpoint:
+        # The text encoder of Qwen-Image is the language model of a Qwen2.5-VL.
+        family = FAMILIES["qwen2"] if self.architecture == "qwen2vl" else self.family
+        if "token_embd.weight" not in self.tensors and "blk.0.attn_norm.weight" not in self.tensors:
+            entries = diffusion_entries(self.keys, self.gguf_tensors, model)
+        elif self.architecture in ("t5encoder", "t5"):
+            entries = t5_encoder_entries(self.keys, self.gguf_tensors)
+        elif family is not None:
+            entries = language_entries(self.keys, self.gguf_tensors, family)
+        else:
+            raise self._unknown_architecture()
+        self._warn_of_widening()
+        return Checkpoint(self, entries, is_native=False)
+
+    def _usual_dtype(self) -> torch.dtype:
+        """fp32, in which llama.cpp computes; but a float file keeps the dtype of most of its bytes."""
+        sizes: collections.Counter[torch.dtype | None] = collections.Counter()
+        for tensor in self.gguf_tensors.values():
+            sizes[PLAIN_DTYPES.get(tensor.type)] += tensor.nbytes
+        dtype = sizes.most_common(1)[0][0]
+        overflows = dtype == torch.float16 and self.architecture == "gemma3"
+        return dtype if dtype in SHOWN_DTYPES and None not in sizes and not overflows else torch.float32
+
+    @torch.inference_mode(False)
+    def build(self, dtype: torch.dtype | None, device: torch.device) -> Loader:
+        """The loader of a new model, whose parameters are still on the meta device."""
+        if dtype is not None and dtype not in SHOWN_DTYPES:
+            raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
+        if self.family is None:
+            raise self._unknown_architecture()
+        values, dtype = read_config(self.keys, self.family, self.gguf_tensors), dtype or self._usual_dtype()
+        model = self._meta_model(values | generation_ids(self.keys, values["vocab_size"]), dtype)
+        loader = Loader(model, self.checkpoint(model))  # Only now are the sizes known to be those of the tensors.
+        restore_buffers(model)
+        for owner in derived_buffers(model).values():
+            owner.put(owner.tensor.to(device))
+        return loader
+
+    def _meta_model(self, values: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+        with _BUILD_LOCK:
+            import transformers
+
+            cls = getattr(transformers, values["architectures"][0])
+            try:
+                config = config_from_json(cls.config_class, values)
+                config.name_or_path = str(self.path)
+                with torch.device("meta"):
+                    model: nn.Module = new_model(cls, config, dtype)
+            except Exception as error:  # Whatever a model's constructor makes of bad values.
+                cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+                raise self.error(f"no model can be built from its metadata: {cause}") from error
+        widen_fp32_layers(model, dtype)
+        return model.eval()

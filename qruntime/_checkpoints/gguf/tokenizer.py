@@ -1,0 +1,141 @@
+"""A transformers tokenizer from a file's metadata, which gives the tokens that llama.cpp gives.
+
+transformers' own conversion splits digits and leading spaces differently for several common vocabularies.
+"""
+
+from typing import Any
+
+from gguf import TokenType
+
+from qruntime._checkpoints.gguf import splitting
+from qruntime._checkpoints.gguf.container import Metadata
+
+SPACE = "▁"
+SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
+# llama.cpp has the special tokens of a model with this name swallow the spaces after them, but for these.
+STRIPPING_NAMES, NOT_STRIPPING = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
+_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+# Many files name only one of the tokens that end an answer. llama.cpp knows the others by their text.
+_ENDINGS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>"),
+    *("<|call|>", "<end_of_turn>", "<eos>"),
+}
+_MAX_MERGED_LENGTH = 256
+
+
+def _special_ids(keys: Metadata, vocabulary_size: int) -> dict[str, int]:
+    """As in llama.cpp, an id outside the vocabulary stands for none."""
+    ids = _SENTENCEPIECE_IDS if keys.get("tokens") is not None and keys.text("model", "") == "llama" else {}
+    ids = ids | {name: keys.get(key) for name, key in SPECIAL_KEYS.items() if type(keys.get(key)) is int}
+    return {name: index for name, index in ids.items() if 0 <= index < vocabulary_size}
+
+
+def generation_ids(metadata: Metadata, vocabulary_size: int) -> dict[str, Any]:
+    """For a config, and for a generation config."""
+    keys = metadata.under("tokenizer.ggml")
+    ids, tokens = _special_ids(keys, vocabulary_size), keys.strings("tokens", [])
+    endings = {token: index for index, token in enumerate(tokens) if token in _ENDINGS}
+    if "<|return|>" in endings:  # gpt-oss goes on to the next message of its answer.
+        endings.pop("<|end|>", None)
+    ends = [ids.get("eos"), keys.get("eot_token_id"), keys.get("eom_token_id"), *endings.values()]
+    ends = list(dict.fromkeys(index for index in ends if type(index) is int and 0 <= index < vocabulary_size))
+    eos = ends[0] if len(ends) == 1 else ends or None
+    return {"bos_token_id": ids.get("bos"), "eos_token_id": eos, "pad_token_id": ids.get("pad")}
+
+
+def _vocabulary(tokens: list[str]) -> dict[str, int]:
+    """An id whose text is empty or taken gets a stand-in, so that the others keep their numbers."""
+    vocabulary: dict[str, int] = {}
+    for index, token in enumerate(tokens):
+        while not token or token in vocabulary:
+            token += f"[EMPTY_{index}]"
+        vocabulary[token] = index
+    return vocabulary
+
+
+def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> tuple[Any, bool]:
+    """A backend, and whether it adds a first token by default."""
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    name = keys.text("pre", "default")
+    if (way := splitting.by_name(name)) is None:
+        raise keys.error("pre", f"is {name!r}, a way to split text that is not supported")
+    pairs = ((merge[:at], merge[at + 1 :]) for merge in keys.strings("merges") if (at := merge.find(" ", 1)) > 0)
+    merges = [pair for pair in pairs if all(token in vocabulary for token in (*pair, "".join(pair)))]
+    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=way.takes_whole_words))
+    backend.pre_tokenizer, backend.decoder = way.pre_tokenizer(), decoders.ByteLevel()
+    if keys.flag("normalizer.nfc", False):
+        backend.normalizer = normalizers.NFC()
+    return backend, way.takes_whole_words
+
+
+def _sentencepiece(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
+    """Of all neighbours that make a token, those whose token has the highest score merge first."""
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    scores = keys.numbers("scores", len(vocabulary), [0] * len(vocabulary))
+    merges = [
+        (token[:at], token[at:])
+        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for at in range(min(len(token), _MAX_MERGED_LENGTH) - 1, 0, -1)
+        if token[:at] in vocabulary and token[at:] in vocabulary
+    ]
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    before: list[Any] = [normalizers.Replace(" ", SPACE)]
+    after: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback()]
+    if keys.flag("add_space_prefix", True):
+        before, after = [normalizers.Prepend(SPACE), *before], [*after, decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.normalizer, backend.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    return backend, True
+
+
+def _added_tokens(metadata: Metadata, tokens: list[str]) -> list[Any]:
+    """Those that are found in the text before it is split."""
+    from tokenizers import AddedToken
+
+    types = metadata.numbers("tokenizer.ggml.token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
+    strips = any(name in str(metadata.get("general.name")).lower() for name in STRIPPING_NAMES)
+    return [
+        AddedToken(
+            token,
+            special=kind != TokenType.USER_DEFINED,
+            normalized=False,
+            rstrip=strips and token not in NOT_STRIPPING,
+        )
+        for token, kind in zip(tokens, types, strict=True)
+        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) or token in _ENDINGS
+    ]
+
+
+def _chat_template(keys: Metadata) -> str | dict[str, str] | None:
+    default = keys.text("chat_template", None)
+    names = [name for name in keys.strings("chat_templates", []) if name.isidentifier()]  # They may name files.
+    named = {name: keys.text(f"chat_template.{name}") for name in names}
+    return named | ({"default": default} if default else {}) if named else default
+
+
+def read_tokenizer(metadata: Metadata) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    keys = metadata.under("tokenizer.ggml")
+    kind = keys.text("model", "none")
+    if kind not in ("gpt2", "llama"):
+        cause = "so the file has no tokenizer" if kind in ("none", "no_vocab") else "and only gpt2 and llama are read"
+        raise keys.error("model", f"is {kind!r}, {cause}")
+    vocabulary = _vocabulary(keys.strings("tokens"))
+    tokens = list(vocabulary)
+    special = {f"{name}_token": tokens[index] for name, index in _special_ids(keys, len(tokens)).items()}
+    backend, adds_first = (
+        _byte_level(keys, vocabulary) if kind == "gpt2" else _sentencepiece(keys, vocabulary, special.get("unk_token"))
+    )
+    backend.add_tokens(_added_tokens(metadata, tokens))
+    options = {
+        "add_bos_token": keys.flag("add_bos_token", adds_first),
+        "add_eos_token": keys.flag("add_eos_token", False),
+        "chat_template": _chat_template(metadata.under("tokenizer")),
+        "clean_up_tokenization_spaces": False,
+    }
+    try:
+        return PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        raise keys.error("tokens", f"make no tokenizer: {error}") from error

@@ -1,0 +1,127 @@
+"""From a tensor's blocks to our canonical parts. No value changes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qruntime._checkpoints.gguf.blocks import READINGS
+from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
+from qruntime._checkpoints.gguf.container import block_size
+from qruntime._quant.bits import pack_bits
+from qruntime._quant.format import Format
+from qruntime._quant.packed import Encoding, Packed, Shape, from_parts
+from qruntime._quant.sub_scales import SUPER_COLUMNS, pack_levels
+from qruntime._quant.values import Quantized, code_values, widen
+
+READABLE = READINGS | CODEBOOK_READINGS
+# So many codes have a byte each at a time, which keeps them in the cache.
+CHUNK_VALUES = 1 << 20
+
+
+def format_of(type: str) -> Format:
+    return Format.parse(READABLE[type][0])
+
+
+def _read_blocks(type: str, raw: Tensor) -> list[Tensor | None]:
+    """The fields of `Blocks`, with the codes as bit streams."""
+    (values, size), format, read = block_size(type), format_of(type), READABLE[type][1]
+    blocks, step = raw.reshape(-1, size).numpy(), CHUNK_VALUES // values
+    whole: list[Tensor | None] = []
+    for start in range(0, len(blocks), step):
+        with np.errstate(invalid="ignore"):  # A scale that is NaN stays so.
+            arrays = read(blocks[start : start + step])
+        codes, *others = (None if array is None else torch.from_numpy(np.ascontiguousarray(array)) for array in arrays)
+        assert codes is not None
+        parts = [codes.view(torch.int8) if format.bits == 8 else pack_bits(codes, format.bits), *others]
+        whole = whole or [None if part is None else part.new_empty(len(blocks), part.shape[1]) for part in parts]
+        for part, destination in zip(parts, whole, strict=True):
+            if part is not None and destination is not None:
+                destination[start : start + step] = part
+    return whole
+
+
+def _fits_fp16(values: Tensor | None) -> bool:
+    return values is None or values.dtype == torch.float16 or torch.equal(values.half().float(), values)
+
+
+def unpack(type: str, raw: Tensor, shape: Shape, factor: Tensor | None = None) -> Packed:
+    """`shape` may have other rows than the file's, if they are whole groups. `factor` is NVFP4's, for each matrix."""
+    format, (data, d, m, s, t) = format_of(type), _read_blocks(type, raw)
+    assert data is not None and d is not None
+
+    def in_rows(part: Tensor) -> Tensor:
+        return part.view(*shape[:-1], -1)
+
+    is_fp16 = d.is_floating_point() and _fits_fp16(d) and _fits_fp16(m)
+    if s is not None and is_fp16 and shape[-1] % SUPER_COLUMNS == 0:
+        pairs = ((sub, whole) for sub, whole in ((s, d), (t, m)) if sub is not None and whole is not None)
+        levels = pack_levels(format, [(in_rows(sub), in_rows(whole.half())) for sub, whole in pairs])
+        encoding = Encoding(format, torch.int8, None if t is None else torch.int8)
+        return Packed(encoding, shape, (in_rows(data), *levels))
+    if s is not None:
+        d, m = d.float() * s, None if m is None or t is None else m.float() * t
+    elif is_fp16:
+        d, m = d.half(), None if m is None else m.half()
+    elif d.dtype == torch.uint8:
+        d = d.view(format.scale_dtype)
+    overall = None
+    if format.has_global_scale:
+        overall = torch.ones(1, device="cpu") if factor is None else factor.float().flatten()
+        overall = overall.repeat_interleave(math.prod(shape[:-1]) // len(overall)).view(*shape[:-1], 1)
+    return from_parts(format, shape[-1], in_rows(data), in_rows(d), None if m is None else in_rows(m), overall)
+
+
+def widened_bytes(type: str, count: int) -> int:
+    """What so many values of a codebook type take here, at the most: with fp32 scales."""
+    format = format_of(type)
+    assert format.group_size is not None
+    return count * format.bits // 8 + count // format.group_size * (8 if format.kind == "uint" else 4)
+
+
+def _integer_bits(format: Format) -> int:
+    """A table's values are whole numbers, or for e2m1 halves of them up to 6."""
+    return format.bits if format.table is None else 8 if format.element == "iq4" else 5
+
+
+def _recoded(packed: Packed, format: Format) -> Packed:
+    old = packed.to_quantized()
+    assert old.format.group_size is not None and format.group_size is not None
+    unit = 0.5 if old.format.element in ("mxfp4", "nvfp4") else 1.0
+    codes, scale = code_values(old.codes, old.format) / unit, widen(old.scale) * unit
+    scale = scale if old.global_scale is None else scale * old.global_scale
+    offset = None if old.offset is None else old.offset.float()
+    if format.kind == "uint" and offset is None:
+        middle = 1 << (format.bits - 1)
+        codes, offset = codes + middle, scale * -middle
+    repeats = old.format.group_size // format.group_size
+    offset = None if offset is None else offset.repeat_interleave(repeats, -1)
+    new = Quantized(format, codes.to(format.code_dtype), scale.repeat_interleave(repeats, -1), offset)
+    return Packed.from_quantized(new)
+
+
+def in_one_format(pieces: Sequence[Packed]) -> list[Packed]:
+    """Pieces that a model holds as one tensor, in the narrowest integer format that has the values of them all."""
+    formats = {piece.format for piece in pieces}
+    if len(formats) == 1:
+        return list(pieces)
+    kind = "uint" if any(format.kind == "uint" for format in formats) else "int"
+    group = min(format.group_size or 0 for format in formats)
+    common = Format(f"{kind}{max(map(_integer_bits, formats))}", "group", (1, group))
+
+    def recoded(piece: Packed) -> Packed:
+        if len(piece.shape) == 2:
+            return _recoded(piece, common)
+        matrices = [recoded(piece.matrix(index)) for index in range(piece.shape[0])]
+        parts = zip(*(matrix.parts for matrix in matrices), strict=True)
+        return Packed(matrices[0].encoding, piece.shape, tuple(map(torch.stack, parts)))
+
+    return [recoded(piece) for piece in pieces]
+
+
+def select_rows(packed: Packed, index: Tensor) -> Packed:
+    """For a format whose scales span no rows."""
+    parts = (part.view(torch.uint8).index_select(-2, index).view(part.dtype) for part in packed.parts)
+    return Packed(packed.encoding, (*packed.shape[:-2], len(index), packed.shape[-1]), tuple(parts))

@@ -1,0 +1,104 @@
+"""An entry for the loader, from rows of a file's tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, block_size
+from qruntime._checkpoints.gguf.unpacking import READABLE, format_of, in_one_format, select_rows, unpack
+from qruntime._ops.convert import dequantize_packed
+from qruntime._quant.format import Format
+from qruntime._quant.joining import join
+from qruntime._quant.packed import Packed, Shape
+from qruntime._quant.transform import NO_TRANSFORM
+
+# llama.cpp rounds the inputs of a quantized product to Q8_0, or to the coarser Q8_K.
+INPUT_FORMAT = Format.parse("int8-g32")
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A tensor seen as `[..., N, K]`, or some of its rows."""
+
+    tensor: GgufTensor
+    whole_shape: Shape
+    index: Tensor | None = None
+    factor: GgufTensor | None = None
+    """NVFP4's scale for each matrix."""
+
+    def __post_init__(self) -> None:
+        if self.tensor.type not in PLAIN_DTYPES and self.tensor.type not in READABLE:
+            raise self.tensor.error(f"the GGUF type {self.tensor.type} is not supported")
+        if self.factor is not None and (self.factor.type, self.factor.nbytes) != ("F32", 4 * self._matrices):
+            raise self.factor.error(f"must be {self._matrices} in F32, one for each matrix")
+
+    @property
+    def _matrices(self) -> int:
+        return math.prod(self.whole_shape[:-2])
+
+    @property
+    def shape(self) -> Shape:
+        *stack, rows, columns = self.whole_shape
+        return (*stack, rows if self.index is None else len(self.index), columns)
+
+    @property
+    def stays_packed(self) -> bool:
+        """Not where groups cross from one row to the next."""
+        return self.tensor.type in READABLE and self.shape[-1] % (format_of(self.tensor.type).group_size or 1) == 0
+
+    def _unpack(self, raw: Tensor, shape: Shape) -> Packed:
+        return unpack(self.tensor.type, raw, shape, None if self.factor is None else self.factor.read())
+
+    def packed(self) -> Packed:
+        raw = self.tensor.read()
+        if self.index is None:
+            return self._unpack(raw, self.shape)
+        if self.shape[-1] % block_size(self.tensor.type)[0]:
+            return select_rows(self._unpack(raw, self.whole_shape), self.index)
+        return self._unpack(raw.view(*self.whole_shape[:-1], -1).index_select(-2, self.index), self.shape)
+
+    def values(self) -> Tensor:
+        values = self.tensor.read()
+        if self.tensor.type in READABLE:
+            rows = (math.prod(self.tensor.value_shape[:-1]), self.tensor.value_shape[-1])
+            values = dequantize_packed(self._unpack(values, rows), torch.float32)
+        values = values.view(self.whole_shape)
+        return values if self.index is None else values.index_select(-2, self.index)
+
+
+def joined_shape(pieces: Sequence[Rows]) -> Shape:
+    *stack, _, columns = pieces[0].shape
+    if odd := next((piece for piece in pieces if (*piece.shape[:-2], piece.shape[-1]) != (*stack, columns)), None):
+        shapes = f"{odd.tensor.value_shape} does not fit the {pieces[0].tensor.value_shape}"
+        raise odd.tensor.error(f"its shape {shapes} of {pieces[0].tensor.name}")
+    return (*stack, sum(piece.shape[-2] for piece in pieces), columns)
+
+
+def plain_entry(name: str, pieces: Sequence[Rows], shape: Shape, finish: Callable[[Tensor], Tensor]) -> PlainEntry:
+    """The pieces' values, one below the other, of which `finish` makes a tensor of `shape`."""
+    dtypes = {PLAIN_DTYPES.get(piece.tensor.type, torch.float32) for piece in pieces}
+
+    def read() -> Tensor:
+        values = [piece.values() for piece in pieces]
+        return finish(values[0] if len(values) == 1 else torch.cat(values, -2)).reshape(shape).contiguous()
+
+    return PlainEntry(name, pieces[0].tensor.file, shape, dtypes.pop() if len(dtypes) == 1 else torch.float32, read)
+
+
+def quantized_entry(
+    name: str, pieces: Sequence[Rows], input_format: Format | None, order: Callable[[], Tensor | None] = lambda: None
+) -> QuantizedEntry:
+    """The pieces' rows, one below the other, and then in that `order`."""
+
+    def read(expected: Expected) -> QuantizedWeight:
+        packed, *others = in_one_format([piece.packed() for piece in pieces])
+        if others:
+            packed, _ = join([(each, NO_TRANSFORM) for each in (packed, *others)], -2)
+        index = order()
+        return QuantizedWeight(packed if index is None else select_rows(packed, index), input_format)
+
+    return QuantizedEntry(name, pieces[0].tensor.file, read, joined_shape(pieces))

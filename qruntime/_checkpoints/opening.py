@@ -1,0 +1,44 @@
+"""The way from a path to a `Loader` and a tokenizer, for a GGUF file and for any other checkpoint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qruntime._checkpoints.building import build_model
+from qruntime._checkpoints.files.gguf_paths import find_gguf
+from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.loader import Checkpoint, Loader
+from qruntime._checkpoints.tokenizers import load_tokenizer
+
+
+def open_model(
+    path: str | os.PathLike[str], gguf_file: str | None, dtype: torch.dtype | None, device: torch.device
+) -> Loader:
+    """The loader of a new model, whose parameters are still on the meta device."""
+    if (file := find_gguf(path, gguf_file)) is None:
+        return build_model(path, dtype, device)
+    from qruntime._checkpoints.gguf.source import GgufSource
+
+    return GgufSource(file).build(dtype, device)
+
+
+def open_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> Checkpoint:
+    """For a model that the caller built."""
+    if (file := find_gguf(path)) is None:
+        return Checkpoint.of(Source(path))
+    from qruntime._checkpoints.gguf.source import GgufSource
+
+    return GgufSource(file).checkpoint(model)
+
+
+def open_tokenizer(origin: Path) -> Any:
+    """From a source's `origin`."""
+    if origin.is_dir():
+        return load_tokenizer(origin)
+    from qruntime._checkpoints.gguf.container import read_header
+    from qruntime._checkpoints.gguf.tokenizer import read_tokenizer
+
+    return read_tokenizer(read_header(origin)[0])
