@@ -72,15 +72,17 @@ def _joined(slabs: list[Packed], shape: torch.Size) -> Packed:
     return Packed(encoding, tuple(shape), tuple(parts))
 
 
-def fit(stored: Tensor, format: Format, moments: list[Moments] | None = None) -> tuple[Packed, list[str]]:
+def fit(
+    stored: Tensor, format: Format, moments: list[Moments] | None = None, *, peak: float = 0
+) -> tuple[Packed, list[str]]:
     """Quantize a finite matrix `[N, K]` or stack `[E, N, K]`, given the moments of each matrix's inputs or none.
 
-    Also returns how each matrix was quantized.
+    A global scale leaves room for weights as large as `peak`. Also returns how each matrix was quantized.
     """
     global_scale = None
     if format.has_global_scale:  # As in plain rounding, the largest weight gets the largest level and scale.
         largest = format.code_range[1] * torch.finfo(format.scale_dtype).max
-        global_scale = (torch.stack(stored.aminmax()).abs().max().float() / largest).clamp(min=1e-37)
+        global_scale = (torch.stack(stored.aminmax()).abs().max().float().clamp(min=peak) / largest).clamp(min=1e-37)
     if stored.dim() == 3 and format.granularity == "tensor":
         matrices, moments = [stored.flatten(0, 1)], None
     else:

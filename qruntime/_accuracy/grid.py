@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qruntime._accuracy.zero_points import WithZeroPoints
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
@@ -77,5 +78,8 @@ class Grid:
         else:
             scale = self.step.to(format.scale_dtype)
         codes = nearest_codes(levels, format) if format.table else levels.to(format.code_dtype)
+        if isinstance(format, WithZeroPoints):
+            zeros = format.zero_points(self.step, self.offset).to(torch.uint8)
+            return Packed.from_quantized(Quantized(format.plain, codes, scale, zero_point=zeros))
         offset = self.offset.to(format.scale_dtype) if format.kind == "uint" else None
         return Packed.from_quantized(Quantized(format, codes, scale, offset, global_scale=self.global_scale))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime._accuracy.grid import Grid, reciprocal, snap_, storable
+from qruntime._accuracy.zero_points import WithZeroPoints, search_zero_points
 from qruntime._quant.format import Format
 
 # Weights that are searched at once on a CPU, so that every candidate finds them in the cache.
@@ -147,5 +148,8 @@ def search_grid(weight: Tensor, format: Format, importance: Tensor | None, globa
         for row in range(0, blocks.shape[3], across):
             part = (slice(group, group + down), ..., slice(row, row + across))
             values = blocks[part].contiguous().flatten(1, 2)
-            step[part], offset[part] = _Groups(values, importance[part[0]], format, global_scale).search(rounds)
+            if isinstance(format, WithZeroPoints):
+                step[part], offset[part] = search_zero_points(values, importance[part[0]], format)
+            else:
+                step[part], offset[part] = _Groups(values, importance[part[0]], format, global_scale).search(rounds)
     return Grid(format, step[:, 0].T.contiguous(), offset[:, 0].T.contiguous(), global_scale)

@@ -1,9 +1,14 @@
-"""Write a model as a compressed-tensors checkpoint. Codes and scales are carried over, never rounded again."""
+"""Write a model as a compressed-tensors checkpoint. Codes are carried over, never rounded again."""
 
+import bisect
 import collections
+import contextlib
+import itertools
 import json
 import math
+import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +20,26 @@ from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
 from qruntime._model.added_bias import added_bias_names
 from qruntime._model.extras import Extras, rounds_statically
+from qruntime._model.fused import fused_groups
 from qruntime._model.hosts import host_of
+from qruntime._model.report import listed
 from qruntime._quant.bits import pack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.slicing import Slice, by_row, scale_span, slice_packed
+from qruntime._quant.values import nearest_codes, widen
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
 _FP8 = "float8_e4m3fn"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """One linear layer of the checkpoint. A stack of experts becomes many."""
+
+    slot: Slot
+    scheme: dict[str, Any]
+    tensors: dict[str, Tensor]
 
 
 def _arguments(format: Format, columns: int, *, is_input: bool = False, is_static: bool = True) -> dict[str, Any]:
@@ -96,7 +113,10 @@ def _encode(packed: Packed, storage: str, dtype: torch.dtype) -> dict[str, Tenso
         return _four_bit_floats(packed)
     if "offset" in parts:
         symmetric = Format(f"int{max(format.bits, 2)}", format.granularity, format.block)
-        raise ValueError(f"{format} has float offsets, and it has only integer zero points; quantize to {symmetric}")
+        raise ValueError(
+            f"{format} has float offsets, and it has only integer zero points; quantize to {symmetric}, or have "
+            "`qruntime quantize --format compressed-tensors` choose zero points from the float model"
+        )
     # The package computes in the dtype of the scales, so they must be no coarser than the model.
     grid = (1,) if format.granularity in ("tensor", "expert") else parts["scale"].shape
     tensors = {"weight_scale": parts["scale"].to(torch.promote_types(parts["scale"].dtype, dtype)).view(grid)}
@@ -125,8 +145,15 @@ def _original_names(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, T
     return dict(revert_weight_conversion(model, tensors))
 
 
-def _matrices(model: nn.Module, slot: Slot) -> Iterator[tuple[str, Packed]]:
-    """The linear layers that stand for one weight in a checkpoint, by name."""
+@contextlib.contextmanager
+def _exporting(slot: Slot) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(f"{slot.name} cannot be exported to compressed-tensors: {error}") from None
+
+
+def _codes(slot: Slot) -> Packed:
     assert isinstance(slot.tensor, QTensor)
     if (kind := slot.tensor._arrangement.kind) != "plain":
         raise ValueError(f"it has linear layers, but no {kind} weights")
@@ -135,20 +162,37 @@ def _matrices(model: nn.Module, slot: Slot) -> Iterator[tuple[str, Packed]]:
         what = next((names.get(name, name) for name in transform.tensors), "a rotation")
         raise ValueError(f"a weight with {what} is not supported; call dequantize_model, and quantize it again")
     whole = canonical(slot.tensor).flattened()
-    whole = Packed(whole.encoding, whole.shape, tuple(part.cpu() for part in whole.parts))
-    # Row numbers go through the renaming in the weight's place, and so tell which rows each name gets.
-    height, row_numbers = whole.shape[-2], torch.arange(math.prod(whole.shape[:-1]), device="cpu")
-    for name, numbers in _original_names(model, {slot.name: row_numbers.view(*whole.shape[:-1], 1)}).items():
-        first, count = int(numbers.min()), len(numbers)
-        if name.rpartition(".")[2] != "weight" or not torch.equal(numbers, row_numbers[first : first + count, None]):
-            raise ValueError(f"it has linear layers, and this model stores {name} in another form")
-        matrix, start = whole.matrix(first // height) if len(whole.shape) == 3 else whole, first % height
-        if start % scale_span(matrix.format, -2):
-            matrix = by_row(matrix)
-        yield (
-            name.removesuffix("weight"),
-            matrix if count == height else slice_packed(matrix, Slice(0, start, start + count)),
-        )
+    return Packed(whole.encoding, whole.shape, tuple(part.cpu() for part in whole.parts))
+
+
+def _published_rows(model: nn.Module, slots: list[Slot]) -> dict[Slot, dict[str, Tensor]]:
+    """The names that each weight has in a checkpoint, with the numbers of the rows that each name gets.
+
+    The numbers go through the renaming in the weights' place, and all at once, since each call walks the whole model.
+    """
+    starts = list(itertools.accumulate((math.prod(slot.tensor.shape[:-1]) for slot in slots), initial=0))
+    numbered = {
+        slot.name: torch.arange(start, stop, dtype=torch.int32, device="cpu").view(*slot.tensor.shape[:-1], 1)
+        for slot, (start, stop) in zip(slots, itertools.pairwise(starts), strict=True)
+    }
+    found: dict[Slot, dict[str, Tensor]] = {slot: {} for slot in slots}
+    for name, numbers in _original_names(model, numbered).items():
+        index = bisect.bisect(starts, int(numbers.min())) - 1
+        found[slots[index]][name] = numbers.sub(starts[index])
+    return found
+
+
+def _matrix(whole: Packed, name: str, rows: Tensor) -> Packed:
+    """The linear layer that holds these rows of a matrix or a stack."""
+    height, first, count = whole.shape[-2], int(rows.min()), len(rows)
+    index, start = divmod(first, height)
+    is_run = torch.equal(rows, torch.arange(first, first + count, device="cpu")[:, None]) and start + count <= height
+    if name.rpartition(".")[2] != "weight" or not is_run:
+        raise ValueError(f"it has linear layers, and this model stores {name} in another form")
+    matrix = whole.matrix(index) if len(whole.shape) == 3 else whole
+    if start % scale_span(matrix.format, -2):
+        matrix = by_row(matrix)
+    return matrix if count == height else slice_packed(matrix, Slice(0, start, start + count))
 
 
 def _input_scale(slot: Slot) -> Tensor | None:
@@ -184,17 +228,52 @@ def _quantization_config(groups: dict[str, list[str]], heads: set[str], ignored:
     }
 
 
-def _layers(model: nn.Module, slot: Slot) -> Iterator[tuple[str, dict[str, Any], dict[str, Tensor]]]:
-    """The key prefix, the scheme and the tensors of each layer that one weight becomes."""
+def _layer(slot: Slot, matrix: Packed) -> _Layer:
     assert isinstance(slot.tensor, QTensor)
     inputs, input_scale = slot.tensor.input_format, _input_scale(slot)
-    for prefix, matrix in _matrices(model, slot):
-        columns, storage = matrix.shape[1], _storage(matrix.format, inputs)
-        scheme = {"format": storage, "weights": _arguments(matrix.format, columns)}
-        if inputs:
-            scheme["input_activations"] = _arguments(inputs, columns, is_input=True, is_static=input_scale is not None)
-        tensors = _encode(matrix, storage, slot.tensor.dtype)
-        yield prefix, scheme, tensors if input_scale is None else {**tensors, "input_scale": input_scale}
+    columns, storage = matrix.shape[1], _storage(matrix.format, inputs)
+    scheme = {"format": storage, "weights": _arguments(matrix.format, columns)}
+    if inputs:
+        scheme["input_activations"] = _arguments(inputs, columns, is_input=True, is_static=input_scale is not None)
+    tensors = _encode(matrix, storage, slot.tensor.dtype)
+    return _Layer(slot, scheme, tensors if input_scale is None else {**tensors, "input_scale": input_scale})
+
+
+def _layers(model: nn.Module, slots: list[Slot]) -> dict[str, _Layer]:
+    """By the name of the float weight that each stands for."""
+    layers: dict[str, _Layer] = {}
+    for slot, published in _published_rows(model, slots).items():
+        with _exporting(slot):
+            whole = _codes(slot)
+            layers |= {name: _layer(slot, _matrix(whole, name, rows)) for name, rows in published.items()}
+    return layers
+
+
+def _share_global_scales(layers: dict[str, _Layer]) -> None:
+    """vLLM keeps one for the layers that it fuses. A search gives them one; plain rounding and others' files do not."""
+    scaled = {name: layer.tensors for name, layer in layers.items() if "weight_global_scale" in layer.tensors}
+    changed = []
+    for group in fused_groups(scaled):
+        deciding = [name for name in group if widen(scaled[name]["weight_scale"]).any()] or group  # Not all zeros.
+        shared = torch.stack([scaled[name]["weight_global_scale"] for name in deciding]).amin(0)
+        for name in group:
+            if (own := scaled[name]["weight_global_scale"]) != shared:
+                scale = nearest_codes(widen(scaled[name]["weight_scale"]) * (shared / own), Format(_FP8))
+                scaled[name].update(weight_scale=scale, weight_global_scale=shared)
+                changed.append(name)
+    if changed:
+        warnings.warn(
+            f"the scales of {listed(changed)} were rounded again, since layers that vLLM fuses need one global scale",
+            stacklevel=6,
+        )
+
+
+def _warn_of_mixed_schemes(layers: dict[str, _Layer], ignored: list[str]) -> None:
+    schemes = {f"{name}.weight": "" for name in ignored} | {name: str(layer.scheme) for name, layer in layers.items()}
+    if mixed := [group[0] for group in fused_groups(schemes) if len({schemes[name] for name in group}) > 1]:
+        warnings.warn(
+            f"vLLM will refuse this export: it fuses {listed(mixed)} with layers that have another scheme", stacklevel=5
+        )
 
 
 def _floats(model: nn.Module, slots: list[Slot]) -> tuple[list[Bundle], list[str]]:
@@ -214,13 +293,12 @@ def compressed_tensors_contents(model: nn.Module) -> tuple[list[Bundle], dict[st
     slots = [slot for name, slot in find_slots(model).items() if name == slot.name]
     bundles, ignored = _floats(model, [slot for slot in slots if not _stays_quantized(slot)])
     groups: dict[str, list[str]] = collections.defaultdict(list)
-    for slot in filter(_stays_quantized, slots):
-        try:
-            for prefix, scheme, tensors in _layers(model, slot):
-                bundles.append(Bundle.of({prefix + name: tensor for name, tensor in tensors.items()}))
-                groups[json.dumps(scheme)] += [prefix.removesuffix("."), slot.name.removesuffix(".weight")]
-        except ValueError as error:
-            raise CheckpointError(f"{slot.name} cannot be exported to compressed-tensors: {error}") from None
+    layers = _layers(model, list(filter(_stays_quantized, slots)))
+    _share_global_scales(layers)
+    _warn_of_mixed_schemes(layers, ignored)
+    for name, layer in layers.items():
+        bundles.append(Bundle.of({name.removesuffix("weight") + part: t for part, t in layer.tensors.items()}))
+        groups[json.dumps(layer.scheme)] += [name.removesuffix(".weight"), layer.slot.name.removesuffix(".weight")]
     if not groups:
         raise CheckpointError("the model has no quantized linear layer to export to compressed-tensors")
     heads = {slot.name.removesuffix(".weight") for slot in slots if slot.target and slot.target.role == "head"}

@@ -68,7 +68,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     elif scheme is None:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
-        recipe = Recipe(scheme, **conversion_options(arguments, stored))
+        is_for_vllm = arguments.format == "compressed-tensors"
+        recipe = Recipe(scheme, **conversion_options(arguments, stored), zero_points=is_for_vllm)
         if arguments.format == "gguf":
             check_gguf(stored.model, source.origin, [each.weights for each in (scheme, *recipe.overrides.values())])
         notes = stored.load_converting(recipe).notes

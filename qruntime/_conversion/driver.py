@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from qruntime._accuracy.fit import MIN_ROWS, is_searchable
 from qruntime._accuracy.moments import Moments
 from qruntime._conversion.budget import allocate, packed_bits
+from qruntime._conversion.fused_scales import with_shared_peaks
 from qruntime._conversion.observe import SampleError, observe
 from qruntime._conversion.recording import can_watch
 from qruntime._conversion.reporting import warn_of_misses, weight_report
@@ -58,6 +59,8 @@ class _Conversion:
     def run(self) -> dict[str, Converted]:
         if self.recipe.bits_per_weight is not None:
             self._spend(self.recipe.bits_per_weight)
+        if self._has_values and self.recipe.method != "round":
+            self.schemes = with_shared_peaks(self.schemes, self.chosen, self.read)
         converted = self._convert(self.recipe.method, self._calibration)
         static = [target for target in self.chosen if self.recipe.scheme_for(target).static_inputs]
         self._note(

@@ -21,7 +21,7 @@ def _globs(name: str, patterns: Iterable[str]) -> tuple[str, ...]:
 
 
 class Recipe:
-    """Takes the arguments of `quantize_model`, which describes them."""
+    """Takes the arguments of `quantize_model`, which describes them. `zero_points` is `Scheme`'s."""
 
     def __init__(
         self,
@@ -35,9 +35,10 @@ class Recipe:
         overrides: Mapping[str, Format | str] | None = None,
         bits_per_weight: float | None = None,
         static_inputs: bool = False,
+        zero_points: bool = False,
     ) -> None:
         def parse(scheme: Scheme | Format | str) -> Scheme:
-            parsed = parse_scheme(scheme, input_format)
+            parsed = replace(parse_scheme(scheme, input_format), zero_points=zero_points)
             if not (parsed.static_inputs or (static_inputs and parsed.inputs)):
                 return parsed
             if parsed.inputs is None or parsed.inputs.bits != 8 or parsed.inputs.kind == "uint":

@@ -31,6 +31,10 @@ class Scheme:
     inputs: Format | None = None
     static_inputs: bool = False
     """Whether input scales are fixed by calibration, and not measured on each call."""
+    zero_points: bool = False
+    """Whether `uint` elements get integer zero points, and not float offsets."""
+    shared_peak: float = 0
+    """The largest weight of the layers that share a global scale with this one."""
 
     def __str__(self) -> str:
         inputs = f"{'static ' if self.static_inputs else ''}{self.inputs or 'float'}"

@@ -1,6 +1,8 @@
 """The compressed-tensors package reads our export, and gets our weights."""
 
+import copy
 import json
+import warnings
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import qruntime as qr
+from qruntime._cli.main import main
 from qruntime._model.extras import Extras, set_extras
 from tests.checkpoints.foreign.files import codes, relative_error, scales
 from tests.model.zoo import language_model
@@ -102,4 +105,54 @@ def test_layers_that_are_not_linear_are_refused(tmp_path, name):
     model = language_model(name)
     qr.quantize_model(model, "int8")
     with pytest.raises(qr.CheckpointError, match="it has linear layers"):
+        export(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "method"),
+    [("llama", "w4a16", "auto"), ("llama", "w4a8", "round"), ("mixtral", "w4a16", "auto"), ("llama", "uint8", "auto")],
+)
+def test_the_command_chooses_zero_points(tmp_path, name, scheme, method):
+    twin, tokens, out = language_model(name, intermediate_size=64), torch.randint(3, 96, (2, 9)), tmp_path / "out"
+    twin.save_pretrained(tmp_path / "float")
+    flags = ["--scheme", scheme, "--method", method, "--format", "compressed-tensors"]
+    assert main(["quantize", str(tmp_path / "float"), "-o", str(out), *flags]) == 0
+    model, exact = qr.load(out), copy.deepcopy(twin.state_dict())
+    qr.quantize_model(twin, scheme, method=method)
+    for key, usual in twin.model.layers.named_parameters("model.layers"):
+        if isinstance(usual, qr.QTensor):
+            weight = model.get_parameter(key)
+            assert (weight.format, weight.input_format) == (usual.format, usual.input_format)
+            assert weight.zero_point is not None
+            error, usual_error = (relative_error(each.dequantize(), exact[key]) for each in (weight, usual))
+            assert error < 1.15 * usual_error
+    if name == "llama" and scheme != "w4a8":  # transformers reads no experts' zero points, and rounds inputs its way.
+        with torch.no_grad():
+            theirs = tf.AutoModelForCausalLM.from_pretrained(out)(tokens).logits
+            assert relative_error(theirs, model(tokens).logits) < 1e-5
+
+
+@pytest.mark.parametrize("method", ["auto", "round"])
+def test_layers_that_vllm_fuses_share_a_global_scale(tmp_path, method):
+    model = language_model("llama", num_hidden_layers=1)
+    block = model.model.layers[0]
+    for layer, factor in ((block.self_attn.k_proj, 3), (block.self_attn.v_proj, 0), (block.mlp.up_proj, 0.6)):
+        layer.weight.data *= factor
+    qr.quantize_model(model, "nvfp4", method=method, skip=["lm_head"])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        export(model, tmp_path)
+    assert any("rounded again" in str(warning.message) for warning in caught) == (method == "round")
+    tensors, loaded = load_file(tmp_path / "model.safetensors"), qr.load(tmp_path).model.layers[0]
+    for fused in (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), ("mlp.gate_proj", "mlp.up_proj")):
+        assert len({float(tensors[f"model.layers.0.{name}.weight_global_scale"]) for name in fused}) == 1
+        for name in fused:
+            found, own = (each.get_submodule(name).weight.dequantize() for each in (loaded, block))
+            torch.testing.assert_close(found, own, rtol=2**-4 if method == "round" else 1e-6, atol=0)  # e4m3's rounding
+
+
+@pytest.mark.parametrize("options", [dict(skip=["*.k_proj"]), dict(overrides={"*.k_proj": "int8"})])
+def test_fused_layers_in_different_schemes_get_a_warning(tmp_path, options):
+    model = language_model("llama", num_hidden_layers=1)
+    qr.quantize_model(model, "int4-g16", method="round", **options)
+    with pytest.warns(UserWarning, match="vLLM will refuse.*self_attn"):
         export(model, tmp_path)
