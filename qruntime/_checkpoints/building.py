@@ -5,13 +5,14 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import itertools
 import math
 import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -98,6 +99,13 @@ def _construct(cls: Any, config: Any, dtype: torch.dtype) -> nn.Module:
     return model.eval()
 
 
+def drop_unstored_pooler(model: Any, stored: Iterable[str]) -> None:
+    """An encoder such as BERT may have been built without its pooler, and its config does not say so."""
+    is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+    if is_optional and hasattr(model, "pooler") and not any("pooler." in name for name in stored):
+        model.pooler = None
+
+
 def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.dtype) -> Callable[[], nn.Module]:
     transformers = _import("transformers", source)
     if values["model_type"] not in transformers.CONFIG_MAPPING:
@@ -121,6 +129,7 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
 
     def build() -> nn.Module:
         model: Any = _construct(cls, config, dtype)
+        drop_unstored_pooler(model, source.tensors)
         if generation is not None and model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_dict(dict(generation))
         return model

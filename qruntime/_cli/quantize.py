@@ -35,6 +35,8 @@ def _check_output(output: Path, format: str) -> None:
     """Before the work, which may take long."""
     if format == "gguf" and output.is_dir():
         raise IsADirectoryError(f"{output} is a folder; name the GGUF file to write")
+    if format != "gguf" and output.suffix.lower() == ".gguf" and not output.is_dir():
+        raise ValueError(f"{output} would be a folder of safetensors; for a GGUF file, add --format gguf")
     folder = output.parent if format == "gguf" else output
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():

@@ -11,7 +11,7 @@ from qruntime._checkpoints.gguf.container import GgufTensor, Metadata
 from qruntime._checkpoints.gguf.families import FAMILIES, Family
 from qruntime._checkpoints.gguf.rope import read_rope, write_rope
 
-_SIZES = {
+SIZE_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -65,6 +65,13 @@ def read_sizes(keys: Metadata) -> Sizes:
     if keys.count("attention.value_length", head_size) != head_size:
         raise keys.error("attention.value_length", "differs from the keys' length, which is not supported")
     return Sizes(layers, heads, kv_heads, head_size)
+
+
+def vocabulary_size(metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> int:
+    embedding = tensors.get("token_embd.weight")
+    if embedding is None or len(embedding.value_shape) != 2 or not embedding.nbytes:
+        raise metadata.error("token_embd.weight", "is missing from the tensors, or is no matrix")
+    return embedding.value_shape[0]
 
 
 def _gemma_query_scalar(layers: int, width: int, heads: int, head_size: int) -> int:
@@ -126,15 +133,12 @@ def read_config(metadata: Metadata, family: Family, tensors: Mapping[str, GgufTe
     keys, kind = metadata.under(family.architecture), family.model_type
     layers, heads, kv_heads, head_size = read_sizes(keys)
     if not keys.flag("attention.causal", True):
-        raise keys.error("attention.causal", "is false: models that only make embeddings are not supported")
-    config = {name: keys.count(key) for key, name in _SIZES.items()}
-    embedding = tensors.get("token_embd.weight")
-    if embedding is None or len(embedding.value_shape) != 2 or not embedding.nbytes:
-        raise metadata.error("token_embd.weight", "is missing from the tensors, or is no matrix")
+        raise keys.error("attention.causal", "is false: a language model that looks ahead is not supported")
+    config = {name: keys.count(key) for key, name in SIZE_KEYS.items()}
     common = family.fixed | {
         "model_type": kind,
         "architectures": [family.model_class],
-        "vocab_size": embedding.value_shape[0],
+        "vocab_size": vocabulary_size(metadata, tensors),
         "tie_word_embeddings": "output.weight" not in tensors,
     }
     inner = keys.count("feed_forward_length")
@@ -210,7 +214,7 @@ def write_config(whole: Any, family: Family) -> Settings:
         value = getattr(config, name, assumed)
         if (value or assumed) and _SYNONYMS.get(str(value), value) != _SYNONYMS.get(str(assumed), assumed):
             raise ValueError(f"its {family.architecture} always has {name}={assumed!r}, and this model has {value!r}")
-    keys = {key: getattr(config, name) for key, name in _SIZES.items()} | {"vocab_size": config.vocab_size}
+    keys = {key: getattr(config, name) for key, name in SIZE_KEYS.items()} | {"vocab_size": config.vocab_size}
     layers, width, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or width // heads
     sizes = Sizes(layers, heads, getattr(config, "num_key_value_heads", heads), head_size)

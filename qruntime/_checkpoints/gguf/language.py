@@ -1,4 +1,4 @@
-"""Entries for a file that has llama.cpp's names: a language model, or the T5 encoder of a diffusion pipeline."""
+"""Entries for a file that has llama.cpp's names, as every language model does."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,16 +15,8 @@ from qruntime._checkpoints.gguf.weights import INPUT_FORMAT, Rows, joined_shape,
 from qruntime._errors import CheckpointError
 from qruntime._model.report import listed
 
-_T5_BLOCK = {
-    **{f"0.SelfAttention.{name}": f"attn_{name}" for name in "qkvo"},
-    "0.SelfAttention.relative_attention_bias": "attn_rel_b",
-    "0.layer_norm": "attn_norm",
-    "1.DenseReluDense.wo": "ffn_down",
-    "1.layer_norm": "ffn_norm",
-}
 
-
-class _Tensors:
+class Tensors:
     """Hands out rows by name, and keeps count of the tensors that no place has taken."""
 
     def __init__(self, tensors: Mapping[str, GgufTensor]) -> None:
@@ -75,7 +67,7 @@ def _entry(name: str, place: Place, pieces: list[Rows], is_table: bool) -> Entry
     return OptionalBias(**vars(entry)) if name.endswith(".bias") else entry
 
 
-def _entries(places: Mapping[str, Place], tensors: _Tensors, metadata: Metadata) -> list[Entry]:
+def placed_entries(places: Mapping[str, Place], tensors: Tensors, metadata: Metadata) -> list[Entry]:
     entries, tables = [], {"position_embd.weight", *["token_embd.weight"] * ("output.weight" in tensors)}
     for name, place in places.items():
         names = next((names for names in (place.names, place.other_names) if any(map(tensors.__contains__, names))), ())
@@ -91,18 +83,7 @@ def _entries(places: Mapping[str, Place], tensors: _Tensors, metadata: Metadata)
 
 def language_entries(metadata: Metadata, tensors: Mapping[str, GgufTensor], family: Family) -> list[Entry]:
     layers, heads, kv_heads, head_size = read_sizes(metadata.under(metadata.text("general.architecture")))
-    found = _Tensors(tensors)
+    found = Tensors(tensors)
     if "attn_qkv" not in family.block.values():
         found.divide_qkv(layers, heads * head_size, kv_heads * head_size)
-    return _entries(family.places(layers, heads, kv_heads), found, metadata)
-
-
-def t5_encoder_entries(metadata: Metadata, tensors: Mapping[str, GgufTensor]) -> list[Entry]:
-    is_gated = "enc.blk.0.ffn_gate.weight" in tensors
-    inner = {"wi_0": "ffn_gate", "wi_1": "ffn_up"} if is_gated else {"wi": "ffn_up"}
-    block = _T5_BLOCK | {f"1.DenseReluDense.{module}": name for module, name in inner.items()}
-    names = {"shared": "token_embd", "encoder.final_layer_norm": "enc.output_norm"}
-    for index in range(sum(name.endswith(".attn_q.weight") for name in tensors)):
-        names |= {f"encoder.block.{index}.layer.{module}": f"enc.blk.{index}.{name}" for module, name in block.items()}
-    places = {f"{ours}.weight": Place((f"{name}.weight",), is_vector="norm" in name) for ours, name in names.items()}
-    return _entries(places, _Tensors(tensors), metadata)
+    return placed_entries(family.places(layers, heads, kv_heads), found, metadata)

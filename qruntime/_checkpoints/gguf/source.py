@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from qruntime._checkpoints.building import _BUILD_LOCK, restore_buffers
+from qruntime._checkpoints.building import _BUILD_LOCK, drop_unstored_pooler, restore_buffers
 from qruntime._checkpoints.files.gguf_paths import split_names
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
 from qruntime._checkpoints.gguf.configs import find_family, read_config
 from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, Metadata, read_header
 from qruntime._checkpoints.gguf.diffusion import diffusion_entries
+from qruntime._checkpoints.gguf.encoders import bert_config, bert_entries, t5_encoder_entries
 from qruntime._checkpoints.gguf.families import FAMILIES
-from qruntime._checkpoints.gguf.language import language_entries, t5_encoder_entries
+from qruntime._checkpoints.gguf.language import language_entries
 from qruntime._checkpoints.gguf.tokenizer import generation_ids
 from qruntime._checkpoints.gguf.unpacking import widened_bytes
 from qruntime._checkpoints.loader import Checkpoint, Loader
@@ -71,7 +72,7 @@ class GgufSource(Source):
 
     def _unknown_architecture(self) -> CheckpointError:
         known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
-        cause = f"the GGUF architecture {self.architecture!r} is not supported, only {known}"
+        cause = f"the GGUF architecture {self.architecture!r} is not supported, only {known} and bert"
         return self.error(f"{cause}; for a diffusion model or its text encoder, build the model and use load_into")
 
     def _warn_of_widening(self) -> None:
@@ -89,6 +90,8 @@ class GgufSource(Source):
             entries = diffusion_entries(self.keys, self.gguf_tensors, model)
         elif self.architecture in ("t5encoder", "t5"):
             entries = t5_encoder_entries(self.keys, self.gguf_tensors)
+        elif self.architecture == "bert":
+            entries = bert_entries(self.keys, self.gguf_tensors)
         elif family is not None:
             entries = language_entries(self.keys, self.gguf_tensors, family)
         else:
@@ -105,14 +108,19 @@ class GgufSource(Source):
         overflows = dtype == torch.float16 and self.architecture == "gemma3"
         return dtype if dtype in SHOWN_DTYPES and None not in sizes and not overflows else torch.float32
 
+    def _config(self) -> dict[str, Any]:
+        if self.architecture == "bert":
+            return bert_config(self.keys, self.gguf_tensors)
+        if self.family is None:
+            raise self._unknown_architecture()
+        return read_config(self.keys, self.family, self.gguf_tensors)
+
     @torch.inference_mode(False)
     def build(self, dtype: torch.dtype | None, device: torch.device) -> Loader:
         """The loader of a new model, whose parameters are still on the meta device."""
         if dtype is not None and dtype not in SHOWN_DTYPES:
             raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
-        if self.family is None:
-            raise self._unknown_architecture()
-        values, dtype = read_config(self.keys, self.family, self.gguf_tensors), dtype or self._usual_dtype()
+        values, dtype = self._config(), dtype or self._usual_dtype()
         model = self._meta_model(values | generation_ids(self.keys, values["vocab_size"]), dtype)
         loader = Loader(model, self.checkpoint(model))  # Only now are the sizes known to be those of the tensors.
         restore_buffers(model)
@@ -133,5 +141,6 @@ class GgufSource(Source):
             except Exception as error:  # Whatever a model's constructor makes of bad values.
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
                 raise self.error(f"no model can be built from its metadata: {cause}") from error
+        drop_unstored_pooler(model, ())
         widen_fp32_layers(model, dtype)
         return model.eval()

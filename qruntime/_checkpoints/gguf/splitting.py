@@ -34,7 +34,9 @@ class Splitting(NamedTuple):
 
 
 SPLITTINGS = (
-    Splitting("gpt-2 phi-2 olmo mpt jais trillion granite-docling gigachat a.x-4.0 mellum exaone4", (_GPT2,)),
+    Splitting(
+        "gpt-2 roberta-bpe phi-2 olmo mpt jais trillion granite-docling gigachat a.x-4.0 mellum exaone4", (_GPT2,)
+    ),
     Splitting("smollm starcoder refact command-r codeshell exaone minerva-7b mellum2", (r"\p{N}", _GPT2)),
     Splitting("llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2", (_by_word(r"\p{N}{1,3}"),), True),
     Splitting("dbrx smaug-bpe chatglm-bpe", (_by_word(r"\p{N}{1,3}"),)),

@@ -3,8 +3,11 @@
 transformers' own conversion splits digits and leading spaces differently for several common vocabularies.
 """
 
+import contextlib
+import math
 from typing import Any
 
+import numpy as np
 from gguf import TokenType
 
 from qruntime._checkpoints.gguf import splitting
@@ -14,7 +17,12 @@ SPACE = "▁"
 SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 # llama.cpp has the special tokens of a model with this name swallow the spaces after them, but for these.
 STRIPPING_NAMES, NOT_STRIPPING = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
-_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+_ENCODER_KEYS = {"sep": "seperator_token_id", "cls": "cls_token_id", "mask": "mask_token_id"}
+_DEFAULT_IDS = {
+    "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
+    "t5": {"pad": 0, "eos": 1, "unk": 2},
+}
 # Many files name only one of the tokens that end an answer. llama.cpp knows the others by their text.
 _ENDINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>"),
@@ -25,8 +33,9 @@ _MAX_MERGED_LENGTH = 256
 
 def _special_ids(keys: Metadata, vocabulary_size: int) -> dict[str, int]:
     """As in llama.cpp, an id outside the vocabulary stands for none."""
-    ids = _SENTENCEPIECE_IDS if keys.get("tokens") is not None and keys.text("model", "") == "llama" else {}
-    ids = ids | {name: keys.get(key) for name, key in SPECIAL_KEYS.items() if type(keys.get(key)) is int}
+    ids = _DEFAULT_IDS.get(keys.text("model", ""), {}) if "tokens" in keys else {}
+    given = {name: keys.get(key) for name, key in (SPECIAL_KEYS | _ENCODER_KEYS).items()}
+    ids = ids | {name: index for name, index in given.items() if type(index) is int}
     return {name: index for name, index in ids.items() if 0 <= index < vocabulary_size}
 
 
@@ -53,7 +62,7 @@ def _vocabulary(tokens: list[str]) -> dict[str, int]:
     return vocabulary
 
 
-def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> tuple[Any, bool]:
+def _byte_level(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
     """A backend, and whether it adds a first token by default."""
     from tokenizers import Tokenizer, decoders, models, normalizers
 
@@ -89,6 +98,71 @@ def _sentencepiece(keys: Metadata, vocabulary: dict[str, int], unknown: str | No
     return backend, True
 
 
+def _word_pieces(keys: Metadata) -> list[str]:
+    """A file marks the pieces that begin a word, and BERT marks those that go on with one."""
+    tokens = keys.strings("tokens")
+    types = keys.numbers("token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
+
+    def piece(token: str, kind: int) -> str:
+        is_whole = token.startswith(SPACE) or kind != TokenType.NORMAL or (token[:1], token[-1:]) == ("[", "]")
+        return token.removeprefix(SPACE) if is_whole else f"##{token}"
+
+    return list(map(piece, tokens, types))
+
+
+def _wordpiece(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    if unknown is None:
+        raise keys.error("unknown_token_id", "names no token, and a WordPiece vocabulary needs one")
+    backend, lowers = (
+        Tokenizer(models.WordPiece(vocabulary, unk_token=unknown)),
+        keys.flag("normalizer.lowercase", True),
+    )
+    strips = keys.flag("normalizer.strip_accents", lowers)
+    backend.normalizer = normalizers.BertNormalizer(strip_accents=strips, lowercase=lowers)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    return backend, True
+
+
+def _unigram(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    scored = list(zip(vocabulary, map(float, keys.numbers("scores", len(vocabulary))), strict=True))
+    if unknown is None or not all(math.isfinite(score) for _, score in scored):
+        raise keys.error("scores", "must be finite, and a unigram vocabulary needs an unknown_token_id")
+    backend = Tokenizer(models.Unigram(scored, vocabulary[unknown]))
+    if isinstance(table := keys.get("precompiled_charsmap"), np.ndarray):
+        backend.normalizer = _character_map(keys, table.tobytes())
+    prefix = "always" if keys.flag("add_space_prefix", False) else "never"
+    splits = [pre_tokenizers.WhitespaceSplit()] * keys.flag("remove_extra_whitespaces", False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.Metaspace(SPACE, prefix)])
+    backend.decoder = decoders.Metaspace(SPACE, prefix)
+    return backend, False
+
+
+def _character_map(keys: Metadata, table: bytes) -> Any:
+    """It begins with the size of its trie, for which the tokenizers library makes room unchecked."""
+    from tokenizers import normalizers
+
+    if 0 < int.from_bytes(table[:4], "little") <= len(table) - 4:
+        with contextlib.suppress(Exception):
+            return normalizers.Precompiled(table)
+    raise keys.error("precompiled_charsmap", "is damaged")
+
+
+def _frame_as_an_encoder(tokenizer: Any, is_wordpiece: bool) -> None:
+    """The special tokens around one text or two, as BERT has them, or else as RoBERTa does."""
+    from tokenizers import processors
+
+    first = tokenizer.cls_token or tokenizer.bos_token
+    last = tokenizer.sep_token or tokenizer.eos_token
+    if first and last:
+        ends = [(token, tokenizer.convert_tokens_to_ids(token)) for token in (last, first)]
+        framing = processors.BertProcessing if is_wordpiece else processors.RobertaProcessing
+        tokenizer.backend_tokenizer.post_processor = framing(*ends)
+
+
 def _added_tokens(metadata: Metadata, tokens: list[str]) -> list[Any]:
     """Those that are found in the text before it is split."""
     from tokenizers import AddedToken
@@ -114,20 +188,22 @@ def _chat_template(keys: Metadata) -> str | dict[str, str] | None:
     return named | ({"default": default} if default else {}) if named else default
 
 
+_BACKENDS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
+
+
 def read_tokenizer(metadata: Metadata) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     keys = metadata.under("tokenizer.ggml")
     kind = keys.text("model", "none")
-    if kind not in ("gpt2", "llama"):
-        cause = "so the file has no tokenizer" if kind in ("none", "no_vocab") else "and only gpt2 and llama are read"
+    if kind not in _BACKENDS:
+        known = f"and only {', '.join(_BACKENDS)} are read"
+        cause = "so the file has no tokenizer" if kind in ("none", "no_vocab") else known
         raise keys.error("model", f"is {kind!r}, {cause}")
-    vocabulary = _vocabulary(keys.strings("tokens"))
+    vocabulary = _vocabulary(_word_pieces(keys) if kind == "bert" else keys.strings("tokens"))
     tokens = list(vocabulary)
     special = {f"{name}_token": tokens[index] for name, index in _special_ids(keys, len(tokens)).items()}
-    backend, adds_first = (
-        _byte_level(keys, vocabulary) if kind == "gpt2" else _sentencepiece(keys, vocabulary, special.get("unk_token"))
-    )
+    backend, adds_first = _BACKENDS[kind](keys, vocabulary, special.get("unk_token"))
     backend.add_tokens(_added_tokens(metadata, tokens))
     options = {
         "add_bos_token": keys.flag("add_bos_token", adds_first),
@@ -135,7 +211,15 @@ def read_tokenizer(metadata: Metadata) -> Any:
         "chat_template": _chat_template(metadata.under("tokenizer")),
         "clean_up_tokenization_spaces": False,
     }
+    if is_encoder := metadata.text("general.architecture", "") == "bert":
+        del options["add_bos_token"], options["add_eos_token"]
+        has_types = keys.count("token_type_count", 1) > 1
+        options["model_input_names"] = ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]
+        options["model_max_length"] = metadata.count("bert.context_length")
     try:
-        return PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise keys.error("tokens", f"make no tokenizer: {error}") from error
+    if is_encoder:
+        _frame_as_an_encoder(tokenizer, kind == "bert")
+    return tokenizer

@@ -183,6 +183,7 @@ def test_the_command_refuses_before_it_works(folder, run, tmp_path, monkeypatch)
     flags = ("--format", "gguf", "-o")
     assert "nf4" in run("quantize", folder, "--scheme", "nf4", *flags, tmp_path / "new.gguf", status=1)
     assert "is a folder" in run("quantize", folder, "--scheme", "w4a8", *flags, tmp_path, status=1)
+    assert "add --format gguf" in run("quantize", folder, "--scheme", "w4a8", "-o", tmp_path / "new.gguf", status=1)
     assert "would destroy" in run("quantize", file, *flags, file, status=1)
 
 
