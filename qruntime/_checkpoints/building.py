@@ -22,6 +22,7 @@ from qruntime._checkpoints import native
 from qruntime._checkpoints.files import limits
 from qruntime._checkpoints.files.entries import ExtrasEntry, PlainEntry
 from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.foreign import mlx
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
 from qruntime._errors import CheckpointError
@@ -30,6 +31,8 @@ from qruntime._tensor.qtensor import SHOWN_DTYPES
 
 # The last of these can name code on the hub, which would then be run.
 _DROPPED_KEYS = re.compile(r"(quantization|compression)_config|auto_map|_?(attn|experts)_implementation.*")
+# Published under a name of their own, though they are another family in all but their sizes.
+_MODEL_TYPES = {"kimi_k2": "deepseek_v3"}
 # Both libraries build a model under torch's default dtype, which all threads share, so builds take turns.
 _BUILD_LOCK = threading.RLock()
 _this_thread = threading.local()
@@ -46,7 +49,7 @@ def _cleaned(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _cleaned(value) if isinstance(value, dict) else copy.deepcopy(value)
         for key, value in config.items()
-        if not _DROPPED_KEYS.fullmatch(key)
+        if not (_DROPPED_KEYS.fullmatch(key) or (key == "quantization" and mlx.is_config(value)))
     }
 
 
@@ -108,6 +111,8 @@ def drop_unstored_pooler(model: Any, stored: Iterable[str]) -> None:
 
 def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.dtype) -> Callable[[], nn.Module]:
     transformers = _import("transformers", source)
+    if values["model_type"] not in transformers.CONFIG_MAPPING:
+        values = values | {"model_type": _MODEL_TYPES.get(values["model_type"], values["model_type"])}
     if values["model_type"] not in transformers.CONFIG_MAPPING:
         raise source.error(
             f"transformers has no model type {values['model_type']!r}, and code from a checkpoint is never run; "

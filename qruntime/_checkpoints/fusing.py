@@ -9,11 +9,14 @@ from torch import Tensor
 
 from qruntime._checkpoints.entry_checks import check_shape, read_quantized, sliced
 from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.foreign.to_packed import blocked
 from qruntime._errors import CheckpointError
 from qruntime._quant import joining
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Shape
+from qruntime._quant.packed import Packed, Shape
 from qruntime._quant.slicing import Slice, by_row, scale_span
+from qruntime._quant.values import Quantized
+from qruntime._tensor.arrangement import TRANSPOSED
 
 Weight = PlainEntry | QuantizedEntry
 
@@ -81,6 +84,35 @@ def stack_experts(name: str, experts: list[list[Weight]], expected: Expected) ->
         return read_experts(part.start, part.stop) if part.axis == 0 else sliced(read_experts(0, count), part)
 
     return QuantizedEntry(name, first.file, lambda _: read_experts(0, count), read_slice=read_slice)
+
+
+def _transposed_codes(packed: Packed) -> Packed:
+    format, (rows, columns) = packed.format, packed.shape[-2:]
+    if format.granularity not in ("tensor", "expert"):
+        block = (format.block or (1, columns))[::-1]
+        is_by_row = block[0] == 1 and block[1] >= rows
+        format = Format(format.element) if is_by_row else blocked(format.element, block)
+    old = packed.to_quantized()
+    offset, zero_point = (None if part is None else part.mT for part in (old.offset, old.zero_point))
+    return Packed.from_quantized(Quantized(format, old.codes.mT, old.scale.mT, offset, zero_point, old.global_scale))
+
+
+def transposed(name: str, stack: Weight) -> Weight:
+    """`[E, N, K]` from a stack that is stored as `[E, K, N]`, with its scales likewise."""
+    if isinstance(stack, PlainEntry):
+        return PlainEntry(name, stack.file, _swapped(stack.shape), stack.dtype, lambda: stack.read().mT.contiguous())
+
+    def read(expected: Expected) -> QuantizedWeight:
+        weight = read_quantized(stack, Expected(_swapped(expected.shape)))
+        if weight.transform or weight.packed.encoding.row_global_scale:
+            raise ValueError("it is stored transposed, which is supported only with plain codes and scales")
+        return dataclasses.replace(weight, packed=_transposed_codes(weight.packed))
+
+    return QuantizedEntry(name, stack.file, read, stack.stored_shape and _swapped(stack.stored_shape))
+
+
+def _swapped(shape: Shape) -> Shape:
+    return TRANSPOSED.stored_shape(shape)
 
 
 def join(name: str, pieces: Sequence[Weight]) -> QuantizedEntry:

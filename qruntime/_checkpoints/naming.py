@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from qruntime._checkpoints import fusing
 from qruntime._checkpoints.entry_checks import entry_error
-from qruntime._checkpoints.files.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry
+from qruntime._checkpoints.files.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry, SpareEntry
 from qruntime._checkpoints.slots import Slot, derived_buffers
 from qruntime._model.hosts import host_of, ignored_keys, rename_old_keys
-from qruntime._tensor.arrangement import PLAIN
+from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
 
 Slots = dict[str, Slot]
 
@@ -23,6 +23,9 @@ Slots = dict[str, Slot]
 _DENOISER = "model.diffusion_model."
 _OTHER_COMPONENTS = ("vae.", "first_stage_model.", "text_encoders.", "cond_stage_model.", "conditioner.")
 _OLD_BUFFERS = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$"
+_COMFYUI_KERNEL_CHOICE = r"(^|\.)comfy_attention\.config$"
+# Layers that draft further tokens, for speculative decoding: blocks that follow the model's own, or a module apart.
+_PREDICTION_LAYER = re.compile(r"(.*\blayers\.\d+\.)(?:enorm|hnorm|eh_proj)\.|((?:\w+\.){0,2}mtp(?:_\w+)?\.)")
 _ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(\w+)\.weight")
 _EXPERT_PIECES = {
     ("gate_up_proj", "gate_up"): (("gate_proj", "up_proj"), ("w1", "w3")),
@@ -90,6 +93,28 @@ def _convert_plain(model: Any, converter: Any, name: str, sources: dict[str, lis
     return [PlainEntry(key, first.file, tuple(t.shape), t.dtype, reader(key)) for key, t in outputs.items()]
 
 
+def _may_be_transposed(converter: Any) -> bool:
+    """Whether it is the rule for stacks of experts that some checkpoints store as `[E, K, N]`, and others do not."""
+    return [(type(op).__name__, vars(op)) for op in converter.operations] == [
+        ("Transpose", {"dim0": 1, "dim1": 2, "check_dims": True})
+    ]
+
+
+def _oriented(stacks: dict[str, Any], slots: Slots) -> list[Entry]:
+    """A square stack does not show how it is stored, but its neighbour then does."""
+
+    def is_transposed(name: str) -> bool:
+        stack, wanted = stacks[name], slots[name].expected.shape
+        shape = stack.shape if isinstance(stack, PlainEntry) else stack.stored_shape
+        return shape != wanted and shape == TRANSPOSED.stored_shape(wanted)
+
+    modules = {name.rpartition(".")[0] for name in stacks if is_transposed(name)}
+    return [
+        fusing.transposed(name, stack) if name.rpartition(".")[0] in modules else _renamed(stack, name)
+        for name, stack in stacks.items()
+    ]
+
+
 def _convert(model: Any, slots: Slots, converter: Any, name: str, sources: dict[str, list[Any]]) -> list[Entry]:
     """What one of transformers' converters makes of the entries that it matched, by source pattern."""
     steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
@@ -120,6 +145,7 @@ def _for_transformers(model: Any, entries: list[Entry], slots: Slots, has_model_
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     pending: dict[str, dict[str, list[Entry]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    stacks: dict[str, Entry] = {}
     result = []
     for entry in sorted(entries, key=lambda entry: dot_natural_key(entry.name)):
         name, pattern = rename_source_key(entry.name, renamings, converters, model.base_model_prefix, slots)
@@ -127,11 +153,13 @@ def _for_transformers(model: Any, entries: list[Entry], slots: Slots, has_model_
             result.append(entry if entry.name in slots or pattern else _renamed(entry, name))
         elif pattern is None:
             result.append(_renamed(entry, name))
+        elif _may_be_transposed(by_pattern[pattern]) and name not in stacks:
+            stacks[name] = entry
         else:
             pending[name][pattern].append(entry)
     for name, sources in pending.items():
         result += _convert(model, slots, by_pattern[next(iter(sources))], name, sources)
-    return result
+    return result + _oriented(stacks, slots)
 
 
 def _translate(model: Any, entries: list[Entry], slots: Slots, has_model_names: bool) -> list[Entry]:
@@ -156,14 +184,24 @@ def _without_prefix(entries: list[Entry], slots: Slots) -> list[Entry]:
     return [_renamed(e, e.name.removeprefix(prefix)) for e in entries if not e.name.startswith(others)]
 
 
+def _without_prediction_layers(entries: list[Entry], slots: Slots) -> list[Entry]:
+    """Ordinary decoding needs none, and a model that does has places for them."""
+    if any(map(_PREDICTION_LAYER.match, slots)):
+        return entries
+    prefixes = tuple({found[1] or found[2] for entry in entries if (found := _PREDICTION_LAYER.match(entry.name))})
+    return [entry for entry in entries if entry.name in slots or not entry.name.startswith(prefixes)]
+
+
 def _without_leftovers(model: nn.Module, entries: list[Entry], slots: Slots, has_model_names: bool) -> list[Entry]:
-    """Drop what is known to be harmless: tables that the model now computes, and the zero biases of GPTQ."""
+    """Drop what is known to be harmless: spares, tables that the model now computes, and the zero biases of GPTQ."""
     if has_model_names:
         return entries
     patterns = [_OLD_BUFFERS, *ignored_keys(model)]
     derived = derived_buffers(model)
 
     def is_harmless(entry: Entry) -> bool:
+        if isinstance(entry, SpareEntry) or re.search(_COMFYUI_KERNEL_CHOICE, entry.name):
+            return True
         if entry.name in derived or (host_of(model) and any(re.search(each, entry.name) for each in patterns)):
             return True
         return isinstance(entry, PlainEntry) and entry.name.endswith(".bias") and not entry.read().float().any()
@@ -180,6 +218,7 @@ def match_names(model: nn.Module, entries: list[Entry], slots: Slots, has_model_
     def filled(entries: list[Entry]) -> int:
         return sum(entry.name in slots for entry in entries)
 
+    entries = entries if has_model_names else _without_prediction_layers(entries, slots)
     direct = attempt(entries)
     if filled(direct) == len(direct):
         return direct

@@ -15,6 +15,8 @@ from torch import nn
 import qruntime as qr
 from qruntime._model.extras import Extras, set_extras
 from tests.checkpoints.foreign.models import FORMATS, write_model
+from tests.checkpoints.foreign.variants import VARIANTS
+from tests.checkpoints.helpers import rewrite
 
 VALUES = [None, True, -1, 0, 1, 3, 7, 2**31, 2**64, 0.5, float("nan"), "", "junk", "a\0(", "int4", "conv", "F32"]
 VALUES += [[], [0], [None], [2**40, 2**40], [[1]], {}, {"a": None}]
@@ -23,7 +25,9 @@ DTYPES += [torch.float8_e4m3fn]
 
 
 def damaged_json(value, draw):
-    """Replace one node, or delete it."""
+    """Replace one node, or delete it. A header's metadata holds JSON in strings."""
+    if isinstance(value, str) and value.startswith('{"'):
+        return json.dumps(damaged_json(json.loads(value), draw))
     if not (value and isinstance(value, dict | list)) or draw.random() < 0.05:
         return draw.choice(VALUES)
     key = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
@@ -47,6 +51,12 @@ def damage_header(file, draw):
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.dumps(damaged_json(json.loads(data[8:end]), draw)).encode()
     file.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+
+
+def damage_metadata(file, draw):
+    with safe_open(file, "pt") as stream:
+        metadata = stream.metadata() or {}
+    rewrite(file, lambda tensors: None, **{key: str(damaged_json(text, draw)) for key, text in metadata.items()})
 
 
 def damaged_tensor(tensor, draw):
@@ -89,7 +99,9 @@ def fuzz(source, folder, rounds, load, run):
         draw = random.Random(f"{source.name} {seed}")
         folder.mkdir(exist_ok=True)
         files = [shutil.copyfile(file, folder / file.name) for file in sorted(source.iterdir())]
-        damage = draw.choice([damage_bytes, damage_header, *[damage_tensor] * 4, *[damage_settings] * 3])
+        damage = draw.choice(
+            [damage_bytes, damage_header, damage_metadata, *[damage_tensor] * 4, *[damage_settings] * 3]
+        )
         damage(draw.choice([file for file in files if file.match("model*.safetensors")]), draw)
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -131,3 +143,18 @@ def test_other_libraries_formats(tmp_path, name, rounds):
     write_model(name, source := tmp_path / name)
     (source / "generation_config.json").unlink()
     fuzz(source, tmp_path / "damaged", rounds, qr.load, lambda model: model(torch.arange(3).unsqueeze(0)))
+
+
+@pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_packing_of_one_layer(tmp_path, name, rounds):
+    """With no other tensors to hit, all the damage reaches the code that unpacks."""
+    (source := tmp_path / name).mkdir()
+    stored = VARIANTS[name]()
+    stored.files.setdefault("config.json", {"quantization_config": stored.config})
+    shape, x = stored.weight.shape, torch.ones(2, stored.weight.shape[1])
+
+    def load(path):
+        return qr.load_into(nn.ModuleDict({"proj": nn.Linear(shape[1], shape[0], bias=False)}), path)
+
+    fuzz(stored.write(source), tmp_path / "damaged", rounds, load, lambda model: model.proj(x))

@@ -67,6 +67,10 @@ class OptionalBias(PlainEntry):
     """A bias that its layer is given, if it was built without one."""
 
 
+class SpareEntry(PlainEntry):
+    """It serves a feature that we do not run, so it is dropped unless the model has a place for it."""
+
+
 @dataclass(frozen=True)
 class QuantizedEntry:
     name: str

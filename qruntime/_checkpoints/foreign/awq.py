@@ -13,16 +13,15 @@ from torch import Tensor
 from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.catalog import Catalog, Layer, check_shape
+from qruntime._checkpoints.foreign.gptq import check_integer_type
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import as_bytes, from_codes, grouped, read_scale
 from qruntime._quant.bits import unpack_bits
 
 # transformers writes GPTQ's keys here too.
 _HARMLESS = """
-    act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_percent dataset do_fuse
-    exllama_config fuse_max_seq_len lm_head max_input_length meta model_seqlen module_name_preceding_first_block
-    modules_in_block_to_quantize modules_to_fuse modules_to_not_convert pad_token_id provider sym tokenizer
-    true_sequential zero_point
+    act_group_aware backend cache_block_outputs do_fuse exllama_config fuse_max_seq_len lm_head max_input_length
+    model_seqlen module_name_preceding_first_block modules_to_fuse pad_token_id scale_dtype sym
 """
 
 
@@ -33,18 +32,20 @@ def _by_output(words: Tensor) -> Tensor:
     return nibbles.permute(1, 3, 2, 0).reshape(count * 8, rows)
 
 
-def _offer(layer: Layer, group_size: int | None) -> None:
-    qweight, qzeros = (layer.take(name, (torch.int32,), rank=2) for name in ("qweight", "qzeros"))
-    scales = layer.take("scales")
+def offer(layer: Layer, group_size: int | None, needs_zeros: bool = True) -> None:
+    """A symmetric layer's zero points are all 8, and it may leave them out."""
+    qweight, scales = layer.take("qweight", (torch.int32,), rank=2), layer.take("scales")
+    qzeros = layer.take("qzeros", (torch.int32,), rank=2) if needs_zeros or "qzeros" in layer else None
     inputs, outputs = qweight.shape[0], qweight.shape[1] * 8
     groups = math.ceil(inputs / (group_size or inputs))
     reason = f"a weight {[outputs, inputs]} with group_size {group_size or -1}"
     check_shape(scales, (groups, outputs), reason)
-    check_shape(qzeros, (groups, outputs // 8), reason)
+    if qzeros:
+        check_shape(qzeros, (groups, outputs // 8), reason)
 
     def read(expected: Expected) -> QuantizedWeight:
-        codes, zeros = _by_output(qweight.read()), _by_output(qzeros.read())
-        scale = read_scale(scales).view(groups, outputs).T
+        codes, scale = _by_output(qweight.read()), read_scale(scales).view(groups, outputs).T
+        zeros = _by_output(qzeros.read()) if qzeros else torch.full_like(scale, 8, dtype=torch.uint8)
         return QuantizedWeight(from_codes(grouped("uint4", group_size, inputs), codes, scale, zeros))
 
     layer.offer(qweight, read, (outputs, inputs))
@@ -60,8 +61,10 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     if settings.text("backend") == "llm-awq":
         raise settings.error("the packing of backend 'llm-awq' is not supported")
     group_size = settings.group_size("group_size", settings.integer("q_group_size", 128))
+    needs_zeros = settings.flag("zero_point", True)
+    check_integer_type(settings)
     settings.refuse_others(_HARMLESS)
     catalog = Catalog(source)
     for layer in catalog.layers("qweight"):
-        _offer(layer, group_size)
+        offer(layer, group_size, needs_zeros)
     return catalog.entries()

@@ -68,7 +68,7 @@ def _offer_4_bits(layer: Layer) -> None:
 
     def read(expected: Expected) -> QuantizedWeight:
         levels = table.read()
-        if not torch.allclose(levels.float(), torch.tensor(_TABLES[kind]).to(levels.dtype).float(), rtol=0, atol=1e-6):
+        if not torch.allclose(levels.float(), levels.new_tensor(_TABLES[kind]).float(), rtol=0, atol=1e-6):
             raise table.error(f"is not the usual table of {kind}, and others are not supported")
         # Blocks run across the ends of rows, so a group is the longest run that neither cuts.
         group = math.gcd(block, columns)
@@ -80,7 +80,7 @@ def _offer_4_bits(layer: Layer) -> None:
         codes = unpack_bits(stream, 4, count)
         if kind == "nf4":
             return QuantizedWeight(from_codes(nf4, codes.view(shape), scale))
-        wide = torch.tensor(_FP4).to(torch.float8_e4m3fn).index_select(0, codes.int()).view(shape)
+        wide = scale.new_tensor(_FP4).to(torch.float8_e4m3fn).index_select(0, codes.int()).view(shape)
         return QuantizedWeight(from_codes(Format("float8_e4m3fn", "group", (1, group)), wide, scale / 12))
 
     layer.offer(weight, read, tuple(shape))

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight, SpareEntry
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.files.text import parse_json
+from qruntime._checkpoints.foreign.harmless import serves_quantized_attention
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.packed import Shape
@@ -56,7 +57,8 @@ class Catalog:
         for name, tensor in self.left.items():
             if name.rpartition(".")[2] == "weight" and len(tensor.shape) > 1 and tensor.dtype not in FLOATS:
                 raise tensor.error(f"holds {_dtype_names(tensor.dtype)} codes, but no scale was found for them")
-        return [*self.offered.values(), *map(PlainEntry.of, self.left.values())]
+        rest = ((SpareEntry if serves_quantized_attention(name) else PlainEntry).of(t) for name, t in self.left.items())
+        return [*self.offered.values(), *rest]
 
 
 @dataclass(frozen=True)

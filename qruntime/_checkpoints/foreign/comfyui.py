@@ -3,25 +3,30 @@
 Legacy:   a marker tensor `scaled_fp8`; for each layer, weight, scale_weight and perhaps scale_input.
 Current:  weight, weight_scale and perhaps input_scale. A layer's format is JSON, either in its tensor `comfy_quant` or
           in the header's `_quantization_metadata`.
+          `comfyui_rotated` has the ConvRot formats. Any layer's pre_quant_scale [K] multiplies its inputs.
 An fp8 weight with neither is a plain cast. Inputs are quantized only where a layer has a calibrated scale for them.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.files.text import parse_json
+from qruntime._checkpoints.foreign import comfyui_rotated
 from qruntime._checkpoints.foreign.catalog import BYTE_CODES, EXPONENTS, FLOAT8, FLOATS, Catalog, Layer, check_shape
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import (
     from_codes,
     from_scaled,
     from_stream,
+    read_channel_scale,
+    read_global_scale,
     read_static_scale,
     swap_nibbles,
     with_static_inputs,
@@ -69,25 +74,44 @@ def _offer_tiled(layer: Layer, format: Format) -> None:
         data, scales = weight.read([slice(outputs)]), _untiled(scale, outputs, groups)
         if overall is None:
             return QuantizedWeight(from_codes(format, data[:, :inputs], scales.view(torch.float8_e8m0fnu).bfloat16()))
-        check_shape(overall, (), "a scale for the whole tensor")
-        parts = (swap_nibbles(data), scales.view(torch.float8_e4m3fn), None, overall.read().float().reshape(()))
+        parts = (swap_nibbles(data), scales.view(torch.float8_e4m3fn), None, read_global_scale(overall))
         return QuantizedWeight(from_stream(format, inputs, *parts))
 
     layer.offer(weight, read)
 
 
-def _offer_current(layer: Layer, settings: Settings) -> None:
-    kind = settings.text("format", "", (*_SCALED, *_TILED))
-    keeps_float_inputs = settings.flag("full_precision_matrix_mult")
-    if size := kind in _TILED and _TILED[kind].group_size:
+def _scale_inputs(layer: Layer) -> None:
+    """Add pre_quant_scale to a weight that has been offered."""
+    entry = layer.catalog.offered.get(f"{layer.prefix}weight")
+    if not isinstance(entry, QuantizedEntry):
+        return
+    scale = layer.take("pre_quant_scale")
+
+    def read(expected: Expected) -> QuantizedWeight:
+        weight = entry.read(expected)
+        channel_scale = read_channel_scale(scale, expected.stored_shape[-1])
+        return replace(weight, transform=replace(weight.transform, channel_scale=channel_scale))
+
+    layer.catalog.offered[entry.name] = replace(entry, read=read)
+
+
+def _offer_current(layer: Layer, marker: Settings) -> None:
+    nested = marker.section("params")
+    settings = Settings({**(nested.values if nested else {}), **marker.values, "params": None}, marker.origin)
+    kind = settings.text("format", "", (*_SCALED, *_TILED, *comfyui_rotated.KINDS))
+    keeps_float_inputs, input_scale = settings.flag("full_precision_matrix_mult"), layer.optional("input_scale")
+    if kind in comfyui_rotated.KINDS or (kind == "int8_tensorwise" and settings.flag("convrot")):
+        comfyui_rotated.offer(layer, kind, settings)
+    elif kind in _TILED:
+        size = _TILED[kind].group_size or 1
         settings.integer("group_size", size, range(size, size + 1))
-    settings.refuse_others("convrot_groupsize orig_dtype orig_shape per_row")
-    input_scale = layer.optional("input_scale")
-    if kind in _TILED:
         _offer_tiled(layer, _TILED[kind])
     else:
         weight, scale = layer.take("weight", (_SCALED[kind],)), layer.take("weight_scale")
         _offer_scaled(layer, weight, scale, None if keeps_float_inputs else input_scale)
+    if settings.flag("pre_quant_scale") and "pre_quant_scale" not in layer:
+        raise settings.error("pre_quant_scale is set, but the layer has no such tensor")
+    settings.refuse_others("convrot_groupsize linear_dtype orig_dtype orig_shape per_row quant_group_size")
 
 
 def _offer_legacy(layer: Layer, scale_name: str, input_name: str, keeps_float_inputs: bool) -> None:
@@ -145,4 +169,6 @@ def read(source: Source, settings: Settings) -> list[Entry]:
         weight = source[f"{layer.prefix}weight"]
         if weight.dtype in FLOAT8 and len(weight.shape) > 1:
             _offer_scaled(layer, layer.take("weight", FLOAT8), None, None)
+    for layer in catalog.layers("pre_quant_scale"):
+        _scale_inputs(layer)
     return catalog.entries()

@@ -40,6 +40,7 @@ from qruntime._quant.transform import Transform
 _FORMATS = (
     *(f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
     "mixed-precision",
+    "dense",
 )
 _STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
 
@@ -97,9 +98,7 @@ class _Scheme:
         settings.text("format", "naive-quantized", _FORMATS)
         sections = map(settings.section, ("weights", "input_activations", "output_activations"))
         scheme = _Scheme(*(_Arguments.parse(section) if section else None for section in sections))
-        if scheme.weights is None:
-            raise settings.error("a group that quantizes no weights, such as one for attention, is not supported")
-        if scheme.outputs and not (scheme.outputs.is_static and scheme.outputs.activation_format(1)):
+        if scheme.weights and scheme.outputs and not (scheme.outputs.is_static and scheme.outputs.activation_format(1)):
             raise settings.error("output_activations are supported only at one static, symmetric 8-bit scale")
         settings.refuse_others("targets")
         return scheme
@@ -112,7 +111,8 @@ class _Targets:
         self.by_name: dict[str, _Scheme] = {}
         for name, values in settings.table("config_groups").items():
             group = Settings(values, f"{settings.origin}: {name}")
-            self.by_name |= dict.fromkeys(group.names("targets") or ["Linear"], _Scheme.parse(group))
+            if (scheme := _Scheme.parse(group)).weights:  # The others round attention, or a float layer's inputs.
+                self.by_name |= dict.fromkeys(group.names("targets") or ["Linear"], scheme)
         targets = sorted(self.by_name.items(), key=lambda item: item[0])
         self.patterns = [(settings.pattern(name[3:]), scheme) for name, scheme in targets if name.startswith("re:")]
         self.classes = {name: scheme for name, scheme in targets if re.fullmatch(r"[A-Z]\w*", name)}
@@ -195,7 +195,7 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
         check_shape(weight, (shape[0], weight.shape[1]) if is_packed else shape, "the model")
         if format.element == "int8" and not (is_packed or g_idx):
             return from_codes(format, weight.read(), read_scale(scale).view(grid)), None
-        zeros = torch.ones(grid, dtype=torch.uint8) if bits == 1 else None
+        zeros = torch.ones(grid, dtype=torch.uint8, device="cpu") if bits == 1 else None
         zeros = _zero_points(zero_point, bits, grid) if zero_point else zeros
         stream = (
             _stream(weight.read(), bits, shape[1], weight)
@@ -233,13 +233,14 @@ def _has_partial_input_groups(layer: Layer, scheme: _Scheme) -> bool:
 
 
 def read(source: Source, settings: Settings) -> list[Entry]:
-    for key in ("sparsity_config", "transform_config", "kv_cache_scheme"):
-        if settings.get(key):
-            raise settings.error(f"{key} is not supported")
+    if settings.get("transform_config"):
+        raise settings.error("transform_config is not supported")
+    if sparsity := settings.section("sparsity_config"):
+        sparsity.text("format", "dense", ("dense",))  # The rest of it is then statistics.
     settings.text("format", "naive-quantized", _FORMATS)
     targets = _Targets(settings)
     settings.refuse_others(
-        "dequantize global_compression_ratio ignore quantization_status run_compressed use_optimized_inference version"
+        "dequantize global_compression_ratio quantization_status run_compressed use_optimized_inference"
     )
     catalog, layers = Catalog(source), []
     for layer in catalog.layers("weight_scale", "weight_packed"):
@@ -249,4 +250,7 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     undefined = {scheme for layer, scheme in layers if _has_partial_input_groups(layer, scheme)}
     for layer, scheme in layers:
         _offer(layer, replace(scheme, inputs=None) if scheme in undefined else scheme)
+    for layer in catalog.layers("input_scale", "input_global_scale"):
+        if "weight" in layer:  # A float weight takes float inputs.
+            layer.discard("input_scale", "input_zero_point", "input_global_scale")
     return catalog.entries()

@@ -31,7 +31,7 @@ def _offer(layer: Layer, name: str) -> None:
 
 
 def read(source: Source, settings: Settings) -> list[Entry]:
-    settings.refuse_others("dequantize modules_to_not_convert")
+    settings.refuse_others("dequantize")
     catalog = Catalog(source)
     for name in ("gate_up_proj", "down_proj"):
         for layer in catalog.layers(f"{name}_blocks"):

@@ -22,20 +22,16 @@ from qruntime._quant.bits import unpack_bits
 from qruntime._quant.transform import Transform
 
 _HARMLESS = """
-    act_group_aware autoround_version backend batch_size block_name_to_quantize cache_block_outputs
-    cache_examples_on_gpu damp_auto_increment damp_percent dataset device disable_exllama exllama_config hyb_act
-    lm_head max_input_length model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block
-    modules_in_block_to_quantize modules_to_not_convert mse pack_impl pad_token_id parallel_packing provider
-    static_groups tokenizer true_sequential use_cuda_fp16 use_exllama v2 v2_alpha version
-    amp data_type enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters
-    low_gpu_mem_usage lr minmax_lr nsamples quant_block_list scale_dtype seqlen to_quant_block_names train_bs
+    act_group_aware backend cache_block_outputs cache_examples_on_gpu damp_auto_increment device disable_exllama
+    exllama_config hyb_act lm_head max_input_length model_file_base_name model_seqlen module_name_preceding_first_block
+    mse pack_impl pad_token_id parallel_packing scale_dtype static_groups use_cuda_fp16 use_exllama v2 v2_alpha
 """
 _VERSIONS = ("gptq", "gptq_v2")
 _WORDS = (torch.int32,)
 
 
 @dataclass(frozen=True)
-class _Scheme:
+class Scheme:
     bits: int = 4
     group_size: int | None = 128
     is_symmetric: bool = True
@@ -44,7 +40,7 @@ class _Scheme:
     borrows: bool = False
     """Whether version 1's subtraction was done on whole words, so that a zero point of 0 borrowed from the next."""
 
-    def updated(self, settings: Settings) -> "_Scheme":
+    def updated(self, settings: Settings) -> "Scheme":
         return replace(
             self,
             bits=settings.integer("bits", self.bits, range(2, 9)),
@@ -54,7 +50,13 @@ class _Scheme:
         )
 
 
-def _zero_points(words: Tensor, outputs: int, scheme: _Scheme) -> Tensor | None:
+def check_integer_type(settings: Settings) -> None:
+    """auto-round records a `data_type` in whichever format it exports."""
+    if not settings.text("data_type", "int").startswith("int"):
+        raise settings.error(f"data_type {settings.get('data_type')!r} is not supported, only integers")
+
+
+def _zero_points(words: Tensor, outputs: int, scheme: Scheme) -> Tensor | None:
     """uint8 `[N, groups]`; None if all lie in the middle of the range."""
     bits, middle = scheme.bits, 1 << (scheme.bits - 1)
     zeros = unpack_bits(as_bytes(words), bits, outputs)
@@ -69,7 +71,7 @@ def _zero_points(words: Tensor, outputs: int, scheme: _Scheme) -> Tensor | None:
     return zeros.T
 
 
-def _offer(layer: Layer, scheme: _Scheme) -> None:
+def offer(layer: Layer, scheme: Scheme) -> None:
     qweight, qzeros = layer.take("qweight", _WORDS, rank=2), layer.take("qzeros", _WORDS)
     scales = layer.take("scales")
     index_dtypes = (torch.int32, torch.int64)
@@ -94,13 +96,14 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
     layer.offer(qweight, read)
 
 
-def _overrides(settings: Settings, default: _Scheme) -> list[tuple[re.Pattern[str], _Scheme]]:
+def _overrides(settings: Settings, default: Scheme) -> list[tuple[re.Pattern[str], Scheme]]:
     """GPTQModel's `dynamic`: settings for the modules that match a pattern. "-:" marks those left in float."""
     overrides = []
     for pattern, values in settings.table("dynamic").items():
         if not pattern.startswith("-:"):
             section = Settings(values, f"{settings.origin}: dynamic: {pattern}")
             overrides.append((settings.pattern(pattern.removeprefix("+:")), default.updated(section)))
+            check_integer_type(section)
             section.refuse_others(_HARMLESS)
     return overrides
 
@@ -109,10 +112,11 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     version = settings.text("checkpoint_format", settings.text("format", "gptq", _VERSIONS), _VERSIONS)
     settings.text("pack_dtype", "int32", ("int32", "torch.int32"))
     settings.text("method", "gptq", ("gptq",))
-    default = _Scheme(is_version_1=version == "gptq", borrows="gptqmodel" in settings.text("meta")).updated(settings)
+    check_integer_type(settings)
+    default = Scheme(is_version_1=version == "gptq", borrows="gptqmodel" in settings.text("meta")).updated(settings)
     overrides = _overrides(settings, default)
     settings.refuse_others(_HARMLESS)
     catalog = Catalog(source)
     for layer in catalog.layers("qweight"):
-        _offer(layer, next((scheme for pattern, scheme in overrides if pattern.match(layer.name)), default))
+        offer(layer, next((scheme for pattern, scheme in overrides if pattern.match(layer.name)), default))
     return catalog.entries()

@@ -20,10 +20,19 @@ from qruntime._checkpoints.files.entries import Entry, Expected, OptionalBias, P
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import EXPONENTS, FLOATS, Catalog, Layer, check_shape
+from qruntime._checkpoints.foreign.harmless import serves_quantized_attention
 from qruntime._checkpoints.foreign.settings import Settings
-from qruntime._checkpoints.foreign.to_packed import check_grid, from_codes, grouped, read_scale, read_static_scale
+from qruntime._checkpoints.foreign.to_packed import (
+    check_grid,
+    from_codes,
+    from_signed_with_zero_points,
+    grouped,
+    read_scale,
+    read_static_scale,
+    signed_nibbles,
+)
 from qruntime._quant.format import Format
-from qruntime._quant.packed import Packed, Shape
+from qruntime._quant.packed import Shape
 
 # The elements of the weights and of the inputs. Static inputs have a zero point, which ours lack, so they go dynamic.
 _TYPES = {
@@ -42,16 +51,6 @@ _RUN_TIME_ROTATIONS = ("heads_rotation", "kronecker_rotation_m", "kronecker_rota
 def descriptions(source: Source) -> list[Path]:
     """Older releases add the type to the file's name."""
     return sorted(source.folder.glob("quant_model_description*.json"))
-
-
-def _asymmetric(format: Format, codes: Tensor, scale: Tensor, offset: Tensor) -> Packed:
-    """Only unsigned elements have zero points, so both sides move up by half their range."""
-    half = 1 << (format.bits - 1)
-    zeros = offset.float() + half
-    is_whole = torch.equal(zeros, zeros.round().clamp(0, 2 * half - 1))
-    shift = zeros.to(torch.uint8) if is_whole else -zeros * scale.float()
-    unsigned = Format(f"u{format.element}", format.granularity, format.block)
-    return from_codes(unsigned, codes.view(torch.uint8) + half, scale, shift)
 
 
 def _format(element: str, shape: Shape, scale: StoredTensor, group_size: int) -> Format:
@@ -94,7 +93,7 @@ class _Weight:
                 return QuantizedWeight(from_codes(format, codes, scales), self.input_format)
             if format.kind != "int":
                 raise offset.error(f"{self.kind} with offsets is not supported")
-            return QuantizedWeight(_asymmetric(format, codes, scales, offsets), self.input_format)
+            return QuantizedWeight(from_signed_with_zero_points(format, codes, scales, offsets), self.input_format)
 
         self.layer.offer(self.codes, read, self.shape)
 
@@ -122,7 +121,7 @@ class _StaticWeight(_Weight):
         shift = self.codes.read().sum(1, dtype=torch.int32).double() * self.input_offset.read().item()
         steps = self.quant_bias.read().flatten() + shift
         is_rounding = (steps.abs() <= 0.5 + shift.abs() * 2.0**-23).all()  # The writer works in fp32.
-        return torch.zeros(len(steps), device="cpu") if is_rounding else steps.float() * self._read_product_scale()
+        return torch.zeros_like(steps).float() if is_rounding else steps.float() * self._read_product_scale()
 
     def take_scale(self) -> StoredTensor:
         return self.layer.optional(self.scale_name) or self.product_scale
@@ -146,8 +145,8 @@ class _FourBitWeight(_Weight):
 
     def read_codes(self) -> Tensor:
         codes = self.codes.read()
-        if self.is_packed:  # Shifting right copies the sign.
-            return torch.stack([(codes << 4) >> 4, codes >> 4], 1).flatten(0, 1)
+        if self.is_packed:
+            return signed_nibbles(codes, axis=0)
         if codes.min() < -8 or codes.max() > 7:
             raise self.codes.error("holds values outside -8..7, though only version 1.0.0 has two codes to a byte")
         return codes
@@ -200,7 +199,7 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     kinds = {name: str(kind).upper() for name, kind in description.items() if name in source}
     header = Settings({key: value for key, value in description.items() if key not in source}, str(file))
     for name, kind in kinds.items():
-        if kind != "FLOAT" and kind not in _TYPES:
+        if kind != "FLOAT" and kind not in _TYPES and not serves_quantized_attention(name):
             raise header.error(f"{name} is {kind}, which is not supported, only {', '.join(_TYPES)}")
     group_size, is_packed = header.integer("group_size", 0, range(-1, 2**31)), header.text("version") == "1.0.0"
     _check_rotations(source, header)

@@ -94,7 +94,7 @@ def _offer(layer: Layer, types: Settings | None) -> None:
 
 
 def read(source: Source, settings: Settings) -> list[Entry]:
-    settings.refuse_others("modules_to_not_convert weights weights_dtype")
+    settings.refuse_others("weights weights_dtype")
     file = next((name for name in MAPS if (source.folder / name).exists()), MAPS[0])
     modules = source.json(file) or {}
     catalog = Catalog(source)

@@ -1,4 +1,5 @@
 """SDNQ. A value is `code * scale + zero_point`, plus `svd_up @ svd_down` if the layer has those.
+With `use_hadamard`, that sum is the weight with its rows rotated in blocks.
 
 Codes are flat, so the shape comes from the model, and the groups from the shape of `scale`:
 
@@ -10,11 +11,13 @@ convolution        [out, 1, *kernel] or [out, groups, 1, *kernel]: groups of inp
 import fnmatch
 import math
 import re
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.files.entries import Entry, Expected, QuantizedWeight
+from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.files.tensor_files import StoredTensor
 from qruntime._checkpoints.foreign.catalog import FLOATS, Catalog, Layer, check_shape, squeezed
@@ -22,17 +25,20 @@ from qruntime._checkpoints.foreign.sdnq_codes import NumberType, number_type, ro
 from qruntime._checkpoints.foreign.settings import Settings
 from qruntime._checkpoints.foreign.to_packed import from_codes, grouped, read_scale
 from qruntime._quant.format import Format
+from qruntime._quant.packed import Shape
+from qruntime._quant.rotation import rotate
 from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.arrangement import Arrangement, Kind
 
 _HARMLESS = """
     add_skip_keys codebook_steps dequantize_fp32 dynamic_loss_average_error_weight dynamic_loss_max_error_weight
     dynamic_loss_max_row_error_weight dynamic_loss_threshold group_size hadamard_group_size is_integer is_unsigned
-    minimum_allowed_channel_size minimum_allowed_numel modules_to_not_convert non_blocking quant_conv quant_embedding
-    quantization_device quantized_matmul_dtype return_device sdnq_version svd_rank svd_steps use_dynamic_quantization
-    use_grad_ckpt use_quantized_matmul use_quantized_matmul_conv use_static_quantization use_stochastic_rounding use_svd
-    weights_dtype weights_dtype_order modules_dtype_dict modules_quant_config modules_to_not_use_matmul
+    minimum_allowed_channel_size minimum_allowed_numel non_blocking quant_conv quant_embedding quantization_device
+    quantized_matmul_dtype return_device svd_rank svd_steps use_dynamic_quantization use_grad_ckpt use_hadamard
+    use_quantized_matmul use_quantized_matmul_conv use_static_quantization use_stochastic_rounding use_svd weights_dtype
+    weights_dtype_order modules_dtype_dict modules_quant_config modules_to_not_use_matmul
 """
+_MAX_HADAMARD = 4096
 _MINIMUM = re.compile(r"(?:minimum[-_]?)?(u?)(?:int)?(\d+)[-_]?(?:bits?)?")
 _CHANNELS_LAST: dict[Kind, Kind] = {"conv": "conv_channels_last", "conv_transposed": "conv_transposed_channels_last"}
 
@@ -156,6 +162,43 @@ def _low_rank(up: StoredTensor, down: StoredTensor, expected: Expected, is_for_p
     return Transform(up=up.read(), down=down.read())
 
 
+def _rotation(settings: Settings, channels: int) -> int:
+    """The size of the blocks, or 0. It is halved until it divides the channels."""
+    if not settings.flag("use_hadamard"):
+        return 0
+    wanted = min(settings.integer("hadamard_group_size", 256, range(1, _MAX_HADAMARD + 1)), channels)
+    size = math.gcd(1 << (wanted - 1).bit_length(), channels)
+    return size if size >= 4 else 0
+
+
+def _rotated(transform: Transform, size: int) -> Transform:
+    """SDNQ's factors take the rotated inputs, and ours the inputs as they come."""
+    down = transform.down if transform.down is None or not size else rotate(transform.down.float(), size)
+    return replace(transform, rotation=size, down=down)
+
+
+def _rotated_convolution(weight: StoredTensor, scale: StoredTensor, bits: int, settings: Settings) -> Shape | None:
+    """The shape of a rotated convolution that has scales for each position of its kernel; None for other layers."""
+    channel_axis = 2 if len(scale.shape) > 3 and scale.shape[1] > 1 else 1
+    kernel = scale.shape[channel_axis + 1 :]
+    if math.prod(kernel) == 1 or scale.shape[channel_axis] != 1:
+        return None
+    channels = math.prod(weight.shape) * 8 // (bits * scale.shape[0] * math.prod(kernel))
+    return (scale.shape[0], channels, *kernel) if channels and _rotation(settings, channels) else None
+
+
+def _in_float(codes: StoredTensor, shape: Shape, read: Callable[[Expected], QuantizedWeight]) -> PlainEntry:
+    """Such a convolution's blocks run along its kernels, and its groups across them. No QTensor has both."""
+
+    def read_values() -> Tensor:
+        weight = read(Expected(shape, Arrangement("conv")))
+        channels_last = weight.packed.to_quantized().values().view(shape[0], -1, shape[1])
+        values, low_rank = weight.transform.from_stored(channels_last.mT.flatten(1)), weight.transform.low_rank()
+        return (values if low_rank is None else values + low_rank).reshape(shape)
+
+    return PlainEntry(codes.name, codes.file, shape, torch.float32, read_values)
+
+
 def _offer(layer: Layer, settings: Settings) -> None:
     name = f"{layer.prefix}weight"
     settings = _layer_settings(name, settings)
@@ -166,6 +209,7 @@ def _offer(layer: Layer, settings: Settings) -> None:
     if offset:
         check_shape(offset, scale.shape, scale.name)
     factors = (layer.take("svd_up"), layer.take("svd_down")) if "svd_up" in layer else None
+    float_shape = _rotated_convolution(weight, scale, numbers.bits, settings)
 
     def read(expected: Expected) -> QuantizedWeight:
         is_for_product = _is_for_product(name, settings, expected)
@@ -178,14 +222,21 @@ def _offer(layer: Layer, settings: Settings) -> None:
         codes = codes.view(weight.shape).T if is_transposed else arrangement.store(codes.view(expected.shape))
         scales = read_scale(scale) if numbers.unit == 1 else read_scale(scale).float() * numbers.unit
         offsets = _grid(read_scale(offset), format, expected) if offset else None
+        rotation = _rotation(settings, expected.shape[1])
+        if rotation and arrangement.kind not in ("plain", "conv") and not float_shape:
+            raise weight.error("use_hadamard is not supported for a transposed weight")
+        low_rank = _low_rank(*factors, expected, is_for_product) if factors else NO_TRANSFORM
         return QuantizedWeight(
             from_codes(format, codes, _grid(scales, format, expected), offsets),
             _input_format(settings, numbers) if is_for_product and len(expected.shape) == 2 else None,
             arrangement=arrangement,
-            transform=_low_rank(*factors, expected, is_for_product) if factors else NO_TRANSFORM,
+            transform=_rotated(low_rank, rotation),
         )
 
-    layer.offer(weight, read)
+    if float_shape:
+        layer.catalog.offered[name] = _in_float(weight, float_shape, read)
+    else:
+        layer.offer(weight, read)
 
 
 def read(source: Source, settings: Settings) -> list[Entry]:

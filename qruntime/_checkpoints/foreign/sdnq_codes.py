@@ -88,7 +88,7 @@ class NumberType:
             return
         for element in () if self.is_unsigned else ("float8_e4m3fn", "float8_e5m2"):
             for shrink in (1, 2):
-                values = steps * (unit / shrink)
+                values = steps.float() * (unit / shrink)
                 if torch.equal((table := values.to(Format(element).code_dtype)).float(), values):
                     self.element, self.unit, self._table = element, shrink, table
                     return

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from qruntime._checkpoints.foreign.harmless import is_harmless_key
 from qruntime._errors import CheckpointError
 
 
@@ -96,11 +97,11 @@ class Settings:
         return None if values is None else Settings(values, f"{self.origin}: {key}")
 
     def refuse_others(self, harmless: str = "") -> None:
-        """Refuse a key that is set, unless it was asked for or is among the words of `harmless`.
+        """Refuse a key that is set, unless it was asked for or is harmless.
 
-        Harmless keys record how the weights were made, or choose another library's kernels.
+        The words of `harmless` are those that only this writer has, such as its choice of kernels.
         """
         known = self._asked.union(harmless.split())
         for key, value in self.values.items():
-            if key not in known and not key.startswith("_") and _is_set(value):
+            if key not in known and _is_set(value) and not is_harmless_key(key):
                 raise self.error(f"{key} is not supported, and it is set to {value!r:.80}")

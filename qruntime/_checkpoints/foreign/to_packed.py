@@ -49,6 +49,20 @@ def read_static_scale(tensor: StoredTensor) -> Tensor:
     return scale
 
 
+def read_global_scale(tensor: StoredTensor) -> Tensor:
+    """nvfp4's, where it multiplies."""
+    check_shape(tensor, (), "a scale for the whole tensor")
+    return tensor.read().float().reshape(())
+
+
+def read_channel_scale(tensor: StoredTensor | None, columns: int) -> Tensor | None:
+    """What smoothing multiplies a layer's inputs by."""
+    if tensor is None:
+        return None
+    check_shape(tensor, (columns,), f"a scale for each of {columns} inputs")
+    return tensor.read().float().flatten()
+
+
 def with_static_inputs(packed: Packed, element: str, input_scale: StoredTensor | None) -> QuantizedWeight:
     """Inputs are rounded at the stored scale; without one they stay in float."""
     if input_scale is None:
@@ -63,6 +77,12 @@ def as_bytes(words: Tensor) -> Tensor:
 
 def swap_nibbles(data: Tensor) -> Tensor:
     return (data << 4) | (data >> 4)
+
+
+def signed_nibbles(data: Tensor, axis: int) -> Tensor:
+    """Bytes to int8 codes. Each becomes two along `axis`, the low nibble first. Shifting right copies the sign."""
+    data = data.view(torch.int8)
+    return torch.stack([(data << 4) >> 4, data >> 4], axis + 1).flatten(axis, axis + 1)
 
 
 def from_stream(
@@ -93,6 +113,16 @@ def from_codes(format: Format, codes: Tensor, scale: Tensor, shift: Tensor | Non
     return Packed.from_quantized(Quantized(format, codes, scale, offset=shift))
 
 
+def from_signed_with_zero_points(format: Format, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Packed:
+    """Only unsigned elements have zero points, so both sides move up by half their range."""
+    half = 1 << (format.bits - 1)
+    zeros = zero_point.float() + half
+    is_whole = torch.equal(zeros, zeros.round().clamp(0, 2 * half - 1))
+    shift = zeros.to(torch.uint8) if is_whole else -zeros * scale.float()
+    unsigned = Format(f"u{format.element}", format.granularity, format.block)
+    return from_codes(unsigned, codes.view(torch.uint8) + half, scale, shift)
+
+
 def from_scaled(weight: StoredTensor, scale: StoredTensor | None, expected: Expected) -> Packed:
     """From 8-bit codes in the float weight's own shape, with no scale, one scale, or one for each output."""
     check_shape(weight, expected.shape, "the model")
@@ -103,7 +133,8 @@ def from_scaled(weight: StoredTensor, scale: StoredTensor | None, expected: Expe
     format = Format(dtype_name(weight.dtype), "tensor" if is_single else "channel")
     grid = format.scale_shape(shape) if scale is None else check_grid(scale, format, shape)
     codes = expected.arrangement.store(weight.read().view(expected.shape))
-    return from_codes(format, codes, torch.ones(grid) if scale is None else read_scale(scale).view(grid))
+    scales = torch.ones(grid, dtype=torch.float32, device="cpu") if scale is None else read_scale(scale).view(grid)
+    return from_codes(format, codes, scales)
 
 
 def sort_groups(stream: Tensor, format: Format, group_index: StoredTensor) -> tuple[Tensor, Tensor | None]:
@@ -112,7 +143,7 @@ def sort_groups(stream: Tensor, format: Format, group_index: StoredTensor) -> tu
     Returns the new bit streams, and the order that inputs must then take; None if the groups were together already.
     """
     groups, order = group_index.read().flatten().long().sort(stable=True)
-    columns = torch.arange(len(order))
+    columns = torch.arange(len(order), device="cpu")
     if not torch.equal(groups, columns // (format.group_size or len(order))):
         raise group_index.error(f"does not divide {len(order)} inputs into the equal groups of {format}")
     if torch.equal(order, columns):

@@ -37,7 +37,7 @@ def gptq(bits, group=32, *, version=1, zeros=None, shuffle=False, shape=(32, 96)
     return tensors, ((q - zeros[index]) * scale.float()[index]).T
 
 
-def awq(group, shape=(32, 96)):
+def awq(group, shape=(32, 96), zeros=None):
     rows, columns = shape
 
     def words(values):
@@ -45,7 +45,7 @@ def awq(group, shape=(32, 96)):
 
     q, zeros, scale = (
         codes(4, columns, rows),
-        codes(4, columns // group, rows),
+        codes(4, columns // group, rows) if zeros is None else torch.full((columns // group, rows), zeros),
         scales(columns // group, rows, dtype=torch.float16),
     )
     index = torch.arange(columns) // group

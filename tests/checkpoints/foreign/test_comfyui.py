@@ -84,10 +84,10 @@ def test_mxfp8(tmp_path):
     ("values", "more", "cause"),
     [
         (dict(convrot=True, convrot_groupsize=256), {}, "convrot"),
-        (dict(format="convrot_w4a4"), {}, "convrot_w4a4"),
+        (dict(format="svdquant_w4a4"), {}, "svdquant_w4a4"),
         (dict(format="float8_e5m2"), {}, "must be float8_e5m2"),
         (dict(shuffle=3), {}, "shuffle"),
-        ({}, dict(pre_quant_scale=torch.ones(K)), "pre_quant_scale"),
+        ({}, dict(pre_quant_scale=torch.ones(N)), "pre_quant_scale"),
         ({}, dict(input_scale=torch.tensor(0.0)), "input_scale.*positive"),
         ({}, dict(weight_scale=scales(K)), "weight_scale"),
     ],

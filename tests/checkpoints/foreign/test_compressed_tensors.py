@@ -121,7 +121,6 @@ def test_a_name_or_pattern_wins_over_a_class(tmp_path, target):
     [
         (dict(transform_config={"config_groups": {"u": {}}}), {}, "transform_config"),
         (dict(sparsity_config={"format": "sparse-24-bitmask"}), {}, "sparsity_config"),
-        (dict(kv_cache_scheme=STATIC), {}, "kv_cache_scheme"),
         (dict(format="marlin-24"), {}, "marlin-24"),
         ({}, dict(type="codebook"), "codebook"),
         ({}, dict(type="float", num_bits=6), "num_bits 6"),

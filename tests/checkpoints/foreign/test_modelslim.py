@@ -50,7 +50,6 @@ def test_eight_bits(tmp_path, kind, make, groups, offsets, format, input_format)
     [
         ("W4A4_DYNAMIC", {}, "is W4A4_DYNAMIC,"),
         ("W8A8", {}, "input_scale is missing"),
-        ("W8A16", {"kv_cache_type": "C8"}, "kv_cache"),
         ("W4A8_DYNAMIC", {"version": None}, "outside -8..7"),
         ("W4A8_DYNAMIC", {}, "weight_scale"),
         (
@@ -65,6 +64,13 @@ def test_eight_bits(tmp_path, kind, make, groups, offsets, format, input_format)
 def test_refusals(tmp_path, kind, header, cause):
     with pytest.raises(qr.CheckpointError, match=cause):
         load_layer(modelslim(tmp_path, kind, dict(weight=int8(N, K), weight_scale=scales(N, 1)), **header), (N, K))
+
+
+def test_the_scales_of_a_quantized_cache_are_dropped(tmp_path):
+    q, scale = int8(N, K), scales(N, 1)
+    spares = {name: scales(N) for name in ("kv_cache_scale", "kv_cache_offset", "fa_q.scale", "fa_k.offset")}
+    header = {f"proj.{name}": "C8" for name in spares} | dict(kv_cache_type="C8", fa_quant_type="FAQuant")
+    check_linear(modelslim(tmp_path, "W8A16", dict(weight=q, weight_scale=scale) | spares, **header), q * scale, "int8")
 
 
 def test_mxfp8(tmp_path):

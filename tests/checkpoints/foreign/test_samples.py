@@ -47,3 +47,18 @@ def test_diffusion_model(shared_data):
     with torch.no_grad():
         assert relative_error(model(**inputs).sample, expected) < 1e-5
     assert isinstance(model.transformer_blocks[0].attn.to_q.weight, qr.QTensor)
+
+
+PUBLISHED = """
+    autoround_int4 autoround_mxfp4 ct_dense_sparsity ct_kv_cache fp8_fmt_minimax fp8_kimi_k2 fp8_mtp_layer
+    fp8_qwen3_vl_moe gptq_mixtral_whole_rows mlx_affine_4bit modelopt_fp8 modelopt_fp8_side_file modelopt_nvfp4
+    torchao_fp8 torchao_int4
+"""
+
+
+@pytest.mark.parametrize("name", PUBLISHED.split())
+def test_published_layouts(shared_data, name):
+    model, logits, expected = run(shared_data / "published" / name)
+    assert relative_error(logits, expected.get("logits_peer", expected["logits"])) < 1e-5
+    with torch.no_grad():
+        assert relative_error(qr.dequantize_model(model)(expected["input_ids"]).logits, expected["logits"]) < 1e-5

@@ -4,6 +4,7 @@ from torch import nn
 
 import qruntime as qr
 from tests.checkpoints.foreign.files import check_linear, codes, fp8, load_layer, scales, streams, write
+from tests.checkpoints.foreign.variants import rotated
 
 N, K = 32, 48
 # Each byte from its lowest bit to its highest; "61" is bit 1 of code 6.
@@ -92,6 +93,16 @@ def test_convolutions(tmp_path, make, view, grid, rank):
     assert torch.equal(load_layer(tmp_path / "ours", make())(x), layer(x))
 
 
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_rotated_convolutions(tmp_path, kernel):
+    q, scale, layer = codes(4, 6, 16, kernel), scales(6, 1, kernel), nn.Conv1d(16, 6, kernel, bias=False)
+    write(tmp_path, dict(weight=pack(q, 4), scale=scale), config("int4", quant_conv=True, use_hadamard=True))
+    qr.load_into(nn.ModuleDict({"proj": layer}), tmp_path)
+    x, weight = torch.randn(2, 16, 5), rotated(((q - 8) * scale).flatten(1), 16).view(q.shape)
+    torch.testing.assert_close(layer(x), nn.functional.conv1d(x, weight))
+    assert isinstance(layer.weight, qr.QTensor) == (kernel == 1)
+
+
 @pytest.mark.parametrize(
     "exception",
     [
@@ -109,7 +120,7 @@ def test_a_type_for_one_layer(tmp_path, exception):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        *(({key: True}, key) for key in ("use_hadamard", "use_codebook")),
+        ({"use_codebook": True}, "use_codebook"),
         *(({key: "uint8"}, key) for key in ("scale_dtype", "zero_point_dtype")),
         *(({"weights_dtype": name}, name) for name in ("int12", "float8_e3m4fn", "int5")),
         ({"weights_dtype": "uint4"}, "zero_point"),

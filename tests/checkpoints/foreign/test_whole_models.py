@@ -21,7 +21,7 @@ INPUTS = dict(input_ids=torch.arange(3, 21).view(2, 9))
 def test_no_reader_is_left_out():
     modules = (module.name for module in pkgutil.iter_modules(foreign.__path__))
     readers = [name for name in modules if hasattr(importlib.import_module(f"{foreign.__name__}.{name}"), "read")]
-    assert len(readers) >= 11 and all(any(name.startswith(reader) for name in FORMATS) for reader in readers)
+    assert len(readers) >= 15 and all(any(name.startswith(reader) for name in FORMATS) for reader in readers)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -34,7 +34,7 @@ def test_it_stays_packed_gives_the_float_models_logits_and_saves_in_our_format(n
     assert torch.equal(output(qr.load(tmp_path / "ours"), INPUTS), output(model, INPUTS))
 
 
-@pytest.mark.parametrize("name", ["gptq", "awq", "compressed_tensors_int4", "block_fp8", "sdnq"])
+@pytest.mark.parametrize("name", ["gptq", "awq", "compressed_tensors_int4", "block_fp8", "sdnq", "modelopt", "mlx"])
 def test_a_config_in_capitals_from_windows(name, tmp_path):
     write_model(name, tmp_path)
     expected, file = output(qr.load(tmp_path), INPUTS), tmp_path / "config.json"
@@ -49,6 +49,7 @@ def test_the_right_count_in_the_wrong_shape_is_refused(name, tmp_path):
     write_model(name, tmp_path)
     tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
     keys = [key for key, t in tensors.items() if re.search(r"down_proj|experts\.0\.w2", key) and t.numel() > 4]
+    keys = [key for key in keys if not key.endswith("comfy_quant")]  # Text has no shape.
     assert keys
     for key in (key for key in keys if tensors[key].numel() % 2 == 0):
         damaged = tensors | {key: tensors[key].reshape(2, -1) if len(tensors[key]) != 2 else tensors[key].flatten()}
