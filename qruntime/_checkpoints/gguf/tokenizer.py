@@ -158,9 +158,9 @@ def _frame_as_an_encoder(tokenizer: Any, is_wordpiece: bool) -> None:
     first = tokenizer.cls_token or tokenizer.bos_token
     last = tokenizer.sep_token or tokenizer.eos_token
     if first and last:
-        ends = [(token, tokenizer.convert_tokens_to_ids(token)) for token in (last, first)]
+        closing, opening = ((token, tokenizer.convert_tokens_to_ids(token)) for token in (last, first))
         framing = processors.BertProcessing if is_wordpiece else processors.RobertaProcessing
-        tokenizer.backend_tokenizer.post_processor = framing(*ends)
+        tokenizer.backend_tokenizer.post_processor = framing(closing, opening)
 
 
 def _added_tokens(metadata: Metadata, tokens: list[str]) -> list[Any]:
