@@ -18,6 +18,10 @@ NOTE = "calls and graphs are checked against torch-npu, and have never run on an
 _CHIPS = {r"Ascend(910B[0-9]|910_93)": ATLAS_A2, r"Ascend(910_95|950)": ASCEND_950}
 
 
+def _can_wait(device: torch.device) -> bool:
+    return device.type != "npu" or not torch.get_device_module("npu").is_current_stream_capturing()
+
+
 def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
     """The backend, for any device on which the `npu::` operators have an implementation."""
     from qruntime_ascend.dense import IntegerLinear, WeightOnlyLinear
@@ -37,6 +41,7 @@ def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
         half_inputs=True,
         compile_options={"backend": "npugraph_ex"},  # It replays the eager operators, and so needs no converters.
         note=NOTE,
+        can_wait=_can_wait,
     )
 
 

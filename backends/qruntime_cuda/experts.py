@@ -1,5 +1,6 @@
 """grouped_gemm, quant_gmm and moe. Routing stays on the device, and no launch depends on where the tokens go."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,9 @@ from qruntime_cuda.launch import launcher
 from qruntime_cuda.method import method_for
 from qruntime_cuda.product import Product, slice_adder
 from qruntime_cuda.specs import Routes
+
+_FEW_SLOTS = 1024
+"""Up to this many are routed by the kernel with the smaller block."""
 
 
 def _empty_tiles(product: Product, rows: int, like: Tensor) -> tuple[Tensor, int]:
@@ -74,6 +78,10 @@ def moe_precision(problem: Problem, gpu: Gpu) -> Precision:
     return replace(coarser, operands=max(first.operands, second.operands, torch.finfo(problem.x_dtype).eps / 2))
 
 
+def moe_variant(problem: Problem, gpu: Gpu, slots: int) -> Hashable:
+    return slots <= _FEW_SLOTS, *(product.variant(slots) for product in moe_products(problem, gpu))
+
+
 def bind_moe(problem: Problem, gpu: Gpu) -> Run:
     first, second = moe_products(problem, gpu)
     route_few, route_many = (launcher("route", gpu, block, num_warps=8) for block in (512, 4096))
@@ -94,7 +102,7 @@ def bind_moe(problem: Problem, gpu: Gpu) -> Run:
         slots = x.new_empty(count, dtype=torch.int32)
         first_tiles, first_height = _empty_tiles(first, count, x)
         second_tiles, second_height = _empty_tiles(second, count, x)
-        route = route_few if count <= 1024 else route_many
+        route = route_few if count <= _FEW_SLOTS else route_many
         route((experts + 1, 1), (slots, first_tiles, second_tiles, ids), (count, experts, first_height, second_height))
         hidden = first.run(x, gate_up, gate_up_bias, None, Routes(first_tiles, slots), top_k)
         shares = second.run(hidden, down, down_bias, None, Routes(second_tiles, slots, weights))

@@ -1,10 +1,12 @@
 """The kernels as the core sees them: which problems each takes, and how exact it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+import torch
+
 from qruntime.backend import Backend, Kernel, Op, Precision, Problem, Run
-from qruntime_cuda.experts import bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_precision
+from qruntime_cuda.experts import bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_precision, moe_variant
 from qruntime_cuda.gpu import Gpu, GpuOf, installed_gpu
 from qruntime_cuda.launch import on_device, precompiled
 from qruntime_cuda.layout import Planes
@@ -56,6 +58,10 @@ class Matmul(CudaKernel):
         gpu = self.gpu_of(problem.device)
         return moe_precision(problem, gpu) if self.op == "moe" else method_for(problem, gpu).precision
 
+    def variant(self, problem: Problem, rows: int) -> Hashable:
+        gpu = self.gpu_of(problem.device)
+        return moe_variant(problem, gpu, rows) if self.op == "moe" else Product(problem, gpu).variant(rows)
+
     def bind(self, problem: Problem) -> Run:
         return on_device(problem, precompiled(self.binder(problem, self.gpu_of(problem.device))))
 
@@ -73,9 +79,17 @@ class ScaledMm(Matmul):
     def why_not(self, problem: Problem) -> str | None:
         return super().why_not(problem) or why_not_scaled_mm(problem, self.gpu_of(problem.device))
 
+    def variant(self, problem: Problem, rows: int) -> Hashable:
+        """With block scales, rows that are no multiple of 4 go to Triton."""
+        return rows % 4 == 0, super().variant(problem, rows)
+
 
 def _bind_linear(problem: Problem, gpu: Gpu) -> Run:
     return Product(problem, gpu).run
+
+
+def _can_wait(device: torch.device) -> bool:
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 
 
 def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note: str = "") -> Backend:
@@ -89,7 +103,14 @@ def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note:
         Matmul("triton_moe", "moe", bind_moe, gpu_of),
         Matmul("triton_quant_gmm", "quant_gmm", bind_quant_gmm, gpu_of),
     )
-    layouts = (Planes(gpu_of),)
     return Backend(
-        "cuda", api_version=1, device_type=device_type, kernels=kernels, layouts=layouts, half_inputs=True, note=note
+        "cuda",
+        api_version=1,
+        device_type=device_type,
+        kernels=kernels,
+        layouts=(Planes(gpu_of),),
+        half_inputs=True,
+        note=note,
+        can_wait=_can_wait,
+        compile_options={"options": {"triton.cudagraphs": True}},
     )

@@ -24,7 +24,7 @@ _MOST_SPLITS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ProductLaunch:
     """The launch for one shape of x."""
 
     matmul: Launch
@@ -141,7 +141,7 @@ class Product:
         fewest_columns = _FEWEST_COLUMNS_IN_A_SPLIT // (2 if self.stage == "down" else 1)
         return max(min(wanted, self.K // fewest_columns, _MOST_SPLITS), 1)
 
-    def _make_plan(self, x_shape: Shape, top_k: int, no_bias: bool) -> Plan:
+    def _make_plan(self, x_shape: Shape, top_k: int, no_bias: bool) -> ProductLaunch:
         leading = (x_shape[0] * top_k, *x_shape[1:-1]) if len(x_shape) > 1 else ()
         rows = math.prod(leading)
         bucket = self.bucket(rows)
@@ -159,8 +159,13 @@ class Product:
         counts = (rows, row_tiles, steps_per_split, top_k)
         launch, shape = (self._matmul(tile, splits > 1, no_bias), grid, counts, tile), (*leading, self.columns)
         if splits == 1:
-            return Plan(*launch, shape, self.problem.out_dtype)
-        return Plan(*launch, (rows, splits, self.N), torch.float32, None if self.stage == "down" else shape)
+            return ProductLaunch(*launch, shape, self.problem.out_dtype)
+        return ProductLaunch(*launch, (rows, splits, self.N), torch.float32, None if self.stage == "down" else shape)
+
+    def variant(self, rows: int) -> tuple[Tile, bool]:
+        """What tells this many rows' compiled kernel from the others: its tile, and whether it splits K."""
+        plan = self.plan((rows, self.K), 1, True)
+        return plan.tile, plan.grid[1] > 1
 
     def run(
         self,

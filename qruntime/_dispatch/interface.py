@@ -1,7 +1,7 @@
 """What a backend is made of. `qruntime.backend` exports all of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -121,6 +121,10 @@ class Kernel(ABC):
     def precision(self, problem: Problem) -> Precision:
         return Precision()
 
+    def variant(self, problem: Problem, rows: int) -> Hashable:
+        """Equal for row counts (for moe, tokens times k) that run the same code. Only `Backend.can_wait` needs it."""
+        return rows > 16
+
 
 class Layout(ABC):
     """A backend's own arrangement of a weight. It replaces the canonical parts, and unpacks to them bit for bit."""
@@ -183,6 +187,9 @@ class Backend:
     """Keywords for `torch.compile`, when `optimize` compiles a step on this device. Use "options", and not "mode"."""
     sub_scales: bool = False
     """Whether it takes encodings that `has_sub_scales`. If not, they are widened to fp32 on reaching its device."""
+    can_wait: Callable[[torch.device], bool] | None = None
+    """Giving this has each variant of each kernel tried once beside the reference, which takes over if they differ.
+    It says whether the host may wait for the device now, which it may not while a graph is being captured."""
 
     def takes(self, encoding: Encoding) -> bool:
         return self.sub_scales or not encoding.has_sub_scales

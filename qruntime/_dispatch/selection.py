@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,9 @@ from typing import TypeVar
 
 import torch
 
+from qruntime._dispatch.first_run import FirstRunCheck
 from qruntime._dispatch.interface import Backend, Kernel, Op, Precision, Problem, Run, Unavailable
-from qruntime._dispatch.registry import environment_choice, installed_backends, thread_choice
+from qruntime._dispatch.registry import environment_choice, get_backend, installed_backends, thread_choice
 from qruntime._errors import BackendError, FallbackWarning
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Shape
@@ -48,9 +50,15 @@ class Choice:
     def run(self) -> Run:
         assert self.kernel is not None
         if self.fallback_cause:
-            message = f"{self.problem.op} is running on the slow {self.backend.name} backend: {self.fallback_cause}"
-            _warn_once(self.fallback_cause, message)
+            self._warn(self.fallback_cause)
+        # `use_backend` asks for the backend's own results, as the contract suite must.
+        if self.backend.can_wait and not thread_choice.backend and os.environ.get("QRUNTIME_FIRST_RUN_CHECK") != "0":
+            reference = _choose(self.problem, get_backend("reference"))
+            return FirstRunCheck(self.backend, self.kernel, self.problem, reference.run, reference._warn).run
         return self.kernel.bind(self.problem)
+
+    def _warn(self, cause: str) -> None:
+        _warn_once(cause, f"{self.problem.op} is running on the slow {self.backend.name} backend: {cause}")
 
 
 @dataclass(frozen=True)
