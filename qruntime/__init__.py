@@ -16,7 +16,7 @@ from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pi
 
 if TYPE_CHECKING:
     from qruntime._checkpoints.saving import save
-    from qruntime._models import dequantize_model, load, load_into, optimize, quantize_model
+    from qruntime._models import dequantize_model, load, load_into, offload_experts, optimize, quantize_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "load",
     "load_into",
     "moe",
+    "offload_experts",
     "optimize",
     "quant_gmm",
     "quantize",
@@ -45,6 +46,7 @@ __all__ = [
 # Imported on first use, which keeps `import qruntime` fast.
 _LAZY = {
     "dequantize_model": "qruntime._models",
+    "offload_experts": "qruntime._models",
     "optimize": "qruntime._models",
     "quantize_model": "qruntime._models",
     "load": "qruntime._models",

@@ -15,6 +15,7 @@ from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._model.heap import trim_heap
 from qruntime._model.install import release_memory, restore_floats
+from qruntime._model.offload import choose_experts, keep_on_host
 from qruntime._model.recipe import Method, Recipe
 from qruntime._model.report import Report
 from qruntime._model.snapshot import Snapshot
@@ -110,6 +111,21 @@ def optimize(model: nn.Module, *, cache_format: str | None = None, compile: bool
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, got {type(model).__name__}")
     return optimize_model(model, cache_format, compile)
+
+
+def offload_experts(model: nn.Module, layers: Iterable[int | str] | int | str | None = None) -> nn.Module:
+    """Keep experts in host memory and run them on the CPU, in place, and return the model.
+
+    Only activations and routing cross, and a later `model.to(device)` moves all but these experts. So to run a model
+    that is larger than the device, load it on the CPU, call this, and then move it.
+
+    Args:
+        model: A mixture of experts, quantized or not. Its routers and shared experts go with the rest.
+        layers: Indices of its blocks, or globs of module names. None takes all. They add to earlier calls'.
+    """
+    for experts in choose_experts(unwrapped(model), layers):
+        keep_on_host(experts)
+    return model
 
 
 class StoredModel:

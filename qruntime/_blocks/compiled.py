@@ -126,6 +126,8 @@ class CompiledGenerate(Replacement):
 
     def _twin(self, **compile_options: Any) -> _Twin:
         check_unaltered(self.module, with_own_hooks=True)
+        if len({parameter.device for parameter in self.module.parameters()}) > 1:
+            raise Unreadable("its weights are on several devices, and a captured step runs on one")
         backend = backend_for(next(self.module.parameters()).device)
         return _Twin(self.module, compile_options or dict(backend.compile_options if backend else {}))
 

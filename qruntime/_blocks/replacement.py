@@ -20,6 +20,7 @@ from qruntime._dispatch.registry import thread_choice
 from qruntime._model.added_bias import add_bias_hook
 from qruntime._model.extras import is_extras_forward
 from qruntime._model.hosts import is_recording_hook
+from qruntime._model.offload import is_crossing_hook
 from qruntime._torch_internals import (
     DisableTorchFunctionSubclass,
     forward_hooks,
@@ -123,7 +124,7 @@ def check_unaltered(model: nn.Module, with_own_hooks: bool = False) -> None:
         raise Unreadable("there is a forward hook on all modules")
     for name, module in model.named_modules():
         hooks = [hook for hooks in forward_hooks(module) for hook in hooks.values()] if name or with_own_hooks else []
-        if not all(hook is add_bias_hook or is_recording_hook(hook) for hook in hooks):
+        if not all(hook is add_bias_hook or is_recording_hook(hook) or is_crossing_hook(hook) for hook in hooks):
             raise Unreadable(f"{name or 'it'} has a hook")
         if (name or with_own_hooks) and is_replaced_by_others(module):
             raise Unreadable(f"{name or 'it'} has had its forward replaced")

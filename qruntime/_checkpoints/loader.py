@@ -36,6 +36,7 @@ from qruntime._model.extras import Extras, set_extras, split_extras
 from qruntime._model.hosts import host_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
+from qruntime._model.offload import stays_on_host
 from qruntime._model.report import listed
 from qruntime._model.targets import Owner
 from qruntime._quant.format import Format
@@ -158,6 +159,8 @@ class Loader:
     def read(self, name: str, device: torch.device | None = None, part: Slice | None = None) -> Loaded:
         """One tensor, or a slice along an axis of the layer's own shape. By default it goes where the model's is."""
         slot, entry = self.slots[name], self._entry(name)
+        if stays_on_host(slot.owners[name].module):
+            device = torch.device("cpu")
         device = device or (torch.device("cpu") if slot.tensor.is_meta else slot.tensor.device)
         dtype = (slot.target.weight if slot.target else slot.tensor).dtype  # A host may have replaced the weight since.
         if self.keeps_dtypes and entry.dtype is not None and (dtype.is_floating_point == entry.dtype.is_floating_point):

@@ -12,11 +12,13 @@ from qruntime._blocks.optimizing import Optimization
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._generation import Speaker
+from qruntime._model.offload import find_experts, layer_of
 from qruntime._model.recipe import Recipe
 from qruntime._model.schemes import parse_scheme
-from qruntime._models import open_language_model, optimize
+from qruntime._models import offload_experts, open_language_model, optimize
 
 _DEFAULT_SCHEME = "w4a8"
+_ALL_LAYERS = sys.maxsize
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -53,6 +55,8 @@ def add_speaking_arguments(parser: argparse.ArgumentParser, max_new_tokens: int)
     )
     add("--threads", type=common.positive_int, metavar="N", help="for the CPU (default: torch's choice)")
     add("--cache-format", choices=["int8"], help="halve the native path's cache of keys and values")
+    on_host = "keep the experts of the first N layers, or of all, in host memory, and run them on the CPU"
+    add("--cpu-experts", nargs="?", const=_ALL_LAYERS, type=common.positive_int, metavar="N", help=on_host)
     common.add_optimize_argument(parser)
     common.add_device_arguments(parser)
     add = parser.add_argument_group(
@@ -89,6 +93,9 @@ class Opened:
         self.stored = stored = open_language_model(arguments.model, dtype, device)
         if stored.is_quantized:
             refuse_conversion_flags(arguments)
+        if arguments.cpu_experts:
+            first = [name for name in find_experts(stored.model) if (layer_of(name) or 0) < arguments.cpu_experts]
+            offload_experts(stored.model, first)
         self.speaker = Speaker(stored.model, stored.tokenizer(), arguments.max_new_tokens, arguments.stop, **options)
 
     def load(self, compile: bool = False) -> Optimization:

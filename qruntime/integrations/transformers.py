@@ -15,6 +15,7 @@ from qruntime._checkpoints import native
 from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
 from qruntime._model.install import restore_floats
 from qruntime.integrations import _methods
+from qruntime.integrations._device_map import spell_out, take_over_experts
 from qruntime.integrations._shared import (
     Options,
     Quantizing,
@@ -68,6 +69,10 @@ class _Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    def update_device_map(self, device_map: Any) -> Any:
+        # A copy, since `spell_out` must not alter the user's.
+        return dict(device_map) if isinstance(device_map, dict) else device_map
+
     def validate_environment(self, *arguments: Any, device_map: Any = None, **options: Any) -> None:
         """Called before the model is built, and again once a device map such as "auto" has been worked out."""
         refuse_disk(device_map)
@@ -77,6 +82,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
         _tie(model)
+        spell_out(model, options.get("device_map"))
         widen_fp32_layers(model, model.config.dtype)  # transformers does so only for the tensors that it reads itself.
         if checkpoint_files:
             warn_if_stale(checkpoint_files[0])
@@ -114,6 +120,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
         if isinstance(self._supply, Quantizing) and self._supply.stream is not None:
             self._supply.stream.convert(self._supply.device)
+        take_over_experts(model)
         finish_loading(model)
         for part in model.children():  # Such as `model.model`, which can be saved by itself.
             integrations._attach(part)

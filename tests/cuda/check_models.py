@@ -1,5 +1,6 @@
-"""Tiny models through `quantize_model`, `save` and `load`: in the interpreter, or on the GPU."""
+"""Tiny models through `quantize_model`, `save`, `load`, `optimize` and offloading: interpreted, or on the GPU."""
 
+import contextlib
 import copy
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from benchmarks.gpu.device import DEVICE
+from benchmarks.gpu.device import DEVICE, INTERPRETED
+from qruntime._dispatch import first_run, selection
 from tests.cuda.machine import backend
 
 pytest.importorskip("tqdm")  # A dependency, but `make gpu-check` installs nothing.
@@ -47,13 +49,18 @@ def test_a_plain_module(scheme, tmp_path):
         assert torch.equal(qr.load_into(small_network().to(DEVICE), tmp_path)(x.to(DEVICE)), before)
 
 
+def language_model(family):
+    transformers = pytest.importorskip("transformers", minversion="5.17")
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(family, num_attention_heads=2, num_key_value_heads=1, **sizes)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
 @pytest.mark.parametrize(("family", "scheme"), [("llama", "w4a8"), ("mixtral", "w4a16")])
 @torch.no_grad()
 def test_a_language_model(family, scheme, tmp_path):
-    transformers = pytest.importorskip("transformers", minversion="5.27")
-    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
-    config = transformers.AutoConfig.for_model(family, num_attention_heads=2, num_key_value_heads=1, **sizes)
-    model, ids = transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).eval(), torch.randint(64, (1, 3))
+    model, ids = language_model(family).to(DEVICE), torch.randint(64, (1, 3))
 
     def logits(model, device):
         return model(ids.to(device)).logits
@@ -67,3 +74,47 @@ def test_a_language_model(family, scheme, tmp_path):
         assert torch.equal(logits(loaded, DEVICE), before)
         tokens = loaded.generate(ids.to(DEVICE), max_new_tokens=2, min_new_tokens=2, do_sample=False, eos_token_id=None)
     assert tokens[0, 3] == before[0, -1].argmax()
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("llama", "w4a8"), ("mixtral", "w4a16")])
+@torch.no_grad()
+def test_a_compiled_step(family, scheme):
+    """On a GPU it is compiled and replayed from a CUDA graph. A rehearsal runs the same step uncompiled."""
+    model, ids = language_model(family).to(DEVICE), torch.randint(64, (1, 3), device=DEVICE)
+    options = {"max_new_tokens": 2 if INTERPRETED else 8, "do_sample": False, "eos_token_id": None}
+    stance = torch.compiler.set_stance("force_eager") if INTERPRETED else contextlib.nullcontext()
+    with qr.use_backend(backend()):
+        qr.quantize_model(model, scheme, method="round")
+        expected = model.generate(ids, **options)
+        report = qr.optimize(model, compile=True)
+        assert report.path == "graph", report.reason
+        with stance:
+            assert torch.equal(model.generate(ids, **options), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.* is running on the slow reference backend. cpu")  # `gpu-check` builds no C++.
+@torch.no_grad()
+def test_offloaded_experts():
+    """A rehearsal has one device; tests/offload simulates two."""
+    twin, ids = language_model("mixtral"), torch.randint(64, (1, 3))
+    qr.quantize_model(twin, "w4a16", method="round")
+    model = qr.offload_experts(copy.deepcopy(twin)).to(DEVICE)
+    assert all(w.is_cpu == (INTERPRETED or ".experts." in name) for name, w in model.named_parameters())
+    found, expected = model(ids.to(DEVICE)).logits, twin(ids).logits
+    assert found.device.type == DEVICE and (found.cpu() - expected).norm() <= SCHEMES["w4a16"] * expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_the_first_run_check_passes_the_kernels(scheme, dtype, monkeypatch):
+    """With no backend forced, as a user runs them. Its warning is an error here."""
+    if INTERPRETED:
+        monkeypatch.setattr(selection, "environment_choice", backend)
+    monkeypatch.setattr(first_run, "_ERRORS", errors := {})
+    layers = nn.ModuleList([nn.Linear(128, 64), qr.nn.Experts(2, 128, 64)]).to(DEVICE, dtype)
+    qr.quantize_model(layers, scheme, method="round")
+    x, ids = torch.randn(2, 1, 128).to(DEVICE, dtype), torch.tensor([[[0]], [[1]]], device=DEVICE)
+    layers[0](x), layers[1](x, ids, torch.ones(2, 1, 1, device=DEVICE))
+    assert {problem.op for _, _, problem, _ in errors} >= {"linear", "moe"}
+    assert set(errors.values()) == {None}

@@ -1,0 +1,113 @@
+"""Keep a model's experts in host memory and run them there, wherever the rest of the model is."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qruntime._model.report import listed
+from qruntime._model.targets import find_targets, matches
+from qruntime._torch_internals import forward_hooks, tree_leaves, tree_map_only
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+
+
+class _Crossing:
+    """The hooks of offloaded experts: activations and routing go to the host, and the result comes back."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def inward(self, experts: nn.Module, args: Any, kwargs: Any) -> Any:
+        x = next(t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point())
+        self.device, self.dtype = x.device, x.dtype
+        # The device's autocast does not reach the CPU, so x may differ from the weights.
+        dtype = x.dtype if x.is_cpu else next(experts.parameters()).dtype
+        return tree_map_only(Tensor, lambda t: t.cpu().to(dtype) if t is x else t.cpu(), (args, kwargs))
+
+    def outward(self, experts: nn.Module, args: Any, result: Any) -> Any:
+        def moved(y: Tensor) -> Tensor:
+            return (y.to(self.dtype) if y.is_floating_point() else y).to(self.device)
+
+        return result if self.device.type == "cpu" else tree_map_only(Tensor, moved, result)
+
+
+def is_crossing_hook(hook: Any) -> bool:
+    return isinstance(getattr(hook, "__self__", None), _Crossing)
+
+
+def _apply_on_host(module: nn.Module, convert: Callable[[Tensor], Tensor], *arguments: Any, **options: Any) -> Any:
+    """Stands in for the method behind `to` and `cuda`. It follows a cast, and ignores a move."""
+
+    def on_host(tensor: Tensor) -> Tensor:
+        wanted = convert(torch.empty(0, dtype=tensor.dtype, device="cpu"))
+        if wanted.is_cpu or wanted.is_meta:
+            return convert(tensor)
+        return torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.to(wanted.dtype)
+
+    return type(module)._apply(module, on_host, *arguments, **options)
+
+
+def stays_on_host(module: nn.Module) -> bool:
+    return getattr(vars(module).get("_apply"), "func", None) is _apply_on_host
+
+
+def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules that hold only routed experts, by name: stacks, or the items of a list of experts."""
+    stacks = {owner.module for target in find_targets(model) if target.role == "experts" for owner in target.owners}
+    found = {}
+
+    def visit(name: str, module: nn.Module, is_listed: bool) -> None:
+        is_named = name.rpartition(".")[2] in ("experts", "local_experts", "routed_experts")
+        is_whole = (is_listed or is_named) and not isinstance(module, _LISTS)
+        if module in stacks or (is_whole and next(module.parameters(), None) is not None):
+            found[name] = module
+            return
+        for word, child in module.named_children():
+            visit(f"{name}.{word}".removeprefix("."), child, is_named)
+
+    visit("", model, False)
+    return found
+
+
+def layer_of(name: str) -> int | None:
+    """The first index in a module's name."""
+    return next((int(word) for word in name.split(".") if word.isdecimal()), None)
+
+
+def choose_experts(model: nn.Module, layers: Iterable[int | str] | int | str | None) -> list[nn.Module]:
+    found = find_experts(model)
+    if not found:
+        raise ValueError(f"this {type(model).__name__} has no experts to offload")
+    if layers is None:
+        return list(found.values())
+    indices = sorted({index for name in found if (index := layer_of(name)) is not None})
+    chosen = []
+    for layer in [layers] if isinstance(layers, int | str) else layers:
+        if isinstance(layer, bool) or not isinstance(layer, int | str):
+            raise TypeError(f"layers are indices or globs of module names, got {layer!r}")
+        if isinstance(layer, str):
+            names, is_dense = [name for name in found if matches(name, layer)], False
+        else:
+            index = layer + indices[-1] + 1 if layer < 0 and indices else layer
+            names = [name for name in found if layer_of(name) == index]
+            # A range may cover the dense layers that many models have among their first.
+            is_dense = 0 <= index < max(indices, default=0)
+        if not names and not is_dense:
+            raise ValueError(f"the layer {layer!r} has no experts; they are at {listed(list(found))}")
+        chosen += [found[name] for name in names]
+    return chosen
+
+
+def keep_on_host(experts: nn.Module) -> None:
+    """Tensors on the meta device stay there, and a loader then reads them into host memory."""
+    if not any(map(is_crossing_hook, forward_hooks(experts)[0].values())):
+        if not any(tensor.is_meta for tensor in experts.parameters()):
+            experts.cpu()
+        crossing = _Crossing()
+        experts.register_forward_pre_hook(crossing.inward, with_kwargs=True)
+        experts.register_forward_hook(crossing.outward, prepend=True)
+    for module in experts.modules():
+        vars(module)["_apply"] = functools.partial(_apply_on_host, module)
