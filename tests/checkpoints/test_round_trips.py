@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import types
 
 import pytest
 import torch
@@ -202,6 +204,29 @@ def test_a_hub_id_is_downloaded(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: {"some/model": tmp_path}[name])
     assert torch.equal(output(qr.load("some/model"), inputs), output(model, inputs))
     with pytest.raises(qr.CheckpointError, match="other/model: no such file or folder"):
+        qr.load("other/model")
+
+
+@pytest.mark.parametrize("shard_size", [None, "20KB"])
+def test_a_mirror_that_lists_no_files_is_asked_for_each_by_name(tmp_path, monkeypatch, shard_size):
+    model, inputs = quantized_model("llama")
+    qr.save(model, tmp_path / "mirror", max_shard_size=shard_size)
+    (tmp_path / "cache").mkdir()
+    not_found = OSError("404")
+    not_found.response = types.SimpleNamespace(status_code=404)
+
+    def snapshot_download(repository, **options):
+        raise FileNotFoundError("no listing") from not_found
+
+    def hf_hub_download(repository, name):
+        if repository != "some/model" or not (tmp_path / "mirror" / name).exists():
+            raise not_found
+        return shutil.copy(tmp_path / "mirror" / name, tmp_path / "cache")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", hf_hub_download)
+    assert torch.equal(output(qr.load("some/model"), inputs), output(model, inputs))
+    with pytest.raises(qr.CheckpointError, match=r"other/model: no such file or folder.*no listing"):
         qr.load("other/model")
 
 

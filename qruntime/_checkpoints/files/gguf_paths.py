@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from qruntime._checkpoints.files.atomic import recover
-from qruntime._checkpoints.files.source import HUB_ID, download
+from qruntime._checkpoints.files.hub import download
+from qruntime._checkpoints.files.source import HUB_ID
 from qruntime._errors import CheckpointError
 
 _SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
@@ -33,7 +34,8 @@ def _is_gguf(file: Path) -> bool:
 
 def _download(repository: str, name: str) -> Path:
     patterns = [re.sub(r"[*?[]", r"[\g<0>]", each) for each in split_names(name)]
-    if not (file := download(repository, patterns, f"{repository}/{name}") / name).is_file():
+    folder = download(repository, f"{repository}/{name}", patterns, lambda fetch: split_names(name))
+    if not (file := folder / name).is_file():
         raise CheckpointError(f"{repository}: the repository has no file {name}")
     return file
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from qruntime._checkpoints.files.atomic import recover
+from qruntime._checkpoints.files.hub import SMALL_FILES, Fetch, download
 from qruntime._checkpoints.files.tensor_files import StoredTensor, read_header
 from qruntime._checkpoints.files.text import read_json
 from qruntime._errors import CheckpointError
@@ -34,17 +35,14 @@ def read_weight_map(index: Path) -> dict[str, Path]:
     return {name: index.parent / file for name, file in names.items()}
 
 
-def download(repository: str, patterns: list[str], asked_for: str, ignored: list[str] | None = None) -> Path:
-    """The local folder of a hub repository, with the files that match."""
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise CheckpointError(f"{asked_for}: no such file or folder, and a hub id needs huggingface_hub") from None
-    try:
-        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
-    except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise CheckpointError(f"{asked_for}: no such file or folder, and the hub answered: {cause}") from error
+def _weight_names(fetch: Fetch) -> list[str]:
+    """Of a repository that cannot be listed."""
+    for name in USUAL_NAMES:
+        if index := fetch(name + INDEX_SUFFIX):
+            return sorted({file.relative_to(index.parent).as_posix() for file in read_weight_map(index).values()})
+        if fetch(name):
+            return [name]
+    return []
 
 
 def locate(path: str | os.PathLike[str], with_weights: bool = True) -> Path:
@@ -56,7 +54,11 @@ def locate(path: str | os.PathLike[str], with_weights: bool = True) -> Path:
     if not is_hub_id or local.suffix in (".safetensors", ".json", *_REFUSED_SUFFIXES):
         raise CheckpointError(f"{path}: no such file or folder")
     patterns = ["*.json", "*.txt", "*.model", "*.jinja", *["*.safetensors"] * with_weights]
-    return download(str(path), patterns, str(path), ["*/*", "consolidated*"])
+
+    def names(fetch: Fetch) -> list[str]:
+        return [*SMALL_FILES, *(_weight_names(fetch) if with_weights else ())]
+
+    return download(str(path), str(path), patterns, names, ["*/*", "consolidated*"])
 
 
 def rival_index(file: Path) -> Path | None:
