@@ -41,7 +41,7 @@ include_directories(${csrc})
 
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
 set(drivers attention conv isa layout moe openmp plan processor product projection quant_gmm quantize threads
-            transformer)
+            transformer trial)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)
@@ -66,6 +66,17 @@ function(add_instruction_set isa bits vnni)
   set(objects ${objects} $<TARGET_OBJECTS:${isa}> PARENT_SCOPE)
 endfunction()
 
+# Gives an instruction set a second name, under which it uses a matrix unit. That compiles only the unit's own tiles.
+function(add_matrix_unit unit isa)
+  if(NOT TARGET ${isa} OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+    return()
+  endif()
+  target_compile_definitions(${isa} PRIVATE MATRIX_UNIT=${unit})
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  string(TOUPPER ${unit} name)
+  target_compile_definitions(drivers PRIVATE QRUNTIME_BUILT_${name})
+endfunction()
+
 add_instruction_set(scalar 128 0)
 # The compiler knows best: Python may be built for another processor than the machine's, and run emulated.
 include(CheckCXXSymbolExists)
@@ -83,6 +94,12 @@ if(TARGETS_X86)
   endif()
   add_instruction_set(avx512 512 0 ${avx512})
   add_instruction_set(avx512vnni 512 1 ${avx512} -mavx512vnni)
+  check_cxx_compiler_flag(-mamx-int8 HAS_AMX_FLAG)
+  if(QRUNTIME_EMULATE)
+    add_matrix_unit(amx avx512vnni)
+  elseif(HAS_AMX_FLAG)
+    add_matrix_unit(amx avx512vnni -mamx-tile -mamx-int8) # Compilers never use these of their own accord.
+  endif()
 elseif(TARGETS_ARM)
   if(APPLE) # Its baseline has the dot product.
     add_instruction_set(neon 128 0)
@@ -91,6 +108,11 @@ elseif(TARGETS_ARM)
     add_instruction_set(neon 128 0 -march=armv8.2-a+dotprod -fno-schedule-insns)
   else()
     add_instruction_set(neon 128 0 -mcpu=generic+dotprod)
+  endif()
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles([[int main() { asm(".arch_extension i8mm"); }]] HAS_I8MM)
+  if(HAS_I8MM)
+    add_matrix_unit(i8mm neon)
   endif()
 endif()
 

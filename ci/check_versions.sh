@@ -22,7 +22,7 @@ if ! "$tools/bin/uv" venv --quiet --allow-existing --no-project --python "${PYTH
 fi
 "${install[@]}" --requirement pyproject.toml "${requirements[@]}"
 "${install[@]}" scikit-build-core pip
-"${install[@]}" --reinstall --no-deps --no-build-isolation --config-setting "build-dir=$folder/build" --editable .
+"${install[@]}" --reinstall --no-deps --no-build-isolation --config-setting "build-dir=$folder-cmake" --editable .
 "$tools/bin/uv" pip freeze --quiet --python "$folder" | grep -E '^(torch|transformers|accelerate|numpy|pluggy|tqdm)=='
 
 export PATH=$folder/bin:$PATH

@@ -29,7 +29,7 @@ case $kind in
     only=(blocks)
     runner=(setarch -R) # Older sanitizers fail where addresses are randomized too widely.
     ;;
-  emulated)
+  emulated) # With a model of AMX's tiles.
     need "c++ -E -x c++ -include simde/x86/avx512/dpbusd.h /dev/null" libsimde-dev
     flags="-O1 -fsanitize=address"
     options=(-DQRUNTIME_EMULATE=ON "-DQRUNTIME_ISAS=scalar;avxvnni;avx512;avx512vnni")
@@ -49,4 +49,26 @@ esac
 
 cmake -S . -B "$folder" -DQRUNTIME_CHECK=ON "-DCMAKE_CXX_FLAGS=$flags" "${options[@]}" >/dev/null
 cmake --build "$folder" --parallel "${JOBS:-$(nproc)}" >/dev/null
-"${runner[@]}" "$folder/check" "$rounds" "${only[@]}"
+"${runner[@]}" "$folder/check" "$rounds" "${only[@]}" | tee "$folder/results"
+
+fail() { echo "FAILED: $1" >&2 && exit 1; }
+# A matrix unit that fails its trial drops out without a word, so ask whether it ran.
+require_unit() { grep -qE "^$1: .* [1-9][0-9]* of them" "$folder/results" || fail "no case ran on $1"; }
+# require_best ISA COMMAND...
+require_best() {
+  local results
+  results=$("${@:2}") || fail "${*:2}"$'\n'"$results"
+  [[ $results == "$1:"* ]] || fail "${*:2} did not fall back to $1"
+}
+case $kind in
+  emulated)
+    require_unit amx
+    for fault in sign lane zero; do require_best avx512vnni env QRUNTIME_PLANTED_FAULT=$fault "$folder/check" 0; done
+    echo "amx: falls back to avx512vnni on each of three planted faults"
+    ;;
+  arm)
+    require_unit i8mm
+    require_best neon qemu-aarch64 -cpu neoverse-n1 "$folder/check" 3
+    echo "i8mm: falls back to neon on a processor without it"
+    ;;
+esac

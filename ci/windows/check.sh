@@ -37,7 +37,7 @@ need_tools uv
 install=("$tools/bin/uv" pip install --quiet --python "$tools" --python-version 3.11 --target "$packages")
 "${install[@]}" --python-platform windows --constraint constraints.txt --requirement pyproject.toml --extra hf \
   hypothesis pytest diffusers
-"${install[@]}" --reinstall --no-deps --config-setting wheel.cmake=false .
+"${install[@]}" --reinstall --no-deps --config-setting wheel.cmake=false --config-setting wheel.py-api=py3 .
 cp "$folder/build/_native.pyd" "$packages/qruntime_cpu/"
 
 # -P keeps the checkout off the path, so that the installed copy runs.

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import subprocess
 import sys
 
@@ -38,7 +39,6 @@ def test_skipped_experts_still_run(name, skip):
     torch.testing.assert_close(model(ids).logits, twin(ids).logits, atol=2e-4, rtol=2e-4)
 
 
-@use_experts_implementation(has_gate=False, has_post_expert_norm=True)
 class UngatedExperts(nn.Module):
     def __init__(self, config):
         super().__init__()
@@ -54,7 +54,10 @@ class UngatedExperts(nn.Module):
 
 
 def test_ungated_experts_with_a_norm_after_them():
-    experts = UngatedExperts(tf.PreTrainedConfig(experts_implementation="eager"))
+    if "has_post_expert_norm" not in inspect.signature(use_experts_implementation).parameters:
+        pytest.skip("this transformers has no such experts")
+    decorated = use_experts_implementation(UngatedExperts, has_gate=False, has_post_expert_norm=True)
+    experts = decorated(tf.PreTrainedConfig(experts_implementation="eager"))
     twin = quantized_with_twin(experts, "int8")
     inputs = (torch.randn(5, 32), torch.randint(0, 3, (5, 2)), torch.rand(5, 2))
     torch.testing.assert_close(experts(*inputs), twin(*inputs), atol=1e-4, rtol=1e-4)

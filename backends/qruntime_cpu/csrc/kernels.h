@@ -56,6 +56,7 @@ struct Plan {
   int64_t runs_offset, row_bytes;
   // Above 0, x is float, and each row is prepared as kDigits rows of int8. That pays for up to so many rows.
   int64_t digit_rows = 0;
+  bool on_matrix_unit = false;  // Whether AMX or i8mm takes the staged strips that have kFewestMatrixRows.
 
   // A table's values are multiplied as integers, whose unit goes into the scales of x.
   float input_factor() const { return run && weight.element.table ? weight.element.table->unit : 1; }
@@ -73,6 +74,7 @@ struct Plan {
 // The limits of a strip.
 constexpr int64_t kStripRows = 288;
 constexpr int64_t kStripColumns = 64;
+constexpr int64_t kFewestMatrixRows = 12;
 
 // What a convolution adds to a strip. Its x is then [taps][rows] pointers to pixels.
 struct Convolved {
@@ -167,6 +169,7 @@ struct Kernels {
   bool unsigned_dot;     // Whether byte products take their weights unsigned.
   int64_t tile_columns;  // Strips are a multiple of this wide.
   int64_t chunk_words;   // Words of x that are multiplied with one staged chunk of weights.
+  int64_t matrix_run;    // The shortest run that goes to a matrix unit, or 0 to use none.
 
   void (*widen)(const void* from, DType type, float* to, int64_t count);
   void (*narrow)(const float* from, void* to, DType type, int64_t count);
@@ -215,7 +218,7 @@ struct Kernels {
   void (*merge_spans)(const float* partials, int64_t heads, int64_t spans, int64_t head_size, Values sinks, float* out);
 };
 
-// Every instruction set in this build that the processor can run, best first.
+// Every instruction set in this build that the processor can run, best first. A matrix unit has to pass its trial.
 std::vector<const Kernels*> supported_kernels();
 
 // The best one that needs no more than the instruction set `cap`, or the best of all if `cap` is empty.

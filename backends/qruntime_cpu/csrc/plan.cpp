@@ -35,6 +35,7 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
 
   plan.arithmetic = arithmetic;
   plan.run = run;
+  plan.on_matrix_unit = kernels.matrix_run && run >= kernels.matrix_run;
   plan.center = element.table || element.code == DType::kInt8 ? weight.stored_zero() : half_range;
   plan.excess = bits < 8 || (kernels.unsigned_dot && (kernels.has_dot || weight.in_panels)) ? half_range : 0;
 }
@@ -71,6 +72,8 @@ std::optional<Plan> make_digit_plan(const Kernels& kernels, const Plan& in_float
   if (plan.run < kBlockColumns || plan.arithmetic == Arithmetic::kWide) return {};
   plan.input = in_float.input;
   plan.digit_rows = !kernels.has_dot ? 1 : plan.run >= 128 ? 16 : 2;  // Measured on Zen 4.
+  // On AMX, four products of bytes take less time than one of floats.
+  if (plan.on_matrix_unit && kernels.unsigned_dot && plan.run >= 64) plan.digit_rows = INT64_MAX;
   plan.row_bytes *= kDigits;
   return plan;
 }

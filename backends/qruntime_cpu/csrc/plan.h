@@ -10,7 +10,7 @@ namespace qruntime {
 // `longest_run` is a further limit on `Plan::run`.
 Plan make_plan(const Kernels& kernels, const Encoding& weight, const InputFormat& input, int64_t longest_run = 1024);
 
-// For few rows of float x, if the integer kernels are the faster way: they unpack four weights in the time of one.
+// For float x, if the integer kernels are the faster way: for few rows, they unpack four weights in the time of one.
 std::optional<Plan> make_digit_plan(const Kernels& kernels, const Plan& in_float);
 
 inline const Plan& plan_for(int64_t rows, const Plan& usual, const std::optional<Plan>& in_digits) {

@@ -11,11 +11,16 @@
 #include <windows.h>
 #endif
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace qruntime {
 
 #if QRUNTIME_EMULATED
 
-Features detect_features() { return {true, true, true, true, true}; }
+Features detect_features() { return {true, true, true, true, true, true, true}; }
 
 #elif defined(__x86_64__)
 
@@ -50,9 +55,11 @@ uint32_t saved_registers() {
 
 Features detect_features() {
   constexpr int kXmm = 1, kYmm = 2, kMasks = 5, kZmmHalves = 6, kUpperZmm = 7;  // Saved registers
+  constexpr int kTileShapes = 17, kTiles = 18;                                  // The same, for AMX
   constexpr int kFma = 12, kAvx = 28, kF16c = 29;                               // Leaf 1, ecx
   constexpr int kAvx2 = 5, kAvx512F = 16, kDq = 17, kBw = 30, kVl = 31;         // Leaf 7, ebx
   constexpr int kAvx512Vnni = 11;                                               // Leaf 7, ecx
+  constexpr int kAmxTile = 24, kAmxInt8 = 25;                                   // Leaf 7, edx
   constexpr int kAvxVnni = 4;                                                   // Leaf 7.1, eax
   const uint32_t saved = saved_registers();
   const Leaf extended = cpuid(7);
@@ -62,6 +69,7 @@ Features detect_features() {
   has.avx512 =
       has.avx2 && has_bits(saved, kMasks, kZmmHalves, kUpperZmm) && has_bits(extended.ebx, kAvx512F, kDq, kBw, kVl);
   has.avx512vnni = has.avx512 && has_bits(extended.ecx, kAvx512Vnni);
+  has.amx = has.avx512vnni && has_bits(saved, kTileShapes, kTiles) && has_bits(extended.edx, kAmxTile, kAmxInt8);
   return has;
 }
 
@@ -71,6 +79,8 @@ Features detect_features() {
   Features has = {};
 #if defined(__aarch64__) && defined(__linux__)
   has.neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack.
+  has.i8mm = has.neon && getauxval(AT_HWCAP2) & kI8mm;
 #elif defined(__aarch64__) && defined(__APPLE__)
   has.neon = true;
 #elif defined(__aarch64__) && defined(_WIN32)
@@ -81,5 +91,14 @@ Features detect_features() {
 }
 
 #endif
+
+bool request_amx() {
+#if defined(__x86_64__) && defined(__linux__) && !QRUNTIME_EMULATED
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return QRUNTIME_EMULATED;
+#endif
+}
 
 }  // namespace qruntime

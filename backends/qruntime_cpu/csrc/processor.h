@@ -4,9 +4,12 @@
 namespace qruntime {
 
 struct Features {
-  bool neon, avx2, avxvnni, avx512, avx512vnni;
+  bool neon, i8mm, avx2, avxvnni, avx512, avx512vnni, amx;
 };
 
 Features detect_features();
+
+// Asks the operating system to let this process use AMX's tiles. Without that, their first use is fatal.
+bool request_amx();
 
 }  // namespace qruntime

@@ -108,6 +108,7 @@ void multiply(const Kernels& kernels, const Product* products, int count, const 
 
   // Large strips are the most efficient. They get narrower, and then shorter, until every thread has several.
   int64_t width = kStripColumns, height = kStripRows;
+  for (int i = 0; i < count; ++i) height = products[i].plan->digit_rows ? kStripRows / kDigits : height;
   std::vector<RowBlock> blocks = cut_into_blocks(groups, height);
   const auto strips_of = [&](int product) { return ceil_div(products[product].plan->weight.rows, width); };
   const auto count_strips = [&] {

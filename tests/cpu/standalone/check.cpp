@@ -5,6 +5,7 @@
 #include "blocks_check.h"
 #include "conv_check.h"
 #include "harness.h"
+#include "matrix_check.h"
 #include "moe.h"
 #include "plan.h"
 #include "quant_gmm.h"
@@ -29,7 +30,8 @@ std::vector<int64_t> owners_of(const std::vector<RowGroup>& groups, int64_t rows
 }
 
 InputFormat random_input(int64_t columns, bool may_be_static) {
-  const DType code = pick({DType::kNone, DType::kNone, DType::kInt8, DType::kInt8, DType::kInt8, any_float8_type()});
+  DType code = pick({DType::kNone, DType::kNone, DType::kInt8, DType::kInt8, DType::kInt8, any_float8_type()});
+  if (for_matrix_unit && draw(0, 3)) code = DType::kInt8;
   const bool special = may_be_static && code != DType::kNone, one_scale = special && draw(0, 5) == 0;
   const int64_t group =
       one_scale ? columns : std::min(columns, pick<int64_t>({24, 16, 32, 64, 64, 128, columns, columns}));
@@ -72,8 +74,9 @@ void check_quantize(const Kernels& kernels) {
 
 void check_product(const Kernels& kernels) {
   const bool extreme = draw(0, 4) == 0, tall = draw(0, 30) == 0;
-  const int64_t rows = tall ? pick({kStripRows, 4 * kStripRows}) + draw(0, 20)
-                            : pick<int64_t>({1, draw(2, 4), draw(5, 14), draw(13, 30)});
+  const int64_t rows = tall              ? pick({kStripRows, 4 * kStripRows}) + draw(0, 20)
+                       : for_matrix_unit ? draw(12, 50)
+                                         : pick<int64_t>({1, draw(2, 4), draw(5, 14), draw(13, 30)});
   const int64_t width = tall ? draw(1, 70) : any_width(), depth = tall ? draw(1, 70) : any_depth(),
                 matrices = pick({1, 1, 3});
   const Tensor canonical = random_tensor(random_encoding(matrices, width, depth), extreme);
@@ -203,29 +206,32 @@ struct Check {
   const char* name;
   void (*run)(const Kernels&);
   int per_round;
+  int per_matrix_round = 0;  // A matrix unit shares all other kernels with the instruction set below it.
 };
 
-constexpr Check kChecks[] = {{"product", check_product, 8},     {"dequantize", check_dequantize, 1},
+constexpr Check kChecks[] = {{"product", check_product, 8, 2},  {"dequantize", check_dequantize, 1},
                              {"quantize", check_quantize, 1},   {"moe", check_moe, 1},
-                             {"quant_gmm", check_quant_gmm, 1}, {"conv", check_conv, 1},
+                             {"quant_gmm", check_quant_gmm, 1}, {"conv", check_conv, 1, 1},
                              {"attention", check_attention, 1}, {"rotation", check_rotation, 1},
                              {"blocks", check_blocks, 1}};
 
 int count_failures(const Kernels& kernels, int rounds, const std::string& only) {
-  int failures = 0, cases = 0;
+  int failures = 0, cases = 0, on_unit = 0;
+  for_matrix_unit = kernels.matrix_run;
   for (const Check& check : kChecks) {
     if (!only.empty() && only != check.name) continue;
-    for (int seed = 0; seed < rounds * check.per_round; ++seed, ++cases) {
+    for (int seed = 0; seed < rounds * (for_matrix_unit ? check.per_matrix_round : check.per_round); ++seed, ++cases) {
       generator.seed(seed);
       current_case = std::string(check.name) + " seed " + std::to_string(seed);
       try {
-        check.run(kernels);
+        for_matrix_unit ? void(on_unit += check_on_matrix_unit(kernels, check.run)) : check.run(kernels);
       } catch (const std::runtime_error& error) {
         if (++failures <= 10) std::printf("%s: %s: %s\n", kernels.name, current_case.c_str(), error.what());
       }
     }
   }
-  std::printf("%s: %d of %d cases passed\n", kernels.name, cases - failures, cases);
+  std::printf("%s: %d of %d cases passed", kernels.name, cases - failures, cases);
+  for_matrix_unit ? std::printf(", %d of them on the matrix unit\n", on_unit) : std::printf("\n");
   return failures;
 }
 

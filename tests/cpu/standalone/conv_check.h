@@ -32,9 +32,13 @@ inline void check_conv(const Kernels& kernels) {
     call.out[i] = (call.in[i] + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) / a.stride + 1;
   }
   const int64_t taps = axes[0].kernel * axes[1].kernel * axes[2].kernel, groups = pick({1, 1, 2});
-  const int64_t channels = taps == 1 ? draw(1, 100) : pick({16, 32, 48, 96}), outputs = groups == 1 ? draw(1, 70) : 32;
+  const int64_t channels = taps == 1         ? draw(1, 100)
+                           : for_matrix_unit ? pick({64, 64, 96, 192})
+                                             : pick({16, 32, 48, 96});
+  const int64_t outputs = groups == 1 ? draw(1, 70) : 32;
   const DType type = any_float_type();
-  const InputFormat input = {type, DType::kInt8, std::min<int64_t>(channels, pick({32, 1024})), false};
+  const InputFormat input = {type, DType::kInt8, std::min<int64_t>(channels, pick({for_matrix_unit ? 64 : 32, 1024})),
+                             false};
   ConvPlan plan;
   do {
     plan = plan_conv(kernels, random_encoding(1, outputs, taps * channels), input, axes, groups);

@@ -13,6 +13,11 @@ constexpr double kActivationError = 0x1p-20;  // Relative to the argument.
 
 inline uint32_t thread_count = 1;
 
+// While a matrix unit is checked, cases lean towards what it takes: many int8 rows, in long runs. Their outputs are
+// kept.
+inline bool for_matrix_unit = false;
+inline Bytes case_outputs;
+
 inline int32_t run_on_new_threads(int64_t begin, int64_t end, int64_t, void (*run)(int64_t, int64_t, void*),
                                   void* state) {
   std::vector<std::thread> threads;
@@ -30,6 +35,7 @@ Bytes output_of(int64_t count, DType type, Write write) {
   thread_count = 3;
   write(second.data());
   require(first == second, "the result depends on the threads, or is not written in full");
+  if (for_matrix_unit) case_outputs.insert(case_outputs.end(), first.begin(), first.end());
   return first;
 }
 

@@ -5,7 +5,46 @@
 #include "kernels/outputs.h"
 #include "kernels/stage.h"
 
+#if defined(MATRIX_UNIT) && QRUNTIME_X86
+#include "kernels/amx_tiles.h"
+#elif defined(MATRIX_UNIT)
+#include "kernels/i8mm_tiles.h"
+#endif
+
 namespace qruntime::ISA {
+
+// The tiles of one strip, on the vector unit. A matrix unit's `MatrixTiles` has the same members.
+class VectorTiles {
+ public:
+  VectorTiles(const Plan& plan, int64_t rows) : plan_(plan), rows_(rows) {}
+
+  // How often `multiply` will prefetch while the rows of x pass over the whole depth of one tile's weights.
+  int64_t prefetches() const {
+    const Arithmetic how = plan_.arithmetic;
+    const int64_t turns = ceil_div(plan_.weight.columns, word_columns(how) * turn_words(how));
+    return ceil_div(rows_, kTileRows) * turns * turn_prefetches(how);
+  }
+
+  bool reads_in_place(int64_t first_row) const { return ISA::reads_in_place(plan_, first_row); }
+
+  // Puts freshly staged weights in the order that `multiply` takes.
+  void arrange(Chunk&) const {}
+
+  // Calls function(first, count) for the rows of each tile.
+  template <class Function>
+  INLINE void for_each_piece(Function function) const {
+    for_even_pieces(rows_, kTileRows, function);
+  }
+
+  // totals += x * chunk^T, for `count` rows.
+  void multiply(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count, Prefetcher& prefetch) {
+    multiply_tile(input, chunk, rows, count, prefetch);
+  }
+
+ private:
+  const Plan& plan_;
+  const int64_t rows_;
+};
 
 // The parts of a chunk that meet one row of x each: all of it, unless it spans several taps of a convolution.
 class ChunkParts {
@@ -41,31 +80,33 @@ class ChunkParts {
 
 // A slice of x stays in the second-level cache while every tile of the strip passes over it. A few rows' totals are
 // cleared just before their first tile and written just after their last, while they are in the first-level cache.
-NOINLINE inline void multiply_staged(const Strip& strip, const OutputWriter* writer, Floats* totals) {
+template <class Tiles>
+NOINLINE void multiply_staged(const Strip& strip, const OutputWriter* writer, Floats* totals) {
   const Plan &plan = *strip.plan, &input = strip.convolved ? *strip.convolved->pixel : plan;
   const Encoding& e = plan.weight;
   const int64_t tiles = ceil_div(strip.columns, kTileColumns), step = kChunkWords * word_columns(plan.arithmetic);
   const int64_t tile_bytes = kTileColumns * e.row_bytes();
   const int64_t while_staging = e.in_panels ? 0 : tile_bytes / kStagedPerPrefetch;
-  Prefetcher prefetch(strip.next_codes, e.transposed ? 0 : tile_bytes,
-                      prefetches_per_tile(plan, strip.rows) + while_staging);
+  Tiles unit(plan, strip.rows);
+  Prefetcher prefetch(strip.next_codes, e.transposed ? 0 : tile_bytes, unit.prefetches() + while_staging);
   Chunk chunk;
   for (int64_t k = 0; k < e.columns; k += step) {
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const bool is_first = k == 0 && tile == 0, is_last = k + step >= e.columns && tile + 1 == tiles;
       const int64_t first_row = strip.first_column + tile * kTileColumns;
-      const bool in_place = reads_in_place(plan, first_row);
+      const bool in_place = unit.reads_in_place(first_row);
       stage(plan, strip.matrix, first_row, k, chunk, prefetch, in_place);
+      unit.arrange(chunk);
       const uint8_t* panels =
           in_place ? strip.matrix.data + first_row / kPanelRows * e.panel_bytes() + k * kPanelRows : nullptr;
       const ChunkParts parts(input, e, chunk, panels);
-      for_even_pieces(strip.rows, kTileRows, [&](int row, int count) {
+      unit.for_each_piece([&](int row, int count) {
         Floats* sums = totals + row * kStripVectors;
         for (int i = 0; is_first && i < count * kStripVectors; ++i) sums[i] = pinned(Floats{});
         parts.for_each([&](int64_t tap, const ChunkPart& part) {
           const TileRows rows(strip.x + tap * strip.rows, strip.rows, row, count, sums + tile * kTileVectors,
                               kStripVectors);
-          multiply_tile(input, part, rows, count, prefetch);
+          unit.multiply(input, part, rows, count, prefetch);
         });
         if (is_last && writer) writer->write(totals, row, count);
       });
@@ -75,7 +116,11 @@ NOINLINE inline void multiply_staged(const Strip& strip, const OutputWriter* wri
 
 // `writer` may be null, to leave the results in `totals`.
 inline void multiply_rows(const Strip& strip, const OutputWriter* writer, Floats* totals) {
-  if (!strip.direct) return multiply_staged(strip, writer, totals);
+#ifdef MATRIX_UNIT
+  if (!strip.direct && strip.plan->on_matrix_unit && strip.rows >= kFewestMatrixRows)
+    return multiply_staged<MatrixTiles>(strip, writer, totals);
+#endif
+  if (!strip.direct) return multiply_staged<VectorTiles>(strip, writer, totals);
   std::memset(totals, 0, strip.rows * kStripColumns * sizeof(float));
   strip.plan->weight.in_panels ? multiply_panels_directly(strip, totals) : multiply_rows_directly(strip, totals);
   if (writer) writer->write(totals, 0, strip.rows);

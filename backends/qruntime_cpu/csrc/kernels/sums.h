@@ -85,6 +85,12 @@ class RunSums {
     for (int r = 0; r < Rows; ++r) multiply_add<How>(sums_[r], weights, splat_word(load<uint32_t>(x_[r] + offset)));
   }
 
+  // Adds sums that a matrix unit has made: [Rows][Vectors].
+  INLINE void add_sums(const Words* sums) {
+    UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i) sums_[i / Vectors][i % Vectors] += sums[i];
+  }
+
   // Each step goes over all the sums before the next begins, so that its operands are loaded once.
   // The two scales are applied in turn, since their product could leave the range of fp32.
   INLINE void add_to(Floats* totals, int64_t stride, const Scales<Vectors>& scales, bool asymmetric) const {

@@ -6,21 +6,28 @@
 #include "kernels/rows.h"
 #include "kernels/strip.h"
 
-#define DEFINE_KERNELS(isa) extern const Kernels kernels_##isa = isa::table(#isa)
-#define DEFINE_KERNELS_OF(macro) DEFINE_KERNELS(macro)
+#define DEFINE_KERNELS(name, matrix_run) extern const Kernels kernels_##name = ISA::table(#name, matrix_run)
+#define DEFINE_KERNELS_OF(macro, matrix_run) DEFINE_KERNELS(macro, matrix_run)
 
 namespace qruntime::ISA {
 
-constexpr Kernels table(const char* name) {
-  return {
-      name,          kHasDot,    kX86,           kTileColumns,     kChunkWords,    widen,          narrow,
-      find_ranges,   encode,     dequantize_row, dequantize_panel, prepare_row,    multiply_strip, multiply_gmm_strip,
-      gate,          add_scaled, scale_and_cap,  normalize,        scale_channels, rotate,         inverse_root,
-      gather_pixels, turn_heads, store_position, attend,           merge_spans};
+constexpr Kernels table(const char* name, int64_t matrix_run) {
+  return {name,           kHasDot,        kX86,
+          kTileColumns,   kChunkWords,    matrix_run,
+          widen,          narrow,         find_ranges,
+          encode,         dequantize_row, dequantize_panel,
+          prepare_row,    multiply_strip, multiply_gmm_strip,
+          gate,           add_scaled,     scale_and_cap,
+          normalize,      scale_channels, rotate,
+          inverse_root,   gather_pixels,  turn_heads,
+          store_position, attend,         merge_spans};
 }
 
 }  // namespace qruntime::ISA
 
 namespace qruntime {
-DEFINE_KERNELS_OF(ISA);
-}
+DEFINE_KERNELS_OF(ISA, 0);
+#ifdef MATRIX_UNIT  // The same functions under a second name, whose plans use the unit.
+DEFINE_KERNELS_OF(MATRIX_UNIT, ISA::MatrixTiles::kShortestRun);
+#endif
+}  // namespace qruntime

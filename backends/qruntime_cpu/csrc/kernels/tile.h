@@ -83,6 +83,19 @@ NOINLINE void float_tile(const ChunkPart& chunk, const TileRows& rows, Prefetche
   shared_prefetcher = prefetch;
 }
 
+// Where a prepared row has the `Run` with which the chunk begins.
+INLINE int64_t first_run_offset(const Plan& plan, const ChunkPart& chunk) {
+  return plan.runs_offset + (chunk.column >> __builtin_ctzll(plan.run)) * sizeof(Run);
+}
+
+// Ends one row's run on a matrix unit with the very steps of `integer_tile`, so that both give the same bits.
+INLINE void finish_run(const uint8_t* const* row, int64_t runs, const Words* products,
+                       const Scales<kTileVectors>& scales, bool asymmetric, Floats* totals) {
+  RunSums<Arithmetic::kDot, 1, kTileVectors> sums(row, runs);
+  sums.add_sums(products);
+  sums.add_to(totals, 0, scales, asymmetric);
+}
+
 template <Arithmetic How, int Rows, bool InPanels = false>
 NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileRows& rows,
                            Prefetcher& shared_prefetcher) {
@@ -96,7 +109,7 @@ NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileR
   const Words* weights = chunk.weights;
   const int64_t panel_stride = chunk.panel_stride;
   const Scales<kTileVectors>* scales = chunk.scales;
-  int64_t runs = plan.runs_offset + (chunk.column >> __builtin_ctzll(plan.run)) * sizeof(Run);
+  int64_t runs = first_run_offset(plan, chunk);
 
   for (int64_t offset = chunk.column * kColumnBytes; offset < last; runs += sizeof(Run)) {
     const int64_t end = min(offset + run_bytes, last);
@@ -117,12 +130,6 @@ NOINLINE void integer_tile(const Plan& plan, const ChunkPart& chunk, const TileR
     sums.add_to(rows.totals, rows.stride, *scales++, asymmetric);
   }
   shared_prefetcher = prefetch;
-}
-
-// How often the tiles will prefetch while `rows` of x pass over the whole depth of one tile's weights.
-inline int64_t prefetches_per_tile(const Plan& plan, int64_t rows) {
-  const int64_t turns = ceil_div(plan.weight.columns, word_columns(plan.arithmetic) * turn_words(plan.arithmetic));
-  return ceil_div(rows, kTileRows) * turns * turn_prefetches(plan.arithmetic);
 }
 
 inline void multiply_tile(const Plan& plan, const ChunkPart& chunk, const TileRows& tile, int count,

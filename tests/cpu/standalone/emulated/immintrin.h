@@ -11,6 +11,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "amx_model.h"
+
 namespace emulated {
 
 // Converts every lane as C++ does.

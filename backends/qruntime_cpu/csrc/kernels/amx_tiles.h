@@ -1,0 +1,153 @@
+// Many rows times a staged chunk, on Intel's AMX. One instruction adds the products of 16 rows of up to 64 bytes and 16
+// outputs, whose weights it takes just as a chunk or a panel holds them. `VectorTiles` says what the members mean.
+#pragma once
+
+#include "kernels/stage.h"
+
+namespace qruntime::ISA {
+
+class MatrixTiles {
+ public:
+  // Each run's sums are stored and scaled, at half the vector unit's usual rate. With runs of 16, VNNI is the faster.
+  static constexpr int64_t kShortestRun = 32;
+
+  // The shapes belong to the thread, and oneDNN sets its own on the same threads. So no strip relies on the last one's.
+  MatrixTiles(const Plan& plan, int64_t rows)
+      : plan_(plan),
+        rows_(rows),
+        step_(min(plan.run, kLineBytes)),
+        step_prefetches_(ceil_div(step_ * plan.weight.element.bits / 8, max<int64_t>(rows / kRows, 2))) {
+    // Tiles 0 to 3 hold sums, 4 holds x, and the weights take turns in 5 to 7.
+    const uint8_t bytes = step_, words = step_ / 4;
+    const Shapes shapes = {1, 0, {}, {64, 64, 64, 64, bytes, 64, 64, 64}, {16, 16, 16, 16, 16, words, words, words}};
+    asm volatile("" ::"r"(&shapes) : "memory");  // GCC believes that only 8 bytes are read, and would drop the others.
+    _tile_loadconfig(&shapes);
+    fence();
+  }
+  MatrixTiles(const MatrixTiles&) = delete;
+  ~MatrixTiles() { _tile_release(); }
+
+  int64_t prefetches() const {
+    return ceil_div(rows_, kRows) * ceil_div(plan_.weight.columns, step_) * step_prefetches_;
+  }
+
+  // A last step that is not whole would read past the end of a panel.
+  bool reads_in_place(int64_t first_row) const {
+    return plan_.weight.columns % step_ == 0 && ISA::reads_in_place(plan_, first_row);
+  }
+
+  void arrange(Chunk&) const {}
+
+  // A tile takes as long for one row as for 16, so a few last rows are left to VNNI.
+  template <class Function>
+  INLINE void for_each_piece(Function function) const {
+    for (int row = 0, count; row < rows_; row += count) {
+      count = min<int>(rows_ - row, rows_ - row >= kFewestMatrixRows ? kRows : kTileRows);
+      function(row, count);
+    }
+  }
+
+  void multiply(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count, Prefetcher& prefetch) {
+    if (count <= kTileRows) return multiply_tile(input, chunk, rows, count, prefetch);
+    input.weight.offset != DType::kNone ? multiply_runs<true>(input, chunk, rows, count, prefetch)
+                                        : multiply_runs<false>(input, chunk, rows, count, prefetch);
+  }
+
+ private:
+  static constexpr int kRows = 16;
+  static constexpr int64_t kGatheredBytes = kChunkWords * 4 + kLineBytes;  // An odd number of cache lines.
+
+  struct alignas(kLineBytes) Shapes {
+    uint8_t palette, first_row, unused[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  };
+
+  struct SpacedRows {
+    const uint8_t* first;
+    int64_t stride;
+  };
+
+  // GCC does not know that loading a tile reads memory, and could move a store past it.
+  INLINE static void fence() { asm volatile("" ::: "memory"); }
+
+  // Each run is scaled while the next is being multiplied, since the two keep different units busy.
+  template <bool Asymmetric>
+  NOINLINE void multiply_runs(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count,
+                              Prefetcher& shared_prefetcher) {
+    Prefetcher prefetch = shared_prefetcher;
+    const SpacedRows x = evenly_spaced(chunk, rows.x, count);
+    const int64_t step = step_, prefetches = step_prefetches_, length = input.run, last = chunk.count;
+    const int64_t next_word = chunk.panel_stride ? 1 : kTileVectors, stride = next_word * sizeof(Words);
+    const int64_t next_vector = chunk.panel_stride ? chunk.panel_stride : 1, runs = first_run_offset(input, chunk);
+    const Words* weights = chunk.weights;
+    int64_t run = 0;
+    for (int64_t k = 0; k < last; ++run) {
+      _tile_zero(0);
+      _tile_zero(1);
+      _tile_zero(2);
+      _tile_zero(3);
+      for (const int64_t end = min(k + length, last); k < end; k += step, weights += step / 4 * next_word) {
+        // x is signed and the weights are unsigned, as for VNNI. The hint keeps x from evicting them.
+        _tile_stream_loadd(4, x.first + k, x.stride);
+        _tile_loadd(5, weights, stride);
+        _tile_dpbsud(0, 4, 5);
+        _tile_loadd(6, weights + next_vector, stride);
+        _tile_dpbsud(1, 4, 6);
+        _tile_loadd(7, weights + 2 * next_vector, stride);
+        _tile_dpbsud(2, 4, 7);
+        _tile_loadd(5, weights + 3 * next_vector, stride);
+        _tile_dpbsud(3, 4, 5);
+        for (int64_t i = 0; i < prefetches; ++i) prefetch();
+      }
+      if (run) add_stored_sums<Asymmetric>(chunk.scales[run - 1], runs + (run - 1) * sizeof(Run), rows, count);
+      store_sums();
+    }
+    add_stored_sums<Asymmetric>(chunk.scales[run - 1], runs + (run - 1) * sizeof(Run), rows, count);
+    shared_prefetcher = prefetch;
+  }
+
+  // A tile's rows lie at equal distances. An expert's tokens and a convolution's pixels may not, and are then copied.
+  INLINE SpacedRows evenly_spaced(const ChunkPart& chunk, const uint8_t* const* x, int count) {
+    if (count == kRows && (chunk.count & (step_ - 1)) == 0) {
+      const int64_t stride = x[1] - x[0];
+      bool is_even = true;
+      UNROLL
+      for (int r = 2; r < kRows; ++r) is_even &= x[r] - x[r - 1] == stride;
+      if (is_even) return {x[0] + chunk.column, stride};
+    }
+    const int64_t whole = chunk.count / kLineBytes * kLineBytes, last = chunk.count;
+    for (int r = 0; r < count; ++r) {
+      const uint8_t* from = x[r] + chunk.column;
+      for (int64_t k = 0; k < whole; k += kLineBytes) store(&x_[r][k], pinned(load<Words>(from + k)));
+      if (whole == last) continue;
+      store(&x_[r][whole], Words{});
+      for (int64_t k = whole; k < last; k += 16) std::memcpy(&x_[r][k], from + k, 16);
+    }
+    fence();
+    return {x_[0], kGatheredBytes};
+  }
+
+  INLINE void store_sums() {
+    fence();
+    _tile_stored(0, &sums_[0][0], sizeof sums_[0]);
+    _tile_stored(1, &sums_[0][1], sizeof sums_[0]);
+    _tile_stored(2, &sums_[0][2], sizeof sums_[0]);
+    _tile_stored(3, &sums_[0][3], sizeof sums_[0]);
+    fence();
+  }
+
+  // The arguments are copies, which stay in registers however the totals are written.
+  template <bool Asymmetric>
+  INLINE void add_stored_sums(const Scales<kTileVectors> scales, int64_t runs, const TileRows rows, int count) const {
+    for (int r = 0; r < count; ++r)
+      finish_run(rows.x + r, runs, sums_[r], scales, Asymmetric, rows.totals + r * rows.stride);
+  }
+
+  const Plan& plan_;
+  const int64_t rows_, step_, step_prefetches_;
+  alignas(kLineBytes) uint8_t x_[kRows][kGatheredBytes];  // Rows past the last are multiplied too, and then ignored.
+  Words sums_[kRows][kTileVectors];
+};
+
+}  // namespace qruntime::ISA
