@@ -14,7 +14,7 @@ from qruntime._checkpoints.opening import open_checkpoint, open_model, open_toke
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._model.heap import trim_heap
-from qruntime._model.install import release_memory, restore_floats
+from qruntime._model.install import adapt_layers, release_memory, restore_floats
 from qruntime._model.offload import choose_experts, keep_on_host
 from qruntime._model.recipe import Method, Recipe
 from qruntime._model.report import Report
@@ -26,6 +26,7 @@ from qruntime.integrations import _attach, _detach
 
 def finish(model: nn.Module) -> None:
     """The last step for a model that has been given new weights."""
+    adapt_layers(model)
     _attach(model)
     release_memory(model)
 

@@ -36,6 +36,7 @@ without_modes = _disable_current_modes
 no_torch_function = torch._C._disabled_torch_function_impl
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 """Native code that asks for a wrapper's memory then raises, and is not handed a null pointer."""
+WEIGHT_NORM = torch.ops.aten._weight_norm_interface.default
 without_autocast = torch._C._DisableAutocast
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 
@@ -160,6 +161,10 @@ def count_of_hooks() -> int:
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def is_weight_norm(parametrization: nn.Module) -> bool:
+    return type(parametrization) is nn.utils.parametrizations._WeightNorm
 
 
 def conv_padding(conv: Any) -> list[int]:

@@ -89,6 +89,8 @@ class Loaded:
 
 
 def _stored_slice(part: Slice, arrangement: Arrangement, rank: int) -> Slice:
+    if arrangement.unstacked:
+        raise ValueError("quantized experts that are shown as one matrix cannot be sliced")
     if arrangement not in (PLAIN, TRANSPOSED) and (part.axis > 0 or "transposed" in arrangement.kind):
         raise ValueError("a quantized convolution can be sliced only by its outputs")
     return dataclasses.replace(part, axis=rank + arrangement.stored_axis(part.axis - rank))

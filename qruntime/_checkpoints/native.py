@@ -146,7 +146,8 @@ def bundles(model: nn.Module) -> list[Bundle]:
 
 def _is_newer(q: QTensor) -> bool:
     elements = {format.element for format in (q.format, q.input_format) if format}
-    return "iq4" in elements or q._contents.packed.encoding.has_sub_scales or q._arrangement == BY_TAPS
+    is_newly_arranged = q._arrangement == BY_TAPS or q._arrangement.unstacked is not None
+    return "iq4" in elements or q._contents.packed.encoding.has_sub_scales or is_newly_arranged
 
 
 def _version(model: nn.Module) -> int:
@@ -239,7 +240,7 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
         if not (shown and all(type(size) is int and size >= 0 for size in (*shown, arrangement.groups))):
             raise ValueError(f"the shape {record['shape']} is malformed")
         if arrangement.groups > 1 and (
-            not arrangement.kind.startswith("conv_transposed") or shown[0] % arrangement.groups
+            not arrangement.kind.startswith(("conv_transposed", "stacked")) or shown[0] % arrangement.groups
         ):
             raise ValueError(
                 f"a {arrangement.kind} weight of the shape {shown} cannot have {arrangement.groups} groups"

@@ -83,7 +83,7 @@ class _Conversion:
 
     def _scheme(self, target: Target) -> Scheme:
         scheme = self.recipe.scheme_for(target)
-        is_plain = all(_is_plain_linear(owner.module) for owner in target.owners)
+        is_plain = target.role != "projection" and all(_is_plain_linear(owner.module) for owner in target.owners)
         return scheme if is_plain else replace(scheme, static_inputs=False)
 
     def _can_probe(self) -> bool:

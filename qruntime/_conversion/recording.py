@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from qruntime._accuracy.moments import Moments, lower_products
 from qruntime._model.hosts import between_products
+from qruntime._model.stacks import family_of
 from qruntime._model.targets import Target
 from qruntime._ops.activations import gated
 from qruntime._tensor.arrangement import Arrangement
@@ -27,7 +29,9 @@ class NonFiniteInputs(ValueError):
 
 def can_watch(target: Target) -> bool:
     """Each row of a grouped or transposed convolution sees other inputs, and an embedding has none."""
-    modules = [owner.module for owner in target.owners]
+    modules = [owner.layer for owner in target.owners]
+    if not target.keeps_its_rows:
+        return False
     if target.role == "conv":
         return all(module.groups == 1 and not module.transposed for module in modules)
     return not any(isinstance(module, nn.Embedding) for module in modules)
@@ -47,6 +51,12 @@ def _patches(conv: Any, arrangement: Arrangement, x: Tensor) -> Tensor:
     chosen = torch.linspace(0, positions.numel() - 1, min(positions.numel(), _MAX_PATCHES), dtype=torch.float64).long()
     index = [(chosen // positions[axis + 1 :].numel() % size).to(x.device) for axis, size in enumerate(positions)]
     return arrangement.store(x[tuple(index)])
+
+
+def _attention_rows(attribute: str, *inputs: Tensor) -> Tensor:
+    """From the query, key and value. One matrix may serve all three."""
+    used = inputs if attribute == "in_proj_weight" else [inputs["qkv".index(attribute[0])]]
+    return torch.cat([x.reshape(-1, x.shape[-1]) for x in {id(x): x for x in used}.values()])
 
 
 def _expert_hidden(module: Any, expert: int, x: Tensor) -> Tensor:
@@ -80,11 +90,13 @@ class Recorder:
         """`[batch, length]`: zero where the sample that is running has padding."""
         self._latest: tuple[Tensor, Tensor] | None = None
         for target in targets:
-            for module, attribute in {(owner.module, owner.attribute) for owner in target.owners}:
+            for module, attribute in {(owner.layer, owner.attribute) for owner in target.owners}:
                 self._watch(target, module, attribute)
 
     def start(self, targets: list[Target], with_products: set[str]) -> None:
-        counts = {target.name: len(target.weight) if target.role == "experts" else 1 for target in targets}
+        counts = {
+            target.name: math.prod(target.arrangement.stored_shape(target.weight.shape)[:-2]) for target in targets
+        }
         self.moments = {name: [Moments() for _ in range(count)] for name, count in counts.items()}
         self.with_products, self._latest = with_products, None
 
@@ -109,6 +121,11 @@ class Recorder:
         x, shape = inputs[0] if inputs else None, target.arrangement.stored_shape(target.weight.shape)
         if not isinstance(x, Tensor) or x.is_nested:
             return
+        if family := family_of(module):
+            yield from family.rows(module, attribute, *inputs)
+            return
+        if isinstance(module, nn.MultiheadAttention):
+            x = _attention_rows(attribute, *inputs[:3])
         if target.role == "experts":
             yield from _expert_rows(module, attribute.startswith("down"), shape[0], *inputs)
             return

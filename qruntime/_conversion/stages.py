@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qruntime._conversion.samples import Call
 from qruntime._model.snapshot import Snapshot, configs_of
 from qruntime._model.targets import Target
+from qruntime._model.weight_norm import refresh_normed_weight
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import is_compiler_imported, registers, tree_map_only
 
@@ -64,6 +65,7 @@ class Stage:
         try:
             for register, name, tensor, weight in slots:
                 register[name] = widened(tensor) if weight is None else weight
+            refresh_normed_weight(self.module)
             call = call.map(lambda tensor: widened(tensor).clone())
             output = self.forward(*call.args, **call.kwargs)
         finally:
@@ -84,7 +86,7 @@ def find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
     owned: dict[int, list[Target]] = {}
     for target in targets:
         for owner in target.owners:
-            owned.setdefault(id(owner.module), []).append(target)
+            owned.setdefault(id(owner.layer), []).append(target)
     limit = max(_LARGE_STAGE, sum(target.weight.numel() for target in targets) // 3)
     stages: dict[int, Stage] = {}
 

@@ -101,6 +101,11 @@ def has_offloading_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
 
 
+def own_forward_name(module: nn.Module) -> str:
+    """The attribute that holds the module's own forward, which accelerate's hooks move aside."""
+    return "_old_forward" if has_offloading_hook(module) and "_old_forward" in vars(module) else "forward"
+
+
 def has_plain_attention(module: nn.Module) -> bool:
     return getattr(vars(module).get("config"), "_attn_implementation", None) in (None, "sdpa", "eager")
 

@@ -10,7 +10,9 @@ from qruntime._model.extras import set_extras
 from qruntime._model.heap import trim_heap
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.layers import Linear
+from qruntime._model.stacks import adapt_stacks
 from qruntime._model.targets import Owner
+from qruntime._model.weight_norm import refresh_normed_weight
 from qruntime._tensor.qtensor import QTensor, float_values
 from qruntime._torch_internals import registers
 
@@ -24,6 +26,26 @@ def set_weight(owners: Iterable[Owner], weight: Tensor) -> None:
             owner.module.__class__ = Linear
         elif is_transformers_experts(owner.module):
             adopt_experts(owner.module)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def adapt_layers(model: nn.Module) -> None:
+    """Once all weights are in place, fit the layers that depend on more than one to what those now are."""
+    for module in model.modules():
+        adapt_stacks(module)
+        refresh_normed_weight(module)
+        if isinstance(module, nn.TransformerEncoder):
+            _adapt_encoder(module)
+
+
+def _adapt_encoder(encoder: nn.TransformerEncoder) -> None:
+    """It turns padded inputs into nested tensors, which only float layers take, after a look at its first alone."""
+    if any(isinstance(weight, QTensor) for weight in encoder.parameters()):
+        if getattr(encoder, "use_nested_tensor", False):
+            vars(encoder).update(use_nested_tensor=False, used_nested_tensor=True)
+    elif vars(encoder).pop("used_nested_tensor", False):
+        encoder.use_nested_tensor = True
 
 
 @torch.inference_mode(False)
@@ -53,6 +75,7 @@ def restore_floats(model: nn.Module) -> None:
             if type(module) is Linear:
                 module.__class__ = nn.Linear  # type: ignore[assignment]
             release_experts(module)
+        adapt_layers(model)
 
 
 @torch.inference_mode(False)

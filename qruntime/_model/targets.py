@@ -4,14 +4,17 @@ import fnmatch
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from qruntime._model.experts import is_transformers_experts
 from qruntime._model.hosts import has_offloading_hook
+from qruntime._model.routers import Routers
 from qruntime._model.schemes import Scheme
+from qruntime._model.stacks import family_of
+from qruntime._model.weight_norm import weight_norm_of
 from qruntime._ops.convert import quantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
@@ -21,10 +24,10 @@ from qruntime._tensor.arrangement import BY_TAPS, PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
 from qruntime.nn import Experts
 
-Role = Literal["linear", "head", "experts", "conv", "embedding", "router", "other"]
+Role = Literal["linear", "head", "experts", "conv", "embedding", "router", "projection", "magnitude", "other"]
+"""A projection is a matrix that is no linear layer's `weight`. A magnitude is a weight norm's."""
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_GATE_NAMES = ("gate", "gating", "gate_network", "gating_network", "wg")
 _INT8 = Format("int8")
 # Integer kernels take channels so many at a time.
 _RUN = 16
@@ -37,6 +40,12 @@ class Owner:
     module_name: str
     module: nn.Module
     attribute: str
+    borrower: nn.Module | None = None
+
+    @property
+    def layer(self) -> Any:
+        """The module whose call applies the parameter. A few keep theirs in a child."""
+        return self.module if self.borrower is None else self.borrower
 
     @property
     def name(self) -> str:
@@ -71,6 +80,11 @@ class Target:
     def weight(self) -> Tensor:
         return self.owners[0].tensor
 
+    @property
+    def keeps_its_rows(self) -> bool:
+        """False under a weight norm that scales the values of one output differently."""
+        return all(normed.axis == 0 for owner in self.owners if (normed := weight_norm_of(owner.layer)))
+
     def replace_weight(self, weight: nn.Parameter) -> None:
         for owner in self.owners:
             owner.put(weight)
@@ -89,7 +103,7 @@ class Target:
 
     def _runs_in_integers(self, scheme: Scheme) -> bool:
         """A convolution's inputs are quantized only where that saves time: not for stems or depthwise ones."""
-        weight, inputs, modules = self.weight, scheme.inputs, [owner.module for owner in self.owners]
+        weight, inputs, modules = self.weight, scheme.inputs, [owner.layer for owner in self.owners]
         if inputs is None or inputs.element != "int8" or inputs.granularity not in ("channel", "group"):
             return False
         outputs, channels, *kernel = weight.shape
@@ -98,8 +112,9 @@ class Target:
             weight.device.type in ("cpu", "meta")
             and has_integer_levels(scheme.weights)
             and channels >= _RUN
+            and self.keeps_its_rows
             and all(size % _RUN == 0 for size in runs)
-            and not any(m.transposed or (m.groups > 1 and outputs // m.groups % _RUN) for m in modules)  # type: ignore[operator]
+            and not any(m.transposed or (m.groups > 1 and outputs // m.groups % _RUN) for m in modules)
         )
 
     def arrange_for(self, scheme: Scheme) -> None:
@@ -137,23 +152,29 @@ def is_gpt2_conv(module: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__) and hasattr(module, "nf")
 
 
-def _is_router(name: str, layer: nn.Module, model: nn.Module) -> bool:
-    parent_name, _, leaf = name.rpartition(".")
-    parent = model.get_submodule(parent_name)
-    if "router" in f"{leaf} {parent_name.rpartition('.')[2]}".lower() or leaf.endswith("expert_gate"):
-        return True
-    if type(layer).__name__.endswith(("Router", "Gating")) or type(parent).__name__.endswith(
-        ("Router", "Gating", "MoEGate")
-    ):
-        return True
-    if leaf not in _GATE_NAMES:
-        return False
-    # A dense MLP may call a layer "gate" too, but has no experts beside it.
-    beside = {**dict(parent.named_children()), **dict(parent.named_parameters(recurse=False))}
-    return any("expert" in key.lower() or isinstance(value, Experts | nn.ModuleList) for key, value in beside.items())
+def _borrowers(model: nn.Module) -> dict[tuple[int, str], tuple[nn.Module, Role, Arrangement]]:
+    """Weights that only their layer's class explains, by their holder's id and their attribute, with that layer."""
+    found = {}
+    for layer in model.modules():
+        paths: dict[str, tuple[Role, Arrangement]] = {}
+        if family := family_of(layer):
+            paths = {path: ("experts", arrangement) for path, arrangement in family.arrangements(layer).items()}
+        elif isinstance(layer, nn.MultiheadAttention):
+            paths = {f"{name}_proj_weight": ("projection", PLAIN) for name in ("in", "q", "k", "v")}
+        elif isinstance(layer, (*_CONVOLUTIONS, nn.Linear)) and (normed := weight_norm_of(layer)):
+            paths[normed.magnitude] = "magnitude", PLAIN
+            paths[normed.direction] = ("projection", PLAIN) if isinstance(layer, nn.Linear) else _convolution(layer)
+        for path, role in paths.items():
+            holder, _, attribute = path.rpartition(".")
+            found[id(layer.get_submodule(holder)), attribute] = (layer, *role)
+    return found
 
 
-def _role(owner: Owner, weight: Tensor, model: nn.Module, heads: list[nn.Module]) -> tuple[Role, Arrangement]:
+def _convolution(layer: Any) -> tuple[Role, Arrangement]:
+    return "conv", Arrangement("conv_transposed", layer.groups) if layer.transposed else Arrangement("conv")
+
+
+def _role(owner: Owner, weight: Tensor, routers: Routers, heads: list[nn.Module]) -> tuple[Role, Arrangement]:
     module = owner.module
     if weight.dim() == 3 and isinstance(module, Experts):
         return "experts", PLAIN
@@ -163,18 +184,18 @@ def _role(owner: Owner, weight: Tensor, model: nn.Module, heads: list[nn.Module]
         and owner.attribute in ("gate_up_proj", "up_proj", "down_proj")
     ):
         return "experts", TRANSPOSED if module.is_transposed else PLAIN
+    if isinstance(module, nn.Embedding) and owner.attribute == "weight":
+        return "embedding", PLAIN
+    is_head = any(module is head for head in heads) or owner.module_name.rpartition(".")[2] == "lm_head"
+    if not is_head and routers.holds(owner.module_name, owner.attribute, weight):
+        return "router", PLAIN
     if owner.attribute != "weight":
         return "other", PLAIN
     if isinstance(module, _CONVOLUTIONS):
-        return "conv", Arrangement("conv_transposed", module.groups) if module.transposed else Arrangement("conv")
+        return _convolution(module)
     if weight.dim() != 2:
         return "other", PLAIN
-    if isinstance(module, nn.Embedding):
-        return "embedding", PLAIN
-    if owner.module_name and _is_router(owner.module_name, module, model):
-        return "router", PLAIN
     if isinstance(module, nn.Linear):
-        is_head = any(module is head for head in heads) or owner.module_name.rpartition(".")[2] == "lm_head"
         return "head" if is_head else "linear", PLAIN
     return ("linear", TRANSPOSED) if is_gpt2_conv(module) else ("other", PLAIN)
 
@@ -187,6 +208,8 @@ def _decide(target: Target, skip: tuple[str, ...], embeddings: bool) -> None:
         target.why_left = "skipped on request"
     elif target.role == "router":
         target.why_left = "routers stay float"
+    elif target.role == "magnitude":
+        target.why_left = "a weight norm's magnitudes stay float"
     elif target.role == "embedding" and not embeddings:
         target.why_left = "untied embeddings stay float unless embeddings=True"
     elif weight.numel() == 0:
@@ -206,15 +229,20 @@ def _decide(target: Target, skip: tuple[str, ...], embeddings: bool) -> None:
 def find_targets(model: nn.Module, skip: Iterable[str] = (), embeddings: bool = False) -> list[Target]:
     """Every parameter with two or more axes, in the model's order."""
     heads = [m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")]  # type: ignore[operator]
+    if lazy := [name for name, weight in model.named_parameters() if nn.parameter.is_lazy(weight)]:
+        raise ValueError(f"{lazy[0]} is not initialized yet; run the model once first")
     targets: dict[int, Target] = {}
+    routers, borrowers = Routers(model), _borrowers(model)
     for module_name, module in model.named_modules(remove_duplicate=False):
         for attribute, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            if nn.parameter.is_lazy(weight):
-                raise ValueError(f"{module_name}.{attribute} is not initialized yet; run the model once first")
             if weight.dim() < 2 or attribute.endswith("bias"):
                 continue
-            owner = Owner(module_name, module, attribute)
-            role, arrangement = _role(owner, weight, model, heads)
+            if (id(module), attribute) in borrowers:
+                layer, role, arrangement = borrowers[id(module), attribute]
+                owner = Owner(module_name, module, attribute, layer)
+            else:
+                owner = Owner(module_name, module, attribute)
+                role, arrangement = _role(owner, weight, routers, heads)
             target = targets.setdefault(id(weight), Target(role, arrangement))
             target.owners.append(owner)
             if role != target.role:

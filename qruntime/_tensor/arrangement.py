@@ -15,6 +15,8 @@ Kind = Literal[
     "conv_channels_last",
     "conv_transposed_channels_last",
     "conv_by_taps",
+    "stacked",
+    "stacked_transposed",
 ]
 
 
@@ -31,6 +33,8 @@ class Arrangement:
     With `_channels_last`, a convolution is stored as `[out, kernel * in / groups]`, so that a scale can cover a group
     of channels at one position of the kernel. `conv_by_taps` is stored so too, and alone among convolutions applies its
     input format: the others may carry one, from their checkpoint, that they have never applied.
+
+    `stacked` shows a stack `[groups, N, K]` as `[groups * N, K]`, and `stacked_transposed` as `[groups * K, N]`.
     """
 
     kind: Kind = "plain"
@@ -40,7 +44,15 @@ class Arrangement:
         if self.kind not in get_args(Kind) or self.groups < 1:
             raise ValueError(f"unknown arrangement {self.kind!r} with {self.groups} groups")
 
+    @property
+    def unstacked(self) -> "Arrangement | None":
+        """For a stack that is shown as one matrix, that of its view with three axes."""
+        return {"stacked": PLAIN, "stacked_transposed": TRANSPOSED}.get(self.kind)
+
     def stored_shape(self, shown: Sequence[int]) -> tuple[int, ...]:
+        if unstacked := self.unstacked:
+            rows, columns = shown
+            return unstacked.stored_shape((self.groups, rows // self.groups, columns))
         if self.kind == "plain":
             return tuple(shown)
         if self.kind == "transposed":
@@ -54,6 +66,8 @@ class Arrangement:
         return -3 - axis if self.kind == "transposed" and axis >= -2 else axis
 
     def store(self, shown: Tensor) -> Tensor:
+        if unstacked := self.unstacked:
+            return unstacked.store(shown.unflatten(0, (self.groups, -1)))
         if self.kind == "plain":
             return shown
         if self.kind == "transposed":
@@ -67,6 +81,8 @@ class Arrangement:
 
     def show(self, stored: Tensor, shape: Sequence[int]) -> Tensor:
         """The inverse of `store`."""
+        if unstacked := self.unstacked:
+            return unstacked.show(stored, shape).flatten(0, 1)
         if self.kind == "plain":
             return stored
         if self.kind == "transposed":
@@ -92,6 +108,8 @@ class Arrangement:
         """Scales follow a transposition. A convolution's stay `[out, groups]`, with axes of 1 up to its rank."""
         if grid.dim() < 2 or self.kind == "plain":
             return grid
+        if unstacked := self.unstacked:
+            return unstacked.show_scales(grid, 3).flatten(0, 1)
         return grid.mT if self.kind == "transposed" else grid.reshape(*grid.shape, *[1] * (rank - 2))
 
 

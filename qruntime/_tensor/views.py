@@ -101,6 +101,8 @@ def _view(q: QTensor, size: Sequence[int]) -> Any:
         shape = tuple(torch.empty(q.shape, device="meta").view(size).shape)
     if shape == tuple(q.shape):
         return _whole(q)
+    if (unstacked := q._arrangement.unstacked) and unstacked.stored_shape((1, *shape))[1:] == q._contents.packed.shape:
+        return _whole(q, unstacked)
     kept = q.dim() - _free_axes(q)
     if q._arrangement in (PLAIN, TRANSPOSED) and shape[-kept:] == tuple(q.shape[-kept:]):
         keeps_rows = q.dim() > 1 and shape[-2:] == tuple(q.shape[-2:])
@@ -196,7 +198,7 @@ def _pieces(q: QTensor, take: Callable[[QTensor, Any], Any], places: Iterable[An
 def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> Any:
     if sum(sizes) != q.shape[dim] or any(size < 0 for size in sizes):
         return NotImplemented
-    if q._arrangement.is_convolution and len(sizes) > 1:
+    if q._arrangement not in (PLAIN, TRANSPOSED) and len(sizes) > 1:
         return _pieces_of_codes(q, lambda codes: codes.split_with_sizes(sizes, dim))
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return _pieces(q, lambda unpacked, span: _slice(unpacked, dim, *span), spans)
@@ -235,7 +237,7 @@ def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     first = tensors[0]
-    if not all(isinstance(q, QTensor) for q in tensors) or first._arrangement.is_convolution:
+    if not all(isinstance(q, QTensor) for q in tensors) or first._arrangement not in (PLAIN, TRANSPOSED):
         return NotImplemented
     if (
         len({(q._arrangement, q.dtype, q.dim(), q.device) for q in tensors}) > 1

@@ -17,7 +17,7 @@ from qruntime._conversion.streaming import Stream
 from qruntime._conversion.weights import quantize_weight
 from qruntime._errors import CheckpointError
 from qruntime._model.experts import adopt_experts, is_transformers_experts
-from qruntime._model.install import release_memory
+from qruntime._model.install import adapt_layers, release_memory
 from qruntime._model.recipe import Recipe
 from qruntime._model.targets import find_targets
 from qruntime._quant.format import Format
@@ -144,6 +144,7 @@ def finish_loading(model: Any) -> None:
     for module in model.modules():
         if is_transformers_experts(module) and any(isinstance(w, QTensor) for w in module.parameters(recurse=False)):
             adopt_experts(module)
+    adapt_layers(model)
     # Both libraries refuse to change the dtype of a model that is marked so, and a QTensor can.
     model.is_quantized = False
     release_memory(model)

@@ -94,7 +94,8 @@ def test_torchs_own_encoder_layer():
     layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval()
     report = qr.quantize_model(layer, "w4a16", calibration=[torch.randn(4, 32, 64)])
     found = {weight.name: weight.method for weight in report.converted}
-    assert found == {"self_attn.out_proj.weight": "search", "linear1.weight": "gptq", "linear2.weight": "gptq"}
+    assert found.pop("self_attn.out_proj.weight") == "search"
+    assert found == dict.fromkeys(("self_attn.in_proj_weight", "linear1.weight", "linear2.weight"), "gptq")
     assert "for self_attn.out_proj.weight, the calibration gave fewer than" in report.summary()
 
 

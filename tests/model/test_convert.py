@@ -123,12 +123,9 @@ def test_convolutions_have_a_scale_for_each_output_channel(name):
     assert torch.equal(*(torch.autograd.grad(m(x).sum(), x)[0] for m in (layer, twin)))
 
 
-def test_torchs_own_transformer_layers_run():
-    layer, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
-    with pytest.warns(UserWarning, match="in_proj_weight"):
-        twin = quantized_with_twin(layer, "int8")
-    with torch.no_grad():
-        torch.testing.assert_close(layer(x), twin(x))
+def test_a_large_weight_that_stays_float_earns_a_warning():
+    with pytest.warns(UserWarning, match="weight_ih_l0"):
+        qr.quantize_model(nn.LSTM(32, 32), "int8")
 
 
 def test_the_report_accounts_for_every_weight():
