@@ -1,6 +1,7 @@
-"""Run a language model beside a converted copy, to see what the conversion cost and where."""
+"""Run a model beside a converted copy, to see what the conversion cost and where."""
 
-import copy
+import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,44 +9,88 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from qruntime._accuracy.quality import quality
+from qruntime._conversion.distance import Output, distance_between, output_of
 from qruntime._conversion.samples import Call
 from qruntime._conversion.sensitivity import sensitivities
+from qruntime._generation import generate
 from qruntime._model.targets import find_targets
 from qruntime._tensor.qtensor import QTensor
 
-
-def sharing_weights(model: Any) -> Any:
-    """Converting replaces weights and never writes to them, so the copies need none of their own."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+_PROMPT_TOKENS = 256
+_NEW_TOKENS = 16
 
 
-@torch.no_grad()
-def predictions(model: Any, windows: list[Tensor]) -> Iterator[Tensor]:
-    """For each window of tokens `[1, length]`, fp32 log-probabilities `[length, vocabulary]` on the CPU."""
-    for window in tqdm(windows, "evaluating", unit="window", delay=2, leave=False, disable=None):
-        yield model(input_ids=window, use_cache=False).logits[0].float().log_softmax(-1).cpu()
+def _progress(samples: list[Any]) -> Any:
+    return tqdm(samples, "evaluating", unit="input", delay=2, leave=False, disable=None)
 
 
-def worst_layers(model: Any, converted: Any, window: Tensor, count: int) -> list[dict[str, Any]]:
-    """Each weight's estimated share of the KL that the weights cause. A tied embedding is left out."""
+class TextTrial:
+    """For a causal language model, on windows of tokens `[1, length]`."""
+
+    def __init__(self, model: Any, windows: list[Tensor]) -> None:
+        self.windows = [window.to(model.device) for window in windows]
+        self.first = Call((), {"input_ids": self.windows[0]})
+        self.reference = list(self._predictions(model))
+
+    @torch.no_grad()
+    def _predictions(self, model: Any) -> Iterator[Tensor]:
+        for window in _progress(self.windows):
+            yield model(input_ids=window, use_cache=False).logits[0].float().log_softmax(-1).cpu()
+
+    def accuracy(self, model: Any | None) -> dict[str, Any]:
+        """None stands for the float model."""
+        predicted = self.reference if model is None else self._predictions(model)
+        return dataclasses.asdict(quality(self.windows, predicted, self.reference))
+
+    def speed(self, model: Any) -> dict[str, Any]:
+        window = self.windows[0]
+        prompt = window[:, : max(min(_PROMPT_TOKENS, window.shape[1] - _NEW_TOKENS), 1)]
+        runs = [generate(model, prompt, _NEW_TOKENS, min_new_tokens=_NEW_TOKENS, pad_token_id=0) for _ in range(2)]
+        return {
+            "prompt_tokens_per_second": max(run.prompt_tokens_per_second for run in runs),
+            "tokens_per_second": max(run.tokens_per_second or 0 for run in runs),
+        }
+
+
+class OutputTrial:
+    """For any other model, on its main output. Only logits have a KL divergence and a top class."""
+
+    def __init__(self, model: Any, samples: list[Call]) -> None:
+        self.samples, self.first = samples, samples[0]
+        self.reference = self._outputs(model)
+
+    @torch.no_grad()
+    def _outputs(self, model: Any) -> list[Output]:
+        return [output_of(model, sample) for sample in _progress(self.samples)]
+
+    def accuracy(self, model: Any | None) -> dict[str, Any]:
+        """None stands for the float model."""
+        found = self.reference if model is None else self._outputs(model)
+        distance, top1 = distance_between(found, self.reference, ""), None
+        if distance.kl is not None:
+            pairs = zip(found, self.reference, strict=True)
+            agreed = torch.cat([(a.values.argmax(-1) == b.values.argmax(-1)).flatten() for a, b in pairs])
+            top1 = agreed.double().mean().item()
+        return {"error": distance.error, "kl": distance.kl, "top1": top1}
+
+    @torch.no_grad()
+    def speed(self, model: Any) -> dict[str, Any]:
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            output_of(model, self.first)  # It waits for the device, as it fetches the result.
+            seconds.append(time.perf_counter() - start)
+        return {"inputs_per_second": 1 / min(seconds)}
+
+
+def worst_layers(model: Any, converted: Any, sample: Call, count: int) -> list[dict[str, Any]]:
+    """Each weight's estimated share of the loss that the weights cause. A tied embedding is left out."""
     weights = {name: q for name, q in converted.named_parameters() if isinstance(q, QTensor)}
     targets = [target for target in find_targets(model) if target.why_left is None]
     if not (count and weights):
         return []
-    losses = sensitivities(model, [Call((), {"input_ids": window})], targets, weights, lambda target: target.weight)
+    losses = sensitivities(model, [sample], targets, weights, lambda target: target.weight)
     total = sum(losses.values())
     names = sorted((name for name in losses if losses[name] > 0), key=losses.__getitem__, reverse=True)
     return [{"name": name, "share": losses[name] / total} for name in names[:count]]
-
-
-@torch.no_grad()
-def own_text(model: Any, tokenizer: Any, count: int, length: int) -> list[Tensor]:
-    """Seeded samples from the model itself."""
-    start = tokenizer("The", return_tensors="pt").input_ids.to(model.device).expand(count, -1)
-    torch.manual_seed(0)
-    new = max(length - start.shape[1], 1)
-    options = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "pad_token_id": 0}
-    ids = model.generate(
-        start, attention_mask=torch.ones_like(start), min_new_tokens=new, max_new_tokens=new, **options
-    )
-    return list(ids.split(1))

@@ -11,6 +11,7 @@ from qruntime._blocks.optimizing import Optimization, optimize_model
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.loader import Loader
 from qruntime._checkpoints.opening import open_checkpoint, open_model, open_tokenizer
+from qruntime._checkpoints.tokenizers import load_processor
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._model.heap import trim_heap
@@ -43,6 +44,7 @@ def quantize_model(
     overrides: Mapping[str, Format | str] | None = None,
     bits_per_weight: float | None = None,
     static_inputs: bool = False,
+    rotate: bool = False,
 ) -> Report:
     """Quantize a model's linear layers, convolutions and experts in place.
 
@@ -53,13 +55,17 @@ def quantize_model(
         scheme: A preset such as "w4a8", a weight format such as "int4-g128", or a LightX2V name.
         input_format: For the layers' inputs, in place of the scheme's own.
         skip: Globs of module names to leave in float, such as "lm_head" or "*.attn.*".
-        calibration: Inputs of the model: each is a tensor, a tuple of arguments or a dict of keywords.
+        calibration: Inputs of the model: each is a tensor, a tuple of arguments or a dict of keywords. With
+            "self", a causal language model writes its own text.
         embeddings: Whether to convert embeddings that are not tied to the output head.
         method: "auto" is the most accurate that the model and the calibration allow. "search" only looks for each
             group's best range. "round" is plain rounding, as in `quantize`, and the quickest.
         overrides: Schemes for some layers, such as `{"*.down_proj": "w8a16"}`. The first glob that matches decides.
         bits_per_weight: A size budget, scales included. What the scheme leaves of it widens the most sensitive layers.
         static_inputs: Give each linear layer one fixed input scale, measured on the calibration inputs.
+            The few layers that one scale would damage stay dynamic, and the report names them.
+        rotate: Rotate the inputs of linear layers and experts in blocks before they are rounded, and their weights to
+            match. That spreads outliers, and so removes most of the loss of 8-bit inputs.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_model takes a torch.nn.Module, got {type(model).__name__}")
@@ -73,6 +79,7 @@ def quantize_model(
         overrides=overrides,
         bits_per_weight=bits_per_weight,
         static_inputs=static_inputs,
+        rotate=rotate,
     )
     snapshot = Snapshot(model)
     try:
@@ -146,6 +153,9 @@ class StoredModel:
 
     def tokenizer(self) -> Any:
         return open_tokenizer(self.source.origin)
+
+    def processor(self) -> Any:
+        return load_processor(self.source.folder, self.model.main_input_name == "pixel_values")
 
     def load(self) -> None:
         """Fill the model with the weights as they are stored, float or quantized."""

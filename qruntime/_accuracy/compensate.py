@@ -1,103 +1,198 @@
 """Error compensation: round one column at a time, and let the other columns make up for its error.
 
-The first sweep is GPTQ (Frantar et al., 2022), in the form that needs a single Cholesky factor (LDLQ; Chee et al.,
-2023). Later sweeps round each column again, now knowing the errors of all the others. Columns go in order of
-importance, but every group's scale is fixed first, so the result needs no permutation.
+The first sweep is GPTQ (Frantar et al., 2022). With small groups it runs on several candidate grids at once, and each
+group keeps the one that cost it the least. Later sweeps round each column again, now knowing the errors of all the
+others, and refit the grids. Every group stays in its place, so the result needs no permutation.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qruntime._accuracy.grid import Grid, reciprocal, snap_
+from qruntime._accuracy.feedback import Feedback
+from qruntime._accuracy.grid import Grid, reciprocal, snap_, storable
+from qruntime._accuracy.search import candidate_grids, search_grid
+from qruntime._accuracy.zero_points import WithZeroPoints
+from qruntime._quant.format import Format
 
 # Errors reach the columns of their own batch one by one, and all other columns in one product.
 _BATCH = 64
+_CANDIDATE_BATCH = 16
 _LATER_SWEEPS = 2
-# Added to each input's mean square, as a share of their median, so that a dead channel still counts for something.
-_DAMPING = 1e-3
 
 
-def _cholesky(matrix: Tensor) -> Tensor | None:
-    """The lower factor, made on the matrix's device. None if the matrix is not positive definite."""
-    if matrix.device.type not in ("cpu", "cuda"):
-        return _cholesky_from_products(matrix)
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    return None if failed else factor
+def chosen_group(format: Format) -> int | None:
+    """The size of the groups, if their grids are chosen while compensating. Larger ones gain too little by luck."""
+    return format.group_size if format.granularity == "group" and 8 <= (format.group_size or 0) <= 128 else None
 
 
-def _cholesky_from_products(matrix: Tensor) -> Tensor | None:
-    """An NPU sends `cholesky_ex` to the host. Its `cholesky` stops at 8192 columns, and aborts where it fails."""
-    upper = torch.zeros_like(matrix)  # The factor's transpose, so that each step works on a contiguous row.
-    for start in range(0, len(matrix), _BATCH):
-        batch = slice(start, start + _BATCH)
-        rows = torch.addmm(matrix[batch, start:], upper[:start, batch].T, upper[:start, start:], alpha=-1)
-        for index, row in enumerate(rows):
-            if index:
-                row.addmv_(rows[:index].T, rows[:index, index], alpha=-1)
-            row.div_(row[index].sqrt())
-        upper[batch, start:] = rows.triu()
-    return upper.T if (upper.diagonal() > 0).all() else None  # A pivot that is not positive leaves NaN.
+class _Parabola(NamedTuple):
+    """What it saves to add `a * levels + b` steps to a group's values. Each field broadcasts to `[B, 1, N]`."""
 
-
-@dataclass(frozen=True, eq=False)
-class Feedback:
-    """How errors are passed on, for inputs with a given second moment. Column k takes on `shares[k, j]` of j's."""
-
-    order: Tensor  # [K]: the columns, most important first.
-    first_shares: Tensor  # [K, K] in that order, for the first sweep: zero from the diagonal on.
-    later_shares: Tensor  # Likewise, with zeros on the diagonal only.
-    importance: Tensor  # [K], in the weight's order: the cost of an error that is left after compensating.
+    aa: Tensor
+    ab: Tensor
+    bb: Tensor
+    ga: Tensor
+    gb: Tensor
 
     @staticmethod
-    def from_moment(moment: Tensor, shrinkage: float, certain: Tensor | None = None) -> "Feedback | None":
-        """Reads the lower triangle. None if no input was ever active, or if rounding has spoilt the matrix.
+    def of(moment: Tensor, levels: Tensor, slope: Tensor | None = None, errors: Tensor | None = None) -> "_Parabola":
+        """Takes the cost's `slope` at the group's columns; or their `errors`, if no other columns count."""
+        sums, pulled = moment.sum(1, keepdim=True), moment @ levels
+        if slope is not None:
+            ga, gb = (slope * levels).sum(1, True), slope.sum(1, True)
+        else:
+            assert errors is not None
+            ga, gb = (pulled * errors).sum(1, True), sums @ errors
+        return _Parabola(pulled.mul_(levels).sum(1, True), sums @ levels, sums.sum(2, True), ga, gb)
 
-        `shrinkage` is the share of the correlations that is put down to chance. What is left is a positive
-        semidefinite matrix plus a share of its diagonal, so even singular statistics have a Cholesky factor.
-        `certain` is one more row of input, whose correlations are kept whole.
-        """
-        diagonal = moment.diagonal()
-        if not diagonal.any():
-            return None
-        diagonal = diagonal + _DAMPING * diagonal[diagonal > 0].median()
-        moment = moment.tril(-1).mul_(1 - shrinkage)
-        moment = moment + moment.T
-        moment.diagonal().copy_(diagonal)
-        if certain is not None:
-            moment.addr_(certain, certain)
-        rising = moment.diagonal().argsort(stable=True)
-        deviation = moment.diagonal()[rising].sqrt()
-        correlation = moment.index_select(0, rising).index_select(1, rising).div_(deviation[:, None]).div_(deviation)
-        del moment
-        factor = _cholesky(correlation)
-        if factor is None:
-            return None
-        pivots = factor.mul_(deviation[:, None]).diagonal().clone()
-        return Feedback(
-            rising.flip(0),
-            factor.div_(pivots).mT.flip(0, 1).tril(-1).contiguous(),
-            correlation.mul_(deviation).div_(deviation[:, None]).fill_diagonal_(0).flip(0, 1),
-            torch.empty_like(pivots).index_copy_(0, rising, pivots.square()),
-        )
+    def best_a(self, format: Format) -> Tensor:
+        aa, ab, bb, ga, gb = self
+        a = (ga * bb - gb * ab) / (aa * bb - ab * ab) if format.kind == "uint" else ga / aa
+        return a.nan_to_num_(0.0).clamp_(-0.5, 0.5)
+
+    def best_b(self, a: Tensor) -> Tensor:
+        return (self.gb - a * self.ab) / self.bb
+
+    def gain(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * (2 * (self.ga - b * self.ab) - a * self.aa) + b * (2 * self.gb - b * self.bb)
+
+    def greatest_gain(self, format: Format) -> Tensor:
+        a = self.best_a(format)
+        return self.gain(a, self.best_b(a) if format.kind == "uint" else torch.zeros_like(a))
 
 
-def compensated_levels(weight: Tensor, grid: Grid, feedback: Feedback) -> Tensor:
-    """The levels for an fp32 matrix `[N, K]`. Below, everything is `[K, N]`, with the columns in their new order."""
-    format, order = grid.format, feedback.order
-    steps, offsets = grid.per_group(weight.shape)
-    inverses, groups = reciprocal(steps), order // (format.group_size or len(order))
-    exact = weight.T.contiguous().index_select(0, order).sub_(offsets[groups])
-    errors, levels = torch.zeros_like(exact), torch.empty_like(exact)
-    for sweep, shares in enumerate([feedback.first_shares] + [feedback.later_shares] * _LATER_SWEEPS):
-        for start in range(0, len(order), _BATCH):
-            batch, known = slice(start, start + _BATCH), slice(None if sweep else start)
-            own, near = errors[batch], shares[batch, batch]
-            wanted = torch.addmm(exact[batch], shares[batch, known], errors[known]).addmm_(near, own, alpha=-1)
-            columns, rows = own.T, (wanted, own, exact[batch], near, steps[groups[batch]], inverses[groups[batch]])
-            for level, error, value, share, step, inverse in zip(*rows, strict=True):
-                snap_(level.addmv_(columns, share).mul_(inverse), format)
-                torch.addcmul(value, level, step, value=-1, out=error)
-            levels.index_copy_(0, order[batch], wanted)
-    return levels.T
+class _Rounding:
+    """B matrices as `[B, K, N]`, with their columns in the feedback's order. Grids are `[B, groups, N]`."""
+
+    def __init__(self, weights: Tensor, format: Format, feedback: Feedback, global_scale: Tensor | None) -> None:
+        self.format, self.feedback, self.global_scale = format, feedback, global_scale
+        self.can_refit = not isinstance(format, WithZeroPoints)
+        self.matrices = torch.arange(len(weights), device=weights.device)[:, None]
+        self.exact = weights.mT.contiguous()[self.matrices, feedback.order]
+        self.errors, self.levels = torch.zeros_like(self.exact), torch.empty_like(self.exact)
+        columns, size = weights.shape[2], chosen_group(format) or _BATCH
+        self.batches = [slice(start, min(start + size, columns)) for start in range(0, columns, size)]
+        self.groups = feedback.order // (format.group_size or columns)
+        shape = (len(weights), -(-columns // (format.group_size or columns)), weights.shape[1])
+        self.steps, self.offsets = weights.new_empty(shape), weights.new_empty(shape)
+
+    def _grid_at(self, columns: slice) -> tuple[Tensor, Tensor]:
+        index = self.matrices, self.groups[:, columns]
+        return self.steps[index], self.offsets[index]
+
+    def _settle(self, batch: slice, step: Tensor, offset: Tensor) -> None:
+        """Give a group, whose levels are known, its grid."""
+        index = self.matrices, self.groups[:, batch.start, None]
+        self.steps[index], self.offsets[index] = step, offset
+        torch.addcmul(self.exact[:, batch] - offset, self.levels[:, batch], step, value=-1, out=self.errors[:, batch])
+
+    def sweep(self, batch: slice, is_first: bool) -> None:
+        """Round these columns on the grids that they have."""
+        step, offset = self._grid_at(batch)
+        exact, own = self.exact[:, batch] - offset, self.errors[:, batch]
+        if is_first:
+            shares, known = self.feedback.shares[:, batch], slice(batch.start)
+        else:
+            moment, known = self.feedback.moment[:, batch], slice(None)
+            shares = moment / moment[:, :, batch].diagonal(dim1=1, dim2=2)[..., None]
+            shares[:, :, batch].diagonal(dim1=1, dim2=2).zero_()
+        near = shares[:, :, batch]
+        wanted = torch.baddbmm(exact, shares[:, :, known], self.errors[:, known]).baddbmm_(near, own, alpha=-1)
+        columns = (each.split(1, 1) for each in (wanted, own, exact, near, step, reciprocal(step)))
+        for level, error, value, share, size, inverse in zip(*columns, strict=True):
+            snap_(level.baddbmm_(share, own).mul_(inverse), self.format)
+            torch.addcmul(value, level, size, value=-1, out=error)
+        self.levels[:, batch] = wanted
+
+    def choose(self, batch: slice, is_pruned: Tensor) -> None:
+        """Round one group on each of C grids, and keep the best for each row. `is_pruned` is `[B, groups, N]`."""
+        shares, costs = self.feedback.shares[:, batch, batch], self.feedback.costs[:, None, batch]
+        is_pruned = is_pruned[self.matrices, self.groups[:, batch.start, None]]
+        exact = self.exact[:, batch].masked_fill(is_pruned, 0)
+        wanted = exact + self.feedback.correction(batch, self.errors).masked_fill_(is_pruned, 0)
+        # A column that matters little is asked for large corrections, which must not stretch the grid.
+        covered = torch.lerp(exact, wanted, (costs / costs.mean(2, keepdim=True)).clamp_(max=1).mT)
+        steps, offsets = candidate_grids(covered, self.format, self.global_scale)  # [B, C, N]
+        # In units of each candidate's step, as [B, size, C * N].
+        errors = (wanted[:, :, None] - offsets[:, None]).mul_(reciprocal(steps)[:, None]).flatten(2)
+        levels, cost = torch.empty_like(errors), torch.zeros_like(errors[:, :1])
+        for start in range(0, wanted.shape[1], _CANDIDATE_BATCH):
+            part = slice(start, start + _CANDIDATE_BATCH)
+            own, near = errors[:, part], shares[:, part, part]
+            misses = torch.baddbmm(own, shares[:, part, :start], errors[:, :start])
+            columns = (each.split(1, 1) for each in (misses, own, levels[:, part], near))
+            for index, (miss, error, level, share) in enumerate(zip(*columns, strict=True)):
+                if index:
+                    miss.baddbmm_(share[:, :, :index], own[:, :index])
+                error.sub_(snap_(miss, self.format, out=level))
+            cost.baddbmm_(costs[:, :, part], misses.sub_(levels[:, part]).square_())
+        factor = shares + torch.eye(wanted.shape[1], dtype=shares.dtype, device=shares.device)
+        moment = (factor.mT * costs) @ factor  # Of this group's errors, once the later columns have made up for them.
+        is_fine = self.can_refit and self.format.scale_dtype.itemsize > 1
+        if is_fine:
+            cost -= _Parabola.of(moment, levels, errors=errors).greatest_gain(self.format)
+        size = steps * reciprocal(steps.amax(1, keepdim=True))
+        best = (cost.view_as(steps) * size.square()).masked_fill_(size == 0, torch.inf).argmin(1, keepdim=True)
+
+        def chosen(values: Tensor) -> Tensor:
+            index = best[:, None].expand(-1, values.shape[1], -1, -1)
+            return values.unflatten(2, steps.shape[1:]).gather(2, index)[:, :, 0]
+
+        self.levels[:, batch] = chosen(levels)
+        grid = steps.gather(1, best), offsets.gather(1, best)
+        if is_fine:
+            grid = self._moved(*grid, _Parabola.of(moment, self.levels[:, batch], errors=chosen(errors)))
+        self._settle(batch, *grid)
+
+    def refit(self, batch: slice) -> None:
+        """Give one group the step and offset that suit its levels best."""
+        step, offset = self._grid_at(slice(batch.start, batch.start + 1))
+        moment = self.feedback.moment[:, batch]
+        slope = (moment @ self.errors).mul_(reciprocal(step))
+        self._settle(batch, *self._moved(step, offset, _Parabola.of(moment[:, :, batch], self.levels[:, batch], slope)))
+
+    def _moved(self, step: Tensor, offset: Tensor, parabola: _Parabola) -> tuple[Tensor, Tensor]:
+        """The storable grid nearest to the parabola's lowest point, where that is better."""
+        new_step = storable(step * (1 + parabola.best_a(self.format)), self.format, self.global_scale)
+        a, new_offset = (new_step - step) * reciprocal(step), offset
+        if self.format.kind == "uint":
+            new_offset = (offset + step * parabola.best_b(a)).to(self.format.scale_dtype).float()
+        is_better = parabola.gain(a, (new_offset - offset) * reciprocal(step)) > 0
+        return new_step.where(is_better, step), new_offset.where(is_better, offset)
+
+    def in_weight_order(self, values: Tensor) -> Tensor:
+        return values[self.matrices, self.feedback.order.argsort(1)].mT
+
+
+def compensate(
+    weights: Tensor, format: Format, feedback: Feedback, global_scale: Tensor | None, originals: Tensor | None = None
+) -> list[tuple[Grid, Tensor]]:
+    """The grid and the levels for each of the fp32 matrices `[B, N, K]`.
+
+    Groups that are all zeros stay so. If the weights have been corrected already, `originals` shows where those are.
+    """
+    rounding, group = _Rounding(weights, format, feedback, global_scale), chosen_group(format)
+    if group:
+        is_zero = (weights if originals is None else originals) == 0
+        is_pruned = torch.stack([part.all(2) for part in is_zero.split(group, 2)], 1)
+        for batch in rounding.batches:
+            rounding.choose(batch, is_pruned)
+    else:
+        importance = feedback.costs.gather(1, feedback.order.argsort(1))
+        grids = [
+            search_grid(weight, format, each, global_scale) for weight, each in zip(weights, importance, strict=True)
+        ]
+        for index, grid in enumerate(grids):
+            rounding.steps[index], rounding.offsets[index] = grid.per_group(weights.shape[1:])
+        for batch in rounding.batches:
+            rounding.sweep(batch, is_first=True)
+    for batch in rounding.batches * _LATER_SWEEPS:
+        rounding.sweep(batch, is_first=False)
+        if group and rounding.can_refit:
+            rounding.refit(batch)
+    if group:
+        pairs = zip(rounding.steps.mT.contiguous(), rounding.offsets.mT.contiguous(), strict=True)
+        grids = [Grid(format, step, offset, global_scale) for step, offset in pairs]
+    return list(zip(grids, rounding.in_weight_order(rounding.levels), strict=True))

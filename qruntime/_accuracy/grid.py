@@ -23,13 +23,17 @@ def _level_of_bin(format: Format, device: torch.device) -> Tensor:
     return code_values(nearest_codes(centres, format), format)
 
 
-def snap_(scaled: Tensor, format: Format) -> Tensor:
-    """Replace finite values, already divided by their scale, with the nearest level: the number a code stands for."""
+def snap_(scaled: Tensor, format: Format, out: Tensor | None = None) -> Tensor:
+    """Replace finite values, already divided by their scale, with the nearest level: the number a code stands for.
+
+    With `out`, the levels go there, and the values stay.
+    """
     low, high = format.code_range
+    out = scaled if out is None else out
     if format.kind != "table":
-        return scaled.clamp_(low, high).round_()
-    bins = scaled.sub_(low).mul_(_TABLE_BINS / (high - low)).clamp_(0, _TABLE_BINS - 1).int()
-    return scaled.copy_(_level_of_bin(format, scaled.device).index_select(0, bins.flatten()).view(scaled.shape))
+        return torch.clamp(scaled, low, high, out=out).round_()
+    bins = torch.sub(scaled, low, out=out).mul_(_TABLE_BINS / (high - low)).clamp_(0, _TABLE_BINS - 1).int()
+    return out.copy_(_level_of_bin(format, scaled.device).index_select(0, bins.flatten()).view(scaled.shape))
 
 
 def storable(step: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
@@ -67,6 +71,10 @@ class Grid:
     def nearest_levels(self, weight: Tensor) -> Tensor:
         step, offset = self.per_weight(weight.shape)
         return snap_((weight - offset).mul_(reciprocal(step)), self.format)
+
+    def values(self, levels: Tensor) -> Tensor:
+        step, offset = self.per_weight(levels.shape)
+        return torch.addcmul(offset, levels, step)
 
     def pack(self, levels: Tensor) -> Packed:
         format = self.format

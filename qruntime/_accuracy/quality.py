@@ -1,4 +1,4 @@
-"""How far one language model's predictions are from another's."""
+"""How far one model's outputs are from another's."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+_MIN_VALUES = 16  # Fewer have no spread to speak of.
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,16 @@ def quality(windows: list[Tensor], predicted: Iterable[Tensor], reference: Itera
         agreed += (found.argmax(-1) == exact.argmax(-1)).sum().item()
     tokens = sum(window.shape[1] for window in windows)
     return Quality(kl / tokens, math.exp(min(surprise / (tokens - len(windows)), 700)), agreed / tokens)
+
+
+def divergence(found: Tensor, exact: Tensor) -> float:
+    """The mean KL divergence between rows of logits."""
+    found, exact = found.log_softmax(-1), exact.log_softmax(-1)
+    return max(torch.where(exact > -math.inf, exact.exp() * (exact - found), 0).sum(-1).mean().item(), 0.0)
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    """As a share of the spread of the exact values, so that a constant in all of them cannot hide it."""
+    found, exact = (values[exact.isfinite()].double() for values in (found, exact))
+    spread = exact - exact.mean() if len(exact) >= _MIN_VALUES else exact
+    return ((found - exact).norm() / spread.norm().clamp(min=1e-300)).item()

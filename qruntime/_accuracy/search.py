@@ -18,6 +18,9 @@ _DEVICE_CHUNK = 1 << 24
 # A channel that the statistics never saw active still keeps this share of the median importance.
 _MIN_IMPORTANCE = 1e-3
 
+_CANDIDATES = 32
+_REACH = 1.05
+
 Moves = list[tuple[float, float]]
 
 
@@ -52,6 +55,38 @@ def _round_up(values: Tensor, dtype: torch.dtype) -> Tensor:
     return ((values.view(torch.int32) + (values > 0) * 0xFFFF).int() & -0x10000).view(torch.float32)
 
 
+def _full_range(low: Tensor, high: Tensor, format: Format, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Plain rounding's step and offset."""
+    (least, greatest), dtype = format.code_range, format.scale_dtype
+    if format.kind == "uint":
+        offset = -_round_up(-low, dtype)
+        return _round_up((high - offset) / greatest, dtype), offset
+    step = torch.maximum(high / greatest, low / least).abs()
+    return storable(step, format, global_scale) if dtype.itemsize == 1 else _round_up(step, dtype), torch.zeros_like(
+        low
+    )
+
+
+def candidate_grids(values: Tensor, format: Format, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Steps and offsets `[B, candidates, N]` that are worth a try for groups `[B, size, N]`, as they can be stored."""
+    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    if isinstance(format, WithZeroPoints):
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    step, offset = _full_range(low, high, format, global_scale)
+    if format.scale_dtype.itemsize == 1:
+        moves = _rounds(format, values.shape[1])[0]
+    else:
+        count, reach = (_CANDIDATES, _REACH) if format.kind == "uint" else (_CANDIDATES // 2, 2.5)
+        moves = _moves(format, count, 0, min(reach / (2**format.bits - 1), 0.3))
+    below, above = step.new_tensor(moves).T[..., None]
+    if format.kind == "uint":
+        offset = (offset + step * below * format.code_range[1]).to(format.scale_dtype).float()
+    steps = storable(step * (1 - below - above), format, global_scale)
+    if isinstance(format, WithZeroPoints):
+        offset = -format.zero_points(steps, offset) * steps
+    return steps, offset.expand_as(steps)
+
+
 class _Groups:
     """Some groups as `[groups, size, rows]`, which makes every sum over a group one product with the importance.
 
@@ -70,15 +105,6 @@ class _Groups:
 
     def _storable(self, step: Tensor) -> Tensor:
         return storable(step, self.format, self.global_scale)
-
-    def _full_range(self) -> tuple[Tensor, Tensor]:
-        """Plain rounding's step and offset."""
-        (least, greatest), dtype = self.format.code_range, self.format.scale_dtype
-        if self.is_asymmetric:
-            offset = -_round_up(-self.low, dtype)
-            return _round_up((self.high - offset) / greatest, dtype), offset
-        step = torch.maximum(self.high / greatest, self.low / least).abs()
-        return self._storable(step) if dtype.itemsize == 1 else _round_up(step, dtype), self.centre
 
     def _levels(self, slope: Tensor, intercept: Tensor) -> Tensor:
         torch.mul(self.values, slope, out=self.work)
@@ -114,7 +140,7 @@ class _Groups:
         return step, offset.to(self.format.scale_dtype).float() if self.is_asymmetric else offset
 
     def search(self, rounds: list[Moves]) -> tuple[Tensor, Tensor]:
-        plain = step, offset = self._full_range()
+        plain = step, offset = _full_range(self.low, self.high, self.format, self.global_scale)
         for moves in rounds:
             step, offset = self._best_move(step, offset, moves)
         is_better = self._error(step, offset) < self._error(*plain)

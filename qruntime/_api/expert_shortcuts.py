@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qruntime._api.transformed import rotated_product
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.registry import thread_choice
-from qruntime._dispatch.selection import choose
+from qruntime._dispatch.selection import choose, rotating_kernel
 from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.groups import check_group_list, validated_group_list
 from qruntime._ops.moe import moe_problem
-from qruntime._ops.products import product_kernel, product_problem
+from qruntime._ops.products import product_problem
 from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor
@@ -22,7 +23,7 @@ from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autoc
 def _kernel(
     find: Callable[..., Run | None], stacks: tuple[Any, ...], tensors: tuple[Any, ...], options: tuple[Any, ...]
 ) -> Run | None:
-    """`find(*packed stacks, *tensors, *options)`, remembered. None if the call has to take the checked path."""
+    """`find(rotations, *packed stacks, *tensors, *options)`, remembered. None if the call needs the checked path."""
     if is_intercepted() or is_any_autocast_enabled():
         return None
     key: list[Any] = [find, thread_choice.backend, options]
@@ -43,10 +44,10 @@ def _kernel(
     except (RuntimeError, TypeError):  # A sparse or nested tensor, or an unhashable option.
         return None
     if run is NotImplemented:
-        packs = [w._contents.packed for w in stacks]
+        packs, rotations = [w._contents.packed for w in stacks], [w._contents.transform.rotation for w in stacks]
         is_empty = any(0 in t.shape for t in (*packs, *tensors) if t is not None)
         try:
-            run = None if is_empty else find(*packs, *tensors, *options)
+            run = None if is_empty else find(rotations, *packs, *tensors, *options)
         except (TypeError, ValueError):  # The checked path converts the arguments, or says what is wrong with them.
             return None
         remember(whole_key, run)
@@ -54,11 +55,18 @@ def _kernel(
 
 
 def _find_grouped(
-    w: Packed, x: Tensor, bias: Tensor | None, group_list: Tensor, list_type: int, input_format: Any, out_dtype: Any
+    rotations: list[int],
+    w: Packed,
+    x: Tensor,
+    bias: Tensor | None,
+    group_list: Tensor,
+    list_type: int,
+    input_format: Any,
+    out_dtype: Any,
 ) -> Run:
     problem = product_problem(x, w, bias, input_format, None, x.dtype if out_dtype is None else out_dtype, list_type)
     check_group_list(group_list, list_type, w.shape[0], x.device)
-    return product_kernel(problem)
+    return rotated_product(problem, *rotations)
 
 
 def try_grouped_gemm(x: Any, w: Any, bias: Any, group_list: Any, *options: Any) -> Tensor | None:
@@ -69,11 +77,15 @@ def try_grouped_gemm(x: Any, w: Any, bias: Any, group_list: Any, *options: Any) 
     return run(x, w._contents.packed, bias, None, validated_group_list(group_list, options[0], x.shape[0]))
 
 
-def _find_moe(gate_up: Packed, down: Packed, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Run | None:
+def _find_moe(
+    rotations: list[int], gate_up: Packed, down: Packed, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any
+) -> Run | None:
     problem = moe_problem(x, gate_up, down, ids, weights, *rest)
     choice = choose(problem)
     has_one_bias_dtype = all(bias is None or bias.dtype == problem.bias_dtype for bias in rest[:2])
-    return choice.run if choice.kernel and choice.problem == problem and has_one_bias_dtype else None
+    if not (choice.kernel and choice.problem == problem and has_one_bias_dtype):
+        return None
+    return rotating_kernel(problem, *rotations) if any(rotations) else choice.run
 
 
 def try_moe(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, biases: Any, *options: Any) -> Tensor | None:

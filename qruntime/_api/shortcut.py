@@ -10,14 +10,14 @@ from torch import Tensor, is_grad_enabled
 
 from qruntime._api.convert import needs_grad
 from qruntime._api.operands import check_input, input_operand, weight_operand
-from qruntime._api.transformed import moved_input, plus_low_rank
+from qruntime._api.transformed import moved_input, plus_low_rank, rotated_product
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose
 from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.products import kernels_take, product_kernel, product_problem
+from qruntime._ops.products import kernels_take, product_problem
 from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
@@ -127,7 +127,7 @@ def _bind(
     if input_format is THE_WEIGHTS_OWN:
         input_format = w.input_format if isinstance(w, QTensor) else None
     format = None if input_format is None else Format.parse(input_format)
-    packed, _ = weight_operand(w, scale, "N, K")
+    packed, transform = weight_operand(w, scale, "N, K")
     as_given = scale is None or (scale.dtype, scale.device) == (packed.encoding.scale_dtype, packed.device)
     if x.is_meta or 0 in packed.shape or not as_given or (format and not kernels_take(format)):
         raise ValueError("these arguments cannot go to a kernel as they are")
@@ -139,5 +139,7 @@ def _bind(
     )
     choice = choose(problem)
     ignores_shapes = choice.problem == problem and choice.kernel is not None and choice.kernel.ignores_shapes
-    scale_shape = packed.format.scale_shape(packed.shape)
-    return _BoundLinear(product_kernel(problem), ignores_shapes, packed.encoding, packed.shape, scale_shape)
+    if choice.kernel and transform.rotation and not choice.kernel.rotates:
+        ignores_shapes = False
+    run, scale_shape = rotated_product(problem, transform.rotation), packed.format.scale_shape(packed.shape)
+    return _BoundLinear(run, ignores_shapes, packed.encoding, packed.shape, scale_shape)

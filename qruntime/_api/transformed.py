@@ -3,11 +3,17 @@
 Autograd and compilers see both as torch's own operators.
 """
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qruntime._dispatch.interface import Problem, Run
+from qruntime._dispatch.selection import rotating_kernel
 from qruntime._ops.groups import expert_of_each, float_grouped_gemm
+from qruntime._ops.products import product_kernel
 from qruntime._quant.transform import Transform
 from qruntime._tensor.qtensor import QTensor
 
@@ -24,6 +30,21 @@ def moved_input(transform: Transform, x: Tensor, ends: Tensor | None = None) -> 
         own = Transform(transform.channel_scale, transform.permutation, transform.rotation).map(lambda t: t[experts])
         moved = own.moved(x.unsqueeze(1)).squeeze(1)
     return moved if x.is_cpu else moved.to(x.dtype)  # Accelerators' kernels are tuned for 16 bits.
+
+
+def rotated_product(problem: Problem, rotation: int) -> Run:
+    """For the shortcuts: the product that rotates x first, inside the kernel where that can."""
+    if not rotation:
+        return product_kernel(problem)
+    if run := rotating_kernel(problem, rotation):
+        return run
+    transform = Transform(rotation=rotation)
+    product = product_kernel(replace(problem, x_dtype=torch.float32) if problem.device.type == "cpu" else problem)
+
+    def rotate_and_multiply(x: Tensor, *rest: Any) -> Any:
+        return product(moved_input(transform, x), *rest)
+
+    return rotate_and_multiply
 
 
 def plus_low_rank(transform: Transform, y: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:

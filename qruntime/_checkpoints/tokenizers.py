@@ -1,4 +1,4 @@
-"""The tokenizer beside a checkpoint's weights."""
+"""The tokenizer or processor beside a checkpoint's weights."""
 
 import re
 import tempfile
@@ -33,3 +33,13 @@ def load_tokenizer(folder: Path) -> Any:
             Path(copies, _MORE_TEMPLATES).mkdir(exist_ok=True)
             Path(copies, _MORE_TEMPLATES, file.name).write_bytes(read_text(file).encode())
         return AutoTokenizer.from_pretrained(copies, trust_remote_code=False)
+
+
+def load_processor(folder: Path, for_images: bool) -> Any:
+    """What turns images or sound into a model's inputs."""
+    import transformers
+
+    if not any(folder.glob("*processor_config.json")):
+        raise FileNotFoundError(f"{folder} has no preprocessor_config.json; copy it from the original model")
+    kind: Any = transformers.AutoImageProcessor if for_images else transformers.AutoFeatureExtractor
+    return kind.from_pretrained(folder, trust_remote_code=False)

@@ -1,31 +1,41 @@
-"""Quantize a language model in several ways, and show what each costs in accuracy and gains in size and speed."""
+"""Quantize a model in several ways, and show what each costs in accuracy and gains in size and speed."""
 
 import argparse
-import dataclasses
 import importlib.util
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import qruntime as qr
-from qruntime._accuracy.quality import quality
+from qruntime._blocks.replacement import twin_of
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
-from qruntime._comparison import own_text, predictions, sharing_weights, worst_layers
+from qruntime._comparison import OutputTrial, TextTrial, worst_layers
+from qruntime._conversion.media import media_files, media_inputs, noise_inputs, reads_media
+from qruntime._conversion.own_text import with_answers, write
+from qruntime._conversion.samples import calibration_samples, can_probe, probe_samples, tensors_in, token_call
 from qruntime._conversion.text import WINDOW, text_windows, window_length
-from qruntime._generation import generate
+from qruntime._model.hosts import is_causal_language_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
-from qruntime._models import open_language_model
+from qruntime._models import StoredModel
 from qruntime._quant.elements import dtype_name
 
 _SCHEMES = ("w8a8", "w4a8")
-_PROMPT_TOKENS = 256
-_NEW_TOKENS = 16
 _OWN_TEXT_LENGTH = 128
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+# Each is shown if the model has it.
+_COLUMNS = {
+    "error": ("error", ".1%"),
+    "kl": ("KL", ".4f"),
+    "perplexity": ("perplexity", ".2f"),
+    "top1": ("top-1", ".1%"),
+    "path": ("path", ""),
+    "prompt_tokens_per_second": ("prompt tokens/s", ".0f"),
+    "tokens_per_second": ("decode tokens/s", ".1f"),
+    "inputs_per_second": ("inputs/s", ".1f"),
+}
 
 
 def _count(text: str) -> int:
@@ -34,10 +44,11 @@ def _count(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file of a float language model")
+    add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file of a float model")
     add("--scheme", action="append", help=f"a preset or a format; may be repeated (default: {', '.join(_SCHEMES)})")
-    add("--text", type=Path, metavar="FILE", help="to measure on (default: text that the float model writes)")
+    add("--text", type=Path, metavar="FILE", help="to measure on (default: the model's own, or random tokens)")
     add("--windows", type=common.positive_int, default=4, metavar="N", help=f"of {WINDOW} tokens of it (default: 4)")
+    add("--inputs", type=Path, metavar="PATH", help="a folder of images or .wav files to measure on (default: noise)")
     add("--worst", type=_count, default=3, metavar="N", help="layers to name for each scheme (default: 3)")
     add("--no-speed", action="store_true", help="leave out the timings")
     add("--plot", type=Path, metavar="FILE", help="draw KL against size, as .png, .svg or .pdf; needs matplotlib")
@@ -60,23 +71,53 @@ def _plot(result: dict[str, Any], path: Path) -> None:
 
     figure = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = figure.subplots()
+    key, label = "kl", "KL divergence from float (nats)"
+    if result["float"]["kl"] is None:
+        key, label = "error", "relative error of the output"
     for row in result["results"]:
-        point = row["bytes"] / 1e6, row["kl"]
+        point = row["bytes"] / 1e6, row[key]
         axes.plot(*point, "o", color="tab:blue")
         axes.annotate(row["scheme"], point, xytext=(6, 4), textcoords="offset points")
-    axes.set(title=result["model"], xlabel="size (MB)", ylabel="KL divergence from float (nats a token)", yscale="log")
+    axes.set(title=result["model"], xlabel="size (MB)", ylabel=label, yscale="log")
     axes.margins(0.2)
     axes.grid(alpha=0.3)
     figure.savefig(path)
 
 
-def _speed(model: Any, window: Tensor) -> dict[str, float | None]:
-    prompt = window[:, : max(min(_PROMPT_TOKENS, window.shape[1] - _NEW_TOKENS), 1)]
-    runs = [generate(model, prompt, _NEW_TOKENS, min_new_tokens=_NEW_TOKENS, pad_token_id=0) for _ in range(2)]
-    return {
-        "prompt_tokens_per_second": max(run.prompt_tokens_per_second for run in runs),
-        "tokens_per_second": max(run.tokens_per_second or 0 for run in runs),
-    }
+def _given_inputs(arguments: argparse.Namespace, stored: StoredModel) -> list[Any]:
+    """Windows of tokens, or keywords for each file. Empty if none were given."""
+    model, name = stored.model, type(stored.model).__name__
+    if reads_media(model):
+        if arguments.text:
+            raise ValueError(f"a {name} reads no text; give it files with --inputs")
+        files = media_files(arguments.inputs, model) if arguments.inputs else []
+        return media_inputs(files, model, stored.processor()) if files else []
+    if not can_probe(model):
+        raise ValueError(f"{arguments.model} is a {name}; compare takes transformers' models of text, images or speech")
+    if arguments.inputs:
+        raise ValueError(f"a {name} reads text; give it some with --text")
+    if not arguments.text:
+        return []
+    return text_windows(arguments.text, stored.tokenizer(), arguments.windows, window_length(model))
+
+
+def _refuse_overlap(given: list[Any], calibration: Any) -> None:
+    known = [tensors_in(item)[0] for item in calibration] if isinstance(calibration, list) else []
+    if any(torch.equal(tensors_in(item)[0], other) for item in given for other in known):
+        raise ValueError("--calibration has the same text or files as are measured on, which would flatter the results")
+
+
+def _trial(model: Any, given: list[Any], windows: int) -> tuple[TextTrial | OutputTrial, str]:
+    """Also says what it runs on, if that was not given."""
+    if is_causal_language_model(model):
+        count = windows * WINDOW // _OWN_TEXT_LENGTH
+        return TextTrial(model, given or write(twin_of(model), count, _OWN_TEXT_LENGTH, seed=1)), "its own text"
+    if reads_media(model):
+        samples = with_answers(model, calibration_samples(given or noise_inputs(model, windows)))
+        return OutputTrial(model, samples), "noise, which says little about real inputs (see --inputs)"
+    samples = [token_call(model, window) for window in given]
+    samples = samples or [probe_samples(model, WINDOW, seed)[0] for seed in range(1, windows + 1)]
+    return OutputTrial(model, samples), "random tokens"
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -84,47 +125,43 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.plot:
         _check_plot(arguments.plot)
     common.require_transformers()
-    stored = open_language_model(arguments.model, dtype, device)
+    stored = StoredModel(arguments.model, dtype, device)
     if stored.is_quantized:
         raise ValueError(f"{arguments.model} is already quantized; compare starts from a float model")
-    model, tokenizer = stored.model, stored.tokenizer()
+    model, given = stored.model, _given_inputs(arguments, stored)
     options, schemes = conversion_options(arguments, stored), list(dict.fromkeys(arguments.scheme or _SCHEMES))
     for scheme in schemes:
         Recipe(scheme, **options)  # Refuses a mistake before the long work.
-    length = window_length(model)
-    windows = text_windows(arguments.text, tokenizer, arguments.windows, length) if arguments.text else []
-    if any(torch.equal(window, other) for window in windows for other in options["calibration"] or ()):
-        raise ValueError("--text is the same text as --calibration, which would flatter the results")
-
+    _refuse_overlap(given, options["calibration"])
     stored.load()
-    if not windows:
-        count = arguments.windows * WINDOW // _OWN_TEXT_LENGTH
-        windows = own_text(model, tokenizer, count, min(length, _OWN_TEXT_LENGTH))
-    windows = [window.to(device) for window in windows]
-    reference = list(predictions(model, windows))
+    trial, made_up = _trial(model, given, arguments.windows)
 
     def measured(name: str, candidate: Any, bits: float | None) -> dict[str, Any]:
         row = {"scheme": name, "bytes": parameter_bytes(candidate), "bits_per_weight": bits}
-        # The float model stays as it is for the layers' measurements, and its predictions are its own forward's.
-        runner = sharing_weights(candidate)
+        runner = twin_of(candidate)  # The float model stays as it is for the layers' measurements.
         row["path"] = "eager" if arguments.no_optimize else qr.optimize(runner).path
-        predicted = reference if candidate is model else predictions(runner, windows)
-        row |= dataclasses.asdict(quality(windows, predicted, reference))
-        return row if arguments.no_speed else row | _speed(runner, windows[0])
+        row |= trial.accuracy(None if candidate is model else runner)
+        return row if arguments.no_speed else row | trial.speed(runner)
 
     def converted(scheme: str) -> dict[str, Any]:
-        candidate = sharing_weights(model)
+        candidate = twin_of(model)
         report = qr.quantize_model(candidate, scheme, **options)
-        worst = worst_layers(model, candidate, windows[0], arguments.worst)
+        worst = worst_layers(model, candidate, trial.first, arguments.worst)
         return measured(scheme, candidate, report.bits_per_weight) | {
             "worst_layers": worst,
             "notes": list(report.notes),
         }
 
+    size = (
+        {"tokens": sum(w.numel() for w in trial.windows)}
+        if isinstance(trial, TextTrial)
+        else {"inputs": len(trial.samples)}
+    )
     result = {
         "model": arguments.model,
         "text": arguments.text and str(arguments.text),
-        "tokens": sum(window.numel() for window in windows),
+        "source": str(arguments.text or arguments.inputs or made_up),
+        **size,
         "float": measured(dtype_name(dtype), model, 8 * dtype.itemsize),
         "results": [converted(scheme) for scheme in schemes],
     }
@@ -134,28 +171,25 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> str:
-    columns = {"KL": "{kl:.4f}", "perplexity": "{perplexity:.2f}", "top-1": "{top1:.1%}"}
-    if "tokens_per_second" in result["float"]:
-        columns |= {
-            "path": "{path}",
-            "prompt tokens/s": "{prompt_tokens_per_second:.0f}",
-            "decode tokens/s": "{tokens_per_second:.1f}",
-        }
+    columns = {key: column for key, column in _COLUMNS.items() if result["float"].get(key) is not None}
+    if not any(key.endswith("per_second") for key in columns):
+        del columns["path"]
     rows = [
         [
             row["scheme"],
             format_bytes(row["bytes"]),
             f"{row['bits_per_weight']:.2f}" if row["bits_per_weight"] else "-",
-            *(column.format(**row) for column in columns.values()),
+            *(format(row[key], style) for key, (_, style) in columns.items()),
         ]
         for row in (result["float"], *result["results"])
     ]
+    unit = "tokens" if "tokens" in result else "inputs"
     parts = [
-        f"{result['model']}, on {result['tokens']} tokens of {result['text'] or 'its own text'}",
-        common.table(["scheme", "size", "bits", *columns], rows),
+        f"{result['model']}, on {result[unit]} {unit} of {result['source']}",
+        common.table(["scheme", "size", "bits", *(title for title, _ in columns.values())], rows),
     ]
     worst = [[r["scheme"], w["name"], f"{w['share']:.1%}"] for r in result["results"] for w in r["worst_layers"]]
     if worst:
-        parts.append(common.table(["scheme", "worst layers", "share of the weights' KL"], worst))
+        parts.append(common.table(["scheme", "worst layers", "share of the weights' loss"], worst))
     notes = [f"{row['scheme']}: {note}" for row in result["results"] for note in row["notes"]]
     return "\n\n".join([*parts, "\n".join(notes)]).rstrip()

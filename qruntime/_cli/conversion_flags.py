@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from qruntime._cli.common import positive_int
+from qruntime._conversion.media import media_files, media_inputs, reads_media
+from qruntime._conversion.own_text import check_can_write
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._model.hosts import host_of
-from qruntime._model.recipe import METHODS
+from qruntime._model.recipe import METHODS, OWN_TEXT
 from qruntime._model.schemes import parse_scheme
 from qruntime._models import StoredModel
 
@@ -22,17 +24,23 @@ def _override(text: str) -> tuple[str, str]:
 def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("conversion").add_argument
     add("--method", choices=METHODS, default="auto", help="auto is the most accurate, round the quickest")
-    add("--calibration", type=Path, metavar="FILE", help="text like the model's real inputs, for better accuracy")
+    add(
+        "--calibration",
+        metavar="PATH",
+        help="for better accuracy: a text file, or a folder of images or .wav files, like the model's real inputs; "
+        f"or {OWN_TEXT}, for a language model to write its own text",
+    )
     add(
         "--calibration-windows",
         type=positive_int,
         default=32,
         metavar="N",
         help=f"how many windows to take from the start of that file, each of {WINDOW} tokens or the model's context "
-        "if that is shorter (default: 32)",
+        "if that is shorter; or how many files of that folder (default: 32)",
     )
     add("--input-format", metavar="FORMAT", help="for the layers' inputs, in place of the scheme's own")
     add("--static-inputs", action="store_true", help="fix the input scales; needs --calibration")
+    add("--rotate", action="store_true", help="rotate weights and inputs in blocks, which makes w8a8 more accurate")
     add("--skip", action="append", default=[], metavar="GLOB", help="leave these modules in float; may be repeated")
     add(
         "--override",
@@ -67,19 +75,23 @@ def _measures_inputs(arguments: argparse.Namespace) -> bool:
     return is_static or arguments.bits_per_weight is not None
 
 
-def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any] | None:
+def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any] | str | None:
+    if arguments.calibration in (None, OWN_TEXT) and "--calibration-windows" in _given_flags(arguments):
+        raise ValueError("--calibration-windows needs --calibration with a file to take them from")
     if arguments.calibration is None:
-        if "--calibration-windows" in _given_flags(arguments):
-            raise ValueError("--calibration-windows needs --calibration, the file to take them from")
         return None
     if arguments.method == "round" and not _measures_inputs(arguments):
         raise ValueError("--method round makes no use of --calibration; leave out one of them")
-    model = stored.model
+    model, path, count = stored.model, Path(arguments.calibration), arguments.calibration_windows
+    if arguments.calibration == OWN_TEXT:
+        check_can_write(model)
+        return OWN_TEXT
+    if reads_media(model):
+        files = media_files(path, model)
+        return media_inputs(files[:: max(len(files) // count, 1)][:count], model, stored.processor())
     if host_of(model) != "transformers" or model.main_input_name != "input_ids":
         raise ValueError(f"--calibration takes text, which a {type(model).__name__} does not read")
-    windows = text_windows(
-        arguments.calibration, stored.tokenizer(), arguments.calibration_windows, window_length(model)
-    )
+    windows = text_windows(path, stored.tokenizer(), count, window_length(model))
     if model.config.is_encoder_decoder:
         return [{"input_ids": window, "decoder_input_ids": window} for window in windows]
     return windows
@@ -92,6 +104,7 @@ def conversion_options(arguments: argparse.Namespace, stored: StoredModel) -> di
         "calibration": _calibration(arguments, stored),
         "input_format": arguments.input_format,
         "static_inputs": arguments.static_inputs,
+        "rotate": arguments.rotate,
         "skip": tuple(arguments.skip),
         "overrides": dict(arguments.override),
         "bits_per_weight": arguments.bits_per_weight,

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from qruntime._checkpoints.saving import check_gguf, parse_size, save_with
 from qruntime._cli.common import DTYPES, device_and_dtype
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._model.recipe import Recipe
-from qruntime._model.report import format_bytes, parameter_bytes
+from qruntime._model.report import Distance, format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
 from qruntime._models import StoredModel
 from qruntime._tensor.qtensor import QTensor
@@ -64,6 +65,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     source = stored.source
     _spare_the_model(output, source, is_split=arguments.format == "gguf" and limit is not None)
     notes: tuple[str, ...] = ()
+    distance = None
     if stored.is_quantized:
         refuse_conversion_flags(arguments)
         stored.load()
@@ -71,10 +73,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
         is_for_vllm = arguments.format == "compressed-tensors"
-        recipe = Recipe(scheme, **conversion_options(arguments, stored), zero_points=is_for_vllm)
+        options = conversion_options(arguments, stored)
+        recipe = Recipe(scheme, **options, zero_points=is_for_vllm, exportable=arguments.format != "qruntime")
         if arguments.format == "gguf":
             check_gguf(stored.model, source.origin, [each.weights for each in (scheme, *recipe.overrides.values())])
-        notes = stored.load_converting(recipe).notes
+        report = stored.load_converting(recipe)
+        notes, distance = report.notes, report.distance
     output = save_with(stored.model, output, arguments.format, limit, source.origin)
     weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
     return {
@@ -85,10 +89,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "bytes_before": sum(tensor.nbytes for tensor in source.tensors.values()),
         "bytes_after": parameter_bytes(stored.model),
         "notes": list(notes),
+        "distance": distance and dataclasses.asdict(distance),
     }
 
 
 def show(result: dict[str, Any]) -> str:
     weights = ", ".join(f"{count} in {format}" for format, count in result["weights"].items()) or "none"
     sizes = f"{format_bytes(result['bytes_before'])} -> {format_bytes(result['bytes_after'])}"
-    return "\n".join([*result["notes"], f"wrote {result['output']} ({sizes}); quantized weights: {weights}"])
+    distance = [f"the model has {Distance(**result['distance'])}"] if result["distance"] else []
+    return "\n".join([*result["notes"], *distance, f"wrote {result['output']} ({sizes}); quantized weights: {weights}"])

@@ -8,19 +8,26 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._accuracy.fit import MIN_ROWS, is_searchable
-from qruntime._accuracy.moments import Moments
+from qruntime._accuracy.moments import Moments, OutputMoments
 from qruntime._conversion.budget import allocate, packed_bits
+from qruntime._conversion.distance import Yardstick
 from qruntime._conversion.fused_scales import with_shared_peaks
-from qruntime._conversion.observe import SampleError, observe
+from qruntime._conversion.observe import Consume, SampleError, observe
+from qruntime._conversion.output_gradients import output_moments
+from qruntime._conversion.own_text import samples_for
 from qruntime._conversion.recording import can_watch
-from qruntime._conversion.reporting import warn_of_misses, weight_report
-from qruntime._conversion.samples import Call, calibration_samples, can_probe, probe_samples
+from qruntime._conversion.reporting import (
+    first_line,
+    warn_of_convolutions,
+    warn_of_damage,
+    warn_of_misses,
+    weight_report,
+)
+from qruntime._conversion.samples import Call, can_probe, probe_samples
 from qruntime._conversion.sensitivity import sensitivities
 from qruntime._conversion.stages import Read, device_of
-from qruntime._conversion.weights import Converted, checked, convert_weight, without_autocast
-from qruntime._model.extras import Extras, set_extras
+from qruntime._conversion.weights import Converted, checked, convert_weight, install, without_autocast
 from qruntime._model.heap import trim_heap
-from qruntime._model.install import set_weight
 from qruntime._model.recipe import Method, Recipe
 from qruntime._model.report import Report, listed, parameter_bytes
 from qruntime._model.schemes import Scheme
@@ -36,10 +43,6 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or is_gpt2_conv(module))
 
 
-def _first_line(error: BaseException) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0]
-
-
 class _Conversion:
     """Makes the new weights, without putting any in place."""
 
@@ -52,9 +55,15 @@ class _Conversion:
         self.notes: list[str] = []
         self._read = read or (lambda target: target.weight)
         self._has_values = read is not None or not any(target.weight.is_meta for target in self.chosen)
-        self._calibration = None if recipe.calibration is None else calibration_samples(recipe.calibration)
-        if self._calibration and not self._has_values:
+        if recipe.calibration is not None and not self._has_values:
             raise ValueError("calibration needs the model's weights, but they are on the meta device")
+        given = recipe.calibration
+        self._calibration = None if given is None else samples_for(model, given, self.chosen, self.read)
+
+    def yardstick(self) -> Yardstick | None:
+        """None if there is nothing to run the model on."""
+        can_run = self.chosen and (self._calibration or self._can_probe())
+        return Yardstick(self.model, self._calibration, self.chosen, self._read) if can_run else None
 
     def run(self) -> dict[str, Converted]:
         if self.recipe.bits_per_weight is not None:
@@ -63,10 +72,14 @@ class _Conversion:
             self.schemes = with_shared_peaks(self.schemes, self.chosen, self.read)
         converted = self._convert(self.recipe.method, self._calibration)
         static = [target for target in self.chosen if self.recipe.scheme_for(target).static_inputs]
+        if uneven := [target.name for target in static if converted[target.name].is_too_uneven]:
+            self.notes.append(f"for {', '.join(uneven)}, input scales stay dynamic, as one scale would lose too much")
         self._note(
-            [target for target in static if converted[target.name].input_scale is None],
+            [target for target in static if converted[target.name].input_scale is None and target.name not in uneven],
             "input scales stay dynamic, as static ones are for plain linear layers that the calibration reached",
         )
+        if self.recipe.rotate:
+            self._note([t for t in self.chosen if t.role == "conv"], "nothing is rotated, as convolutions cannot be")
         if self._calibration and self.recipe.method == "auto":
             self._note(
                 [t for t in self.chosen if can_watch(t) and not {"gptq", "round"} & {*converted[t.name].methods}],
@@ -96,13 +109,15 @@ class _Conversion:
         }
         watched = [t for t in self.chosen if can_watch(t) and (t.role != "head" or self.recipe.override_for(t))]
         converted: dict[str, Converted] = {}
+        outputs = self._output_moments(calibration, searched) if calibration and method == "auto" else {}
         progress = tqdm(None, "quantizing", len(self.chosen), unit="weight", delay=2, leave=False, disable=None)
 
         def convert(known: dict[str, list[Moments]]) -> None:
             untrimmed = 0
             for name, moments in known.items():
                 target = by_name[name]
-                converted[name] = convert_weight(target, self.read(target), self.schemes[name], method, moments)
+                weight, scheme = self.read(target), self.schemes[name]
+                converted[name] = convert_weight(target, weight, scheme, method, moments, outputs.pop(name, None))
                 progress.update()
                 untrimmed += target.weight.numel()
                 if untrimmed >= _TRIM_ELEMENTS:
@@ -113,7 +128,7 @@ class _Conversion:
             if calibration:
                 with_products = searched if method == "auto" else set()
                 try:
-                    observe(self.model, calibration, self.targets, watched, with_products, self.read, convert)
+                    self._observe(calibration, watched, with_products, convert)
                 except SampleError as error:
                     raise ValueError(f"calibration {error}; the model was left as it was") from error.__cause__
             elif any(target.name in searched for target in watched) and self._can_probe():
@@ -121,13 +136,28 @@ class _Conversion:
             convert({name: [] for name in by_name if name not in converted})
         return converted
 
+    def _observe(self, samples: list[Call], watched: list[Target], with_products: set[str], consume: Consume) -> None:
+        rotations = {name: scheme.rotation for name, scheme in self.schemes.items()}
+        observe(self.model, samples, self.targets, watched, with_products, rotations, self.read, consume)
+
+    def _output_moments(self, calibration: list[Call], searched: set[str]) -> dict[str, OutputMoments]:
+        """For a language model's linear layers."""
+        linear = [target for target in self.chosen if target.role == "linear" and target.name in searched]
+        if not (linear and self._can_probe()):
+            return {}
+        try:
+            return output_moments(self.model, calibration, self.chosen, linear, self.read)
+        except Exception as error:  # Not every model has a backward pass. A bad sample is refused when it is observed.
+            self.notes.append(f"the backward pass failed, so rows do not make up for each other ({first_line(error)})")
+            return {}
+
     def _probe(self, watched: list[Target]) -> dict[str, list[Moments]]:
         """The inputs' mean squares over random tokens; nothing if the model cannot be run on those."""
         found: dict[str, list[Moments]] = {}
         try:
-            observe(self.model, probe_samples(self.model), self.targets, watched, set(), self.read, found.update)
+            self._observe(probe_samples(self.model), watched, set(), found.update)
         except Exception as error:  # A weight that cannot be read fails again when it is converted.
-            cause = _first_line(error.__cause__ or error)
+            cause = first_line(error.__cause__ or error)
             self.notes.append(f"probing with random tokens failed, so the search is unweighted ({cause})")
         return found
 
@@ -161,16 +191,9 @@ class _Conversion:
                     return losses
                 cause = "its gradients are not finite"
             except Exception as error:  # Not every model that runs has a backward pass.
-                cause = _first_line(error)
+                cause = first_line(error)
         self.notes.append(f"the layers' sensitivity is unknown, so the budget went to the smallest ({cause})")
         return dict.fromkeys(names, 1.0)
-
-
-def _install(target: Target, converted: Converted) -> None:
-    set_weight(target.owners, converted.weight)
-    if converted.input_scale is not None:
-        for owner in target.owners:
-            set_extras(owner.module, Extras(input_scale=converted.input_scale.clone()))
 
 
 @torch.inference_mode(False)
@@ -179,10 +202,18 @@ def convert_model(model: nn.Module, recipe: Recipe, read: Read | None = None) ->
     targets = find_targets(model, recipe.skip, recipe.embeddings)
     bytes_before = parameter_bytes(model)
     warn_of_misses(targets, recipe, bytes_before)
-    conversion = _Conversion(model, targets, recipe, read)
     with torch.no_grad(), without_autocast(device_of(model)):
+        conversion = _Conversion(model, targets, recipe, read)
+        yardstick = conversion.yardstick()  # First, while no new weights take up memory.
         converted = conversion.run()
+        distance = yardstick.distance(converted) if yardstick else None
+        if yardstick and yardstick.failure:
+            conversion.notes.append(f"the distance from the float model is unknown ({yardstick.failure})")
+        if yardstick and distance and distance.is_large:
+            warn_of_damage(distance, yardstick.worst_layers(converted), recipe)
+        elif distance is None:
+            warn_of_convolutions(conversion.chosen, recipe)
     weights = tuple(weight_report(target, converted.get(target.name)) for target in targets)
     for target in conversion.chosen:
-        _install(target, converted[target.name])
-    return Report(weights, bytes_before, parameter_bytes(model), tuple(dict.fromkeys(conversion.notes)))
+        install(target, converted[target.name])
+    return Report(weights, bytes_before, parameter_bytes(model), tuple(dict.fromkeys(conversion.notes)), distance)

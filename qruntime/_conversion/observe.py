@@ -6,7 +6,7 @@ the top, which keeps its own control flow in charge, but the stages of earlier w
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from qruntime._torch_internals import tree_map_only
 
 # A wave is one stage, or as many as have this many bytes of second moments.
 _WAVE_BYTES = 16 << 20
+
+Consume = Callable[[dict[str, list[Moments]]], None]
 
 
 class SampleError(ValueError):
@@ -164,15 +166,17 @@ def observe(
     targets: list[Target],
     watched: list[Target],
     with_products: set[str],
+    rotations: Mapping[str, int],
     read: Read,
-    consume: Callable[[dict[str, list[Moments]]], None],
+    consume: Consume,
 ) -> None:
     """Give `consume` the moments of the `watched` targets' inputs in the float model, by name, one wave at a time.
 
-    `targets` are all of the model's weights. The names `with_products` get whole second moments.
+    `targets` are all of the model's weights. The names `with_products` get whole second moments. Inputs are
+    recorded after their `rotations`.
     """
     with borrowed(model, [target for target in targets if target.why_left is None], read) as stages:
-        recorder = Recorder(watched)
+        recorder = Recorder(watched, rotations)
         names = {target.name for target in watched}
         for head in (target for target in targets if target.role == "head" and target.name not in names):
             for owner in head.owners:  # Logits are large and slow to make, and nothing comes after them.

@@ -3,18 +3,19 @@
 import functools
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qruntime._accuracy.moments import Moments, lower_products
+from qruntime._accuracy.moments import Moments
 from qruntime._model.hosts import between_products
 from qruntime._model.stacks import family_of
 from qruntime._model.targets import Target
 from qruntime._ops.activations import gated
+from qruntime._quant.transform import Transform
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._torch_internals import conv_padding
 from qruntime.nn import Experts
@@ -35,6 +36,11 @@ def can_watch(target: Target) -> bool:
     if target.role == "conv":
         return all(module.groups == 1 and not module.transposed for module in modules)
     return not any(isinstance(module, nn.Embedding) for module in modules)
+
+
+def is_down_projection(target: Target) -> bool:
+    """Of a stack of experts. Each of these reads features of its own, where the other stack's all read the same."""
+    return target.owners[0].attribute.startswith("down")
 
 
 def _patches(conv: Any, arrangement: Arrangement, x: Tensor) -> Tensor:
@@ -82,13 +88,14 @@ def _expert_rows(module: Any, is_down: bool, experts: int, *inputs: Tensor) -> I
 class Recorder:
     """Wraps the layers' `forward`, so it belongs on a borrowed model only."""
 
-    def __init__(self, targets: list[Target]) -> None:
+    def __init__(self, targets: list[Target], rotations: Mapping[str, int]) -> None:
+        self.transforms = {target.name: Transform(rotation=rotations.get(target.name, 0)) for target in targets}
         self.moments: dict[str, list[Moments]] = {}
         """For each weight that is being recorded, those of each of its matrices."""
         self.with_products: set[str] = set()
         self.mask: Tensor | None = None
         """`[batch, length]`: zero where the sample that is running has padding."""
-        self._latest: tuple[Tensor, Tensor] | None = None
+        self._latest: tuple[Tensor, bool, Moments] | None = None
         for target in targets:
             for module, attribute in {(owner.layer, owner.attribute) for owner in target.owners}:
                 self._watch(target, module, attribute)
@@ -110,7 +117,7 @@ class Recorder:
                 inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
                 matrices = self._rows(target, module, attribute, inputs)
                 for moments, x in zip(self.moments[target.name], matrices, strict=False):
-                    self._add(target.name, moments, x.float())
+                    self._add(target.name, moments, self.transforms[target.name].moved(x.float()))
             return y
 
         module.forward = forward
@@ -137,20 +144,19 @@ class Recorder:
             is_real = torch.ones_like(x[..., 0], dtype=torch.bool)
             if self.mask is not None and self.mask.shape == is_real.shape:
                 is_real = self.mask.to(x.device) != 0
-            self.moments[target.name][0].add_firsts(x[is_real & (is_real.cumsum(1) == 1)].float())
+            firsts = x[is_real & (is_real.cumsum(1) == 1)].float()
+            self.moments[target.name][0].add_firsts(self.transforms[target.name].moved(firsts))
             x = x if is_real.all() else x[is_real]
         yield x.reshape(-1, shape[-1])
 
     def _add(self, name: str, moments: Moments, x: Tensor) -> None:
         if len(x) == 0:
             return
-        products = None
-        if name in self.with_products:
-            # Layers that read one input, as attention's three projections do, come one after another.
-            if self._latest is None or self._latest[0].device != x.device or not torch.equal(self._latest[0], x):
-                self._latest = x.clone(), lower_products(x)
-            products = self._latest[1]
-        moments.add(x, products)
+        # Layers that read one input, as attention's three projections do, come one after another.
+        latest, with_products = self._latest, name in self.with_products
+        if not (latest and latest[1] == with_products and latest[0].device == x.device and torch.equal(latest[0], x)):
+            latest = self._latest = x.clone(), with_products, Moments.of(x, with_products)
+        moments.add(latest[2])
         assert moments.squares is not None
         if not moments.squares.isfinite().all():
             raise NonFiniteInputs(f"the inputs of {name} hold NaN or Inf")

@@ -4,7 +4,7 @@ import warnings
 
 from qruntime._conversion.weights import Converted
 from qruntime._model.recipe import Recipe
-from qruntime._model.report import HEAD_REASON, WeightReport, format_bytes, listed
+from qruntime._model.report import HEAD_REASON, Distance, WeightReport, format_bytes, listed
 from qruntime._model.targets import Target
 
 # A weight that cannot be converted earns a warning from this many elements, or this share of the model's bytes.
@@ -12,6 +12,10 @@ _LARGE_ELEMENTS = 1 << 20
 _LARGE_SHARE = 0.05
 _METHODS_BY_RANK = ("gptq", "weighted search", "search", "round")
 _CALLER = 5  # The stack level of quantize_model's caller, seen from warn_of_misses.
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0]
 
 
 def weight_report(target: Target, converted: Converted | None) -> WeightReport:
@@ -29,6 +33,12 @@ def weight_report(target: Target, converted: Converted | None) -> WeightReport:
         reasons.append(f"{fewer} of {len(methods)} saw too few tokens, and fell back to the search")
     if converted.input_scale is not None:
         reasons.append("static input scale")
+    if converted.is_too_uneven:
+        reasons.append("inputs left dynamic")
+    if q._contents.transform.channel_scale is not None:
+        reasons.append("channels scaled")
+    if q._contents.transform.rotation:
+        reasons.append(f"rotated in blocks of {q._contents.transform.rotation}")
     reason = "; ".join(reasons)
     return WeightReport(target.name, shape, q.format, q.input_format, reason, weight.nbytes, q.nbytes, method)
 
@@ -47,3 +57,30 @@ def warn_of_misses(targets: list[Target], recipe: Recipe, model_bytes: int) -> N
     ]
     if large:
         warnings.warn(f"large weights were left in float: {listed(large)}", stacklevel=_CALLER)
+
+
+def warn_of_damage(distance: Distance, worst: list[str], recipe: Recipe) -> None:
+    scheme, advice = recipe.scheme, []
+    if scheme.weights.bits < 8 and recipe.method != "auto":
+        advice.append('method="auto"')
+    if scheme.weights.bits < 8 and recipe.calibration is None:
+        advice.append('calibration= with real inputs, or "self" for a causal language model')
+    if scheme.static_inputs:
+        advice.append("dynamic input scales")
+    if scheme.inputs and scheme.inputs.granularity != "group" and not recipe.rotate:
+        advice.append("rotate=True")
+    advice += ['overrides= that give those layers "w8a16", or skip= for them', "a scheme with more bits"]
+    message = f"the quantized model may be damaged: it has {distance}. The worst layers are {listed(worst)}"
+    warnings.warn(f"{message}. Try {'; or '.join(advice)}", stacklevel=_CALLER)
+
+
+def warn_of_convolutions(chosen: list[Target], recipe: Recipe) -> None:
+    """For a model that cannot be run. A lone convolution is a transformer's patch embedding, which does no harm."""
+    narrow = [t for t in chosen if t.role == "conv" and recipe.scheme_for(t).weights.bits <= 4]
+    if len(narrow) > 1 or (narrow and 4 * narrow[0].weight.numel() > sum(t.weight.numel() for t in chosen)):
+        warnings.warn(
+            "4 bits or fewer can ruin a convolutional network, and this one's outputs could not be checked. Give "
+            "quantize_model some real inputs as calibration=, which mends most of that and measures the rest; "
+            'or use "w8a8"',
+            stacklevel=_CALLER,
+        )

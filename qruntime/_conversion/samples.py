@@ -1,6 +1,7 @@
 """Inputs to run a model on: the user's calibration data, or tokens made up for a language model."""
 
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,15 +76,42 @@ def can_probe(model: nn.Module) -> bool:
     return getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "get_input_embeddings")
 
 
-def probe_samples(model: Any) -> list[Call]:
-    """Seeded random tokens. Tokenizers number common pieces first, so Zipf's law over the ids resembles text."""
+def random_tokens(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
+    """`[count, length]`. Tokenizers number common pieces first, so Zipf's law over the ids resembles text."""
     config, vocabulary = model.config.get_text_config(), model.get_input_embeddings().num_embeddings
-    context = context_length(model) or 0
-    length = min(_PROBE_LENGTH, context - 2) if context > 2 else _PROBE_LENGTH  # RoBERTa's positions start at 2.
-    generator = torch.Generator().manual_seed(0)
-    uniform = torch.rand(_PROBE_TOKENS // length, length, generator=generator, dtype=torch.float64, device="cpu")
+    uniform = torch.rand(count, length, generator=generator, dtype=torch.float64, device="cpu")
     ids = (_ZIPF_OFFSET * (1 + vocabulary / _ZIPF_OFFSET) ** uniform - _ZIPF_OFFSET).long().clamp(0, vocabulary - 1)
     if (start := getattr(config, "bos_token_id", None)) in range(vocabulary):
         ids[:, 0] = start
+    return ids
+
+
+def token_call(model: Any, ids: Tensor) -> Call:
     names = ["input_ids", "decoder_input_ids"][: 1 + getattr(model.config, "is_encoder_decoder", False)]
-    return [Call((), dict.fromkeys(names, ids) | {"attention_mask": torch.ones_like(ids)})]
+    return Call((), dict.fromkeys(names, ids) | {"attention_mask": torch.ones_like(ids)})
+
+
+def probe_samples(model: Any, tokens: int = _PROBE_TOKENS, seed: int = 0) -> list[Call]:
+    """About so many random tokens."""
+    context, length = context_length(model) or 0, min(_PROBE_LENGTH, tokens)
+    length = min(length, context - 2) if context > 2 else length  # RoBERTa's positions start at 2.
+    return [token_call(model, random_tokens(model, tokens // length, length, torch.Generator().manual_seed(seed)))]
+
+
+def _sequences(sample: Call, length: int) -> Iterator[Call]:
+    """Each sequence of a batch of tokens, unpadded and cut short. Any other kind of sample stays whole."""
+    shape, mask = sample.tensors()[0].shape, sample.kwargs.get("attention_mask")
+    if len(shape) != 2 or any(tensor.shape != shape for tensor in sample.tensors()):
+        yield sample
+        return
+    for row in range(shape[0]):
+        kept = (torch.arange(shape[1]) if mask is None else mask[row].nonzero()[:, 0])[:length].tolist()
+        if kept:
+            yield sample.map(operator.itemgetter((slice(row, row + 1), kept)))
+
+
+def excerpts(model: nn.Module, samples: list[Call], count: int, length: int) -> list[Call]:
+    """A few samples from all over the data, for runs that make logits: those of a whole batch can fill the memory."""
+    if can_probe(model):
+        samples = [sequence for sample in samples for sequence in _sequences(sample, length)]
+    return samples[:: max(len(samples) // count, 1)][:count]

@@ -5,7 +5,7 @@ for the Fisher information F, and half of that is the KL divergence that the err
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from tqdm.auto import tqdm
 
+from qruntime._api.linear import linear
 from qruntime._conversion.samples import Call, tensors_in
 from qruntime._conversion.stages import Read, Stage, borrowed, device_of, widened
 from qruntime._model.targets import Target
+from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -29,12 +31,43 @@ def _random_loss(output: Any) -> Tensor:
     return (y * torch.randn_like(y)).sum() / y.detach().norm().clamp(min=1e-30)
 
 
+def random_gradients(
+    model: nn.Module, stages: list[Stage], run: Callable[[Stage, Call], Any], samples: list[Call], leaves: list[Tensor]
+) -> Iterator[tuple[Tensor, ...]]:
+    """For each sample, those of a random loss. The model is borrowed, and `run` stands in for each of its stages."""
+    for stage in stages:
+        stage.intercept(functools.partial(checkpoint, run, use_reentrant=False))
+    head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None  # type: ignore[operator]
+    if type(head) is nn.Linear and not any(head is part for stage in stages for part in stage.module.modules()):
+        # A head that is tied to an embedding is in no stage, and would run in 16 bits.
+        head.forward = functools.partial(_wide_linear, head)  # type: ignore[method-assign]
+    for sample in tqdm(samples, "measuring sensitivity", unit="input", delay=2, leave=False, disable=None):
+        call = sample.map(lambda tensor: tensor.to(device_of(model), copy=True))
+        with torch.enable_grad():
+            loss = _random_loss(model(*call.args, **call.kwargs))
+        yield torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+def _add_input_error(q: QTensor, scale: Tensor | None, factors: Tensor, _: Any, inputs: Any, y: Tensor) -> Tensor:
+    """A forward hook. It adds what the rounding of a linear layer's inputs changes, times each output's factor."""
+    with torch.no_grad():
+        x, w = inputs[0].float(), q.t() if q._arrangement == TRANSPOSED else q
+        error = linear(x, w, input_format=q.input_format, input_scale=scale) - linear(x, w)
+    return y + (error * factors[:, 0]).to(y.dtype)
+
+
 def sensitivities(
-    model: nn.Module, samples: list[Call], targets: list[Target], quantized: Mapping[str, QTensor], read: Read
+    model: nn.Module,
+    samples: list[Call],
+    targets: list[Target],
+    quantized: Mapping[str, QTensor],
+    read: Read,
+    input_scales: Mapping[str, Tensor | None] | None = None,
 ) -> dict[str, float]:
     """For each name in `quantized`, the KL divergence per token that it adds; or, without logits, a relative error.
 
     `targets` are the weights that `read` has to fetch. Only one stage's weights and activations exist at a time.
+    Given each weight's static scale or None, `input_scales`, the rounding of linear layers' inputs counts too.
     """
     factors = {
         name: torch.zeros(*q._contents.packed.shape[:-1], 1, dtype=torch.float32, device=q.device, requires_grad=True)
@@ -51,25 +84,16 @@ def sensitivities(
         return stage.run(call, weights)
 
     totals = dict.fromkeys(factors, 0.0)
-    with borrowed(model, targets, read) as stages, torch.enable_grad():
-        for stage in stages:
-            stage.intercept(functools.partial(checkpoint, perturbed, use_reentrant=False))
-        for target in targets:
-            if target.role == "head" and not any(target in stage.targets for stage in stages):
-                _widen_head(target)
-        for sample in tqdm(samples, "measuring sensitivity", unit="input", delay=2, leave=False, disable=None):
-            call = sample.map(lambda tensor: tensor.to(device_of(model), copy=True))
-            loss = _random_loss(model(*call.args, **call.kwargs))
-            gradients = torch.autograd.grad(loss, list(factors.values()), materialize_grads=True)
+    with borrowed(model, targets, read) as stages:
+        for target in targets if input_scales is not None else ():
+            if (q := quantized.get(target.name)) is not None and q.input_format and target.role == "linear":
+                assert input_scales is not None
+                hook = functools.partial(_add_input_error, q, input_scales.get(target.name), factors[target.name])
+                target.owners[0].module.register_forward_hook(hook)
+        for gradients in random_gradients(model, stages, perturbed, samples, list(factors.values())):
             for name, gradient in zip(factors, gradients, strict=True):
                 totals[name] += gradient.square().sum().item() / (2 * len(samples))
     return totals
-
-
-def _widen_head(target: Target) -> None:
-    """A head that is tied to an embedding is in no stage, and would run in 16 bits."""
-    for layer in (owner.module for owner in target.owners if isinstance(owner.module, nn.Linear)):
-        layer.forward = functools.partial(_wide_linear, layer)  # type: ignore[method-assign]
 
 
 def _wide_linear(layer: nn.Linear, x: Tensor) -> Tensor:

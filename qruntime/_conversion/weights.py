@@ -7,14 +7,19 @@ from torch import Tensor
 
 from qruntime._accuracy.fit import fit, is_searchable
 from qruntime._accuracy.grid import Grid
-from qruntime._accuracy.moments import Moments
+from qruntime._accuracy.moments import Moments, OutputMoments
+from qruntime._accuracy.static_inputs import static_inputs
 from qruntime._accuracy.zero_points import WithZeroPoints
-from qruntime._model.recipe import Method
+from qruntime._conversion.recording import is_down_projection
+from qruntime._model.extras import Extras, set_extras
+from qruntime._model.install import set_weight
+from qruntime._model.recipe import Method, rotation_for
 from qruntime._model.schemes import Scheme
 from qruntime._model.targets import Target
 from qruntime._ops.convert import quantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
+from qruntime._quant.transform import Transform
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -24,6 +29,8 @@ class Converted:
     methods: list[str]
     """How each of its matrices was quantized."""
     input_scale: Tensor | None = None
+    is_too_uneven: bool = False
+    """Whether its inputs were to have a static scale, and kept dynamic ones because that would cost too much."""
 
 
 def checked(target: Target, weight: Tensor) -> Tensor:
@@ -33,7 +40,9 @@ def checked(target: Target, weight: Tensor) -> Tensor:
     return weight
 
 
-def _rounded_to_zero_points(stored: Tensor, format: WithZeroPoints) -> Packed:
+def _rounded(stored: Tensor, format: Format) -> Packed:
+    if not isinstance(format, WithZeroPoints):
+        return quantize_packed(stored, format)
     ranges = quantize_packed(stored, format.plain).named_parts()
     low = ranges["offset"].float()
     grid = Grid(format, *format.covering(low, low + ranges["scale"].float() * format.code_range[1]))
@@ -41,24 +50,49 @@ def _rounded_to_zero_points(stored: Tensor, format: WithZeroPoints) -> Packed:
 
 
 def convert_weight(
-    target: Target, weight: Tensor, scheme: Scheme, method: Method, moments: list[Moments] | None = None
+    target: Target,
+    weight: Tensor,
+    scheme: Scheme,
+    method: Method,
+    moments: list[Moments] | None = None,
+    outputs: OutputMoments | None = None,
 ) -> Converted:
-    input_scale = None
-    if scheme.static_inputs and scheme.inputs and moments:
-        absmax = moments[0].absmax
-        if absmax is not None and absmax > 0:
-            input_scale = absmax / scheme.inputs.code_range[1]
-            scheme = replace(scheme, inputs=Format(scheme.inputs.element, "tensor"))
-    format = scheme.weights
-    if scheme.zero_points and format.kind == "uint":
-        format = WithZeroPoints.of(format)
-    if method == "round" or weight.is_meta or not is_searchable(format):
-        if isinstance(format, WithZeroPoints):
-            packed = _rounded_to_zero_points(target.stored(weight), format)
-            return Converted(target.wrap(packed, weight.dtype, scheme.inputs), ["round"], input_scale)
-        return Converted(target.rounded(weight, scheme), ["round"], input_scale)
-    packed, methods = fit(target.stored(weight), format, moments, peak=scheme.shared_peak)
-    return Converted(target.wrap(packed, weight.dtype, scheme.inputs), methods, input_scale)
+    """`moments` are those of the inputs after the scheme's rotation."""
+    transform, inputs, input_scale = Transform(rotation=scheme.rotation), scheme.inputs, None
+    stored = transform.to_stored(target.stored(weight))
+    is_searched = method != "round" and not weight.is_meta and is_searchable(scheme.weights)
+    may_transform, static = scheme.may_transform and not scheme.rotation, None
+    if scheme.static_inputs and inputs and moments:
+        static = static_inputs(stored, scheme.weights, inputs, moments[0], may_transform)
+    if static and inputs and moments and static.is_tolerable:
+        inputs, input_scale = Format(inputs.element, "tensor"), static.input_scale
+        if static.channel_scale is not None:
+            transform, moments = Transform(static.channel_scale), [moments[0].scaled(static.channel_scale)]
+            stored = transform.to_stored(stored)
+    elif static and inputs:
+        inputs = inputs if inputs.granularity == "group" else Format(inputs.element)
+        if may_transform and not is_searched:  # The search knows the inputs only as they were recorded.
+            transform = Transform(rotation=rotation_for(stored.shape[-1]))
+            stored = transform.to_stored(stored)
+    format = (
+        WithZeroPoints.of(scheme.weights) if scheme.zero_points and scheme.weights.kind == "uint" else scheme.weights
+    )
+    if is_searched:
+        shares_inputs = target.role == "experts" and not is_down_projection(target)
+        packed, methods = fit(
+            stored, format, moments, outputs=outputs, shares_inputs=shares_inputs, peak=scheme.shared_peak
+        )
+    else:
+        packed, methods = _rounded(stored, format), ["round"]
+    q = target.wrap(packed, weight.dtype, inputs, transform)
+    return Converted(q, methods, input_scale, static is not None and input_scale is None)
+
+
+def install(target: Target, converted: Converted) -> None:
+    set_weight(target.owners, converted.weight)
+    if converted.input_scale is not None:
+        for owner in target.owners:
+            set_extras(owner.module, Extras(input_scale=converted.input_scale.clone()))
 
 
 def without_autocast(device: torch.device) -> torch.autocast:

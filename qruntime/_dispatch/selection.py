@@ -173,6 +173,16 @@ def choose(problem: Problem) -> Choice:
     return _choose(problem, thread_choice.backend or environment_choice())
 
 
+def rotating_kernel(problem: Problem, rotation: int, down_rotation: int = 0) -> Run | None:
+    """The chosen kernel, bound to rotate its inputs too. None if it cannot."""
+    choice, rotated = choose(problem), replace(problem, rotation=rotation, down_rotation=down_rotation)
+    kernel = choice.kernel
+    if not (kernel and kernel.rotates and choice.problem == problem):
+        return None
+    offered = (k for k in choice.backend.kernels if k.op == problem.op and k.rotates and k.offers(rotated))
+    return next((k.bind(rotated) for k in offered if k.why_not(rotated) is None), None)
+
+
 def describe(problem: Problem) -> Explanation:
     choice = choose(problem)
     if choice.kernel is None:

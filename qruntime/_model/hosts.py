@@ -21,6 +21,11 @@ def host_of(model: nn.Module) -> Host | None:
     return next((host for host, base in MODEL_CLASSES.items() if (host, base) in bases), None)
 
 
+def is_causal_language_model(model: Any) -> bool:
+    reads_tokens = host_of(model) == "transformers" and model.main_input_name == "input_ids"
+    return reads_tokens and model.can_generate() and not model.config.is_encoder_decoder
+
+
 def context_length(model: Any) -> int | None:
     """The most tokens that a transformers model takes, if its config says."""
     config = model.config.get_text_config()

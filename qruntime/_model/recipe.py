@@ -11,6 +11,12 @@ from qruntime._quant.format import Format
 
 Method = Literal["auto", "search", "round"]
 METHODS = get_args(Method)
+OWN_TEXT = "self"
+
+
+def rotation_for(columns: int) -> int:
+    """The size of the blocks. Wider ones spread an outlier further, at little more cost."""
+    return 64 if columns % 256 else 256
 
 
 def _globs(name: str, patterns: Iterable[str]) -> tuple[str, ...]:
@@ -21,7 +27,10 @@ def _globs(name: str, patterns: Iterable[str]) -> tuple[str, ...]:
 
 
 class Recipe:
-    """Takes the arguments of `quantize_model`, which describes them. `zero_points` is `Scheme`'s."""
+    """Takes the arguments of `quantize_model`, which describes them.
+
+    `zero_points` is `Scheme`'s. `exportable` rules out weights with a transform, which only our own format can hold.
+    """
 
     def __init__(
         self,
@@ -36,6 +45,8 @@ class Recipe:
         bits_per_weight: float | None = None,
         static_inputs: bool = False,
         zero_points: bool = False,
+        rotate: bool = False,
+        exportable: bool = False,
     ) -> None:
         def parse(scheme: Scheme | Format | str) -> Scheme:
             parsed = replace(parse_scheme(scheme, input_format), zero_points=zero_points)
@@ -45,7 +56,7 @@ class Recipe:
                 raise ValueError(f"static input scales are for int8 and fp8 inputs, not {parsed.inputs}")
             if calibration is None:
                 raise ValueError("static input scales need calibration: pass some inputs of the model")
-            return replace(parsed, static_inputs=True)
+            return replace(parsed, static_inputs=True, may_transform=method != "round" and not exportable)
 
         if method not in METHODS:
             raise ValueError(f"unknown method {method!r}: expected {', '.join(METHODS)}")
@@ -53,6 +64,10 @@ class Recipe:
             raise TypeError(f"overrides maps globs of module names to schemes, got {type(overrides).__name__}")
         if bits_per_weight is not None and not 0 < bits_per_weight < math.inf:
             raise ValueError(f"bits_per_weight must be a positive number, got {bits_per_weight}")
+        if not isinstance(rotate, bool):
+            raise TypeError(f"rotate is True or False, got {rotate!r}")
+        if rotate and exportable:
+            raise ValueError("only qruntime's own format can hold rotated weights")
         overrides = overrides or {}
         self.scheme = parse(scheme)
         self.overrides = {pattern: parse(overrides[pattern]) for pattern in _globs("overrides", overrides)}
@@ -62,6 +77,7 @@ class Recipe:
         self.calibration = calibration
         self.embeddings = embeddings
         self.method = method
+        self.rotate = rotate
         self.bits_per_weight = bits_per_weight
 
     def override_for(self, target: Target) -> Scheme | None:
@@ -69,6 +85,7 @@ class Recipe:
 
     def scheme_for(self, target: Target) -> Scheme:
         override = self.override_for(target)
-        if override is not None and target.role == "head":
-            return override
-        return target.scheme(override or self.scheme)
+        scheme = override if override and target.role == "head" else target.scheme(override or self.scheme)
+        if self.rotate and (target.role in ("linear", "experts") or (target.role == "head" and scheme.inputs)):
+            return replace(scheme, rotation=rotation_for(target.arrangement.stored_shape(target.weight.shape)[-1]))
+        return scheme

@@ -9,6 +9,8 @@ from torch import nn
 from qruntime._quant.format import Format
 
 HEAD_REASON = "the output head"
+_LARGE_KL = 0.3
+_LARGE_ERROR = 0.3
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,26 @@ class WeightReport:
 
 
 @dataclass(frozen=True)
+class Distance:
+    """How far the converted model's outputs are from the float model's, on a few inputs."""
+
+    inputs: str
+    """What those were."""
+    error: float
+    """The root mean square of the difference, as a share of the float outputs' spread."""
+    kl: float | None
+    """For a model with logits, the KL divergence in nats a prediction."""
+
+    @property
+    def is_large(self) -> bool:
+        return not (self.error <= _LARGE_ERROR if self.kl is None else self.kl <= _LARGE_KL)  # NaN is large.
+
+    def __str__(self) -> str:
+        measure = f"an error of {self.error:.1%}" if self.kl is None else f"a KL divergence of {self.kl:.2g}"
+        return f"{measure} from the float model's outputs, on {self.inputs}"
+
+
+@dataclass(frozen=True)
 class Report:
     """Every parameter with two or more axes, and the size of the whole model's parameters."""
 
@@ -35,6 +57,8 @@ class Report:
     bytes_after: int
     notes: tuple[str, ...] = ()
     """Where the conversion had to settle for a less accurate way, and why."""
+    distance: Distance | None = None
+    """None if the model could not be run: it reads no tokens, and there was no calibration."""
 
     @property
     def bits_per_weight(self) -> float | None:
@@ -55,7 +79,7 @@ class Report:
         kinds = "".join(f", {count} to {format}" for format, count in formats.items())
         sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         counts = f"{sizes}: converted {len(self.converted)} of {len(self.weights)} weights{kinds}"
-        return "; ".join([counts, *self.notes])
+        return "; ".join([counts, *([str(self.distance)] if self.distance else []), *self.notes])
 
     def __str__(self) -> str:
         width = max((len(weight.name) for weight in self.weights), default=0)

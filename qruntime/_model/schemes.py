@@ -35,6 +35,10 @@ class Scheme:
     """Whether `uint` elements get integer zero points, and not float offsets."""
     shared_peak: float = 0
     """The largest weight of the layers that share a global scale with this one."""
+    rotation: int = 0
+    """The size of the blocks in which the weight and its inputs are rotated, or 0."""
+    may_transform: bool = False
+    """Whether the weight may be given a transform that was not asked for, to make up for static scales."""
 
     def __str__(self) -> str:
         inputs = f"{'static ' if self.static_inputs else ''}{self.inputs or 'float'}"

@@ -15,7 +15,6 @@ from qruntime._model.routers import Routers
 from qruntime._model.schemes import Scheme
 from qruntime._model.stacks import family_of
 from qruntime._model.weight_norm import weight_norm_of
-from qruntime._ops.convert import quantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.transform import NO_TRANSFORM, Transform
@@ -132,10 +131,6 @@ class Target:
     ) -> QTensor:
         """The stored matrix as a QTensor of the shape that the layer expects. Quantize `transform.to_stored(rows)`."""
         return wrap(packed, dtype, self.arrangement, self.weight.shape, input_format, transform)
-
-    def rounded(self, weight: Tensor, scheme: Scheme) -> QTensor:
-        """Plain rounding."""
-        return self.wrap(quantize_packed(self.stored(weight), scheme.weights), weight.dtype, scheme.inputs)
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -53,10 +53,10 @@ class Contents:
         self.packed, self.transform, self.codes_alone = packed, transform, None
         last_change[0] = object()
         self.has_data = all(type(p) in PLAIN_TYPES and not p.is_meta and p.is_contiguous() for p in packed.parts)
-        is_keyed = self.has_data and not transform
-        self.signature = (
-            f"{packed.encoding.tag} {packed.shape} {packed.device} {self.input_format}" if is_keyed else None
-        )
+        self.signature = None
+        if self.has_data and not transform.tensors:
+            described = packed.encoding.tag, packed.shape, packed.device, self.input_format, transform.rotation
+            self.signature = " ".join(map(str, described))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

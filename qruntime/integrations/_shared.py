@@ -1,6 +1,7 @@
 """What the transformers and diffusers hooks have in common."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qruntime._accuracy.fit import is_searchable
 from qruntime._checkpoints import native
 from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.files.entries import read_plain
 from qruntime._checkpoints.files.source import NUMBERED_SHARD, Source, rival_index, warn_of_rival
 from qruntime._checkpoints.loader import Checkpoint, Loader, install_extras
+from qruntime._conversion.reporting import warn_of_convolutions
+from qruntime._conversion.samples import can_probe
 from qruntime._conversion.streaming import Stream
 from qruntime._conversion.weights import quantize_weight
 from qruntime._errors import CheckpointError
@@ -38,6 +42,7 @@ class Options:
         embeddings: bool = False,
         method: str = "auto",
         overrides: Mapping[str, Format | str] | None = None,
+        rotate: bool = False,
     ) -> None:
         """The arguments are those of `qruntime.quantize_model`."""
         self.scheme = str(scheme)
@@ -45,6 +50,7 @@ class Options:
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.embeddings = embeddings
         self.method = method
+        self.rotate = rotate
         self.overrides = {pattern: str(each) for pattern, each in (overrides or {}).items()}
         self.saved: dict[str, Any] | None = None
         self.recipe()  # A mistake is reported now, and not after a download.
@@ -54,7 +60,7 @@ class Options:
         return Recipe(**options)
 
     def _arguments(self) -> dict[str, Any]:
-        names = ("scheme", "input_format", "skip", "embeddings", "method", "overrides")
+        names = ("scheme", "input_format", "skip", "embeddings", "method", "overrides", "rotate")
         return {name: getattr(self, name) for name in names}
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,6 +98,16 @@ class Quantizing:
             loader = Loader(self.model, Checkpoint(source, read_plain(source), native.is_native(source)), strict=False)
             if (stream := Stream(loader, self.recipe)).has_every_weight:
                 self.stream = stream
+
+    def warn_if_worse(self) -> None:
+        """Without a stream the model is never run, neither to guide the search nor to check the result."""
+        warn_of_convolutions(list({target.name: target for target in self.targets.values()}.values()), self.recipe)
+        if self.recipe.method != "round" and can_probe(self.model) and any(map(is_searchable, self.formats.values())):
+            warnings.warn(
+                "this model was quantized less accurately than quantize_model or `qruntime quantize` would: it is "
+                "spread over devices, has a new head or is not in safetensors, so it could not be run while loading",
+                stacklevel=2,
+            )
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
         target, self.device = self.targets[name], device

@@ -83,6 +83,8 @@ class _Quantizer(DiffusersQuantizer):
         set_weight(self._slots[name].owners.values(), self._supply.weight(name, value, device))
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
+        if isinstance(self._supply, Quantizing):
+            self._supply.warn_if_worse()
         finish_loading(model)
         self._checkpoint = self._supply = self._slots = None
         self.describe(model)

@@ -120,6 +120,8 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
         if isinstance(self._supply, Quantizing) and self._supply.stream is not None:
             self._supply.stream.convert(self._supply.device)
+        elif isinstance(self._supply, Quantizing):
+            self._supply.warn_if_worse()
         take_over_experts(model)
         finish_loading(model)
         for part in model.children():  # Such as `model.model`, which can be saved by itself.

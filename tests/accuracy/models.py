@@ -28,6 +28,16 @@ def language_model(family="llama", dtype=torch.float32):
     return model.to(dtype).eval()
 
 
+def whisper():
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    sizes |= {"d_model": 64, "num_mel_bins": 16, "max_source_positions": 32, "max_target_positions": 32}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=128, begin_suppress_tokens=None, **sizes, **ids)
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
 def tokens(count=4, length=32):
     return list(torch.randint(128, (count, 4, length)))
 

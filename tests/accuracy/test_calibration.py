@@ -9,7 +9,7 @@ from torch import nn
 
 import qruntime as qr
 from qruntime import _models
-from qruntime._conversion import observe, recording
+from qruntime._conversion import driver, observe, recording
 from qruntime._tensor.arrangement import BY_TAPS, Arrangement
 from tests.accuracy.models import (
     FAMILIES,
@@ -138,6 +138,8 @@ def test_each_block_runs_once_for_each_sample(monkeypatch):
     model, runs = language_model(), []
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda module, *_: runs.append(module))
+    monkeypatch.setattr(driver._Conversion, "yardstick", lambda _: None)  # These two run a few more times, on excerpts.
+    monkeypatch.setattr(driver, "output_moments", lambda *_: {})
     qr.quantize_model(model, "w4a16", calibration=tokens(4))
     assert [runs.count(layer.mlp) for layer in model.model.layers] == [5] * 3  # And once to learn their order.
 

@@ -103,10 +103,10 @@ def test_text_in_another_encoding_is_refused(tokenizer, tmp_path, encoding):
         text_windows(tmp_path / "text", tokenizer, 1)
 
 
-@pytest.mark.parametrize("command", ["compare --windows 1 --no-speed --worst 0", "generate --prompt The"])
+@pytest.mark.parametrize("command", ["compare --text {}/text.txt --no-speed --worst 0", "generate --prompt The"])
 def test_json_files_as_editors_save_them(folder, command, tmp_path, capsys):
     def run(model):
-        status = main([*command.split(), str(model), "--scheme", "int8", "--json"])
+        status = main([*command.format(folder).split(), str(model), "--scheme", "int8", "--json"])
         output, error = capsys.readouterr()
         return error if status else {key: json.loads(output).get(key) for key in ("text", "results")}
 

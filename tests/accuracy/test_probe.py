@@ -52,7 +52,8 @@ def test_16_bit_models_run_in_fp32_and_stay_16_bit():
     model, seen = language_model(dtype=torch.bfloat16), []
     model.model.layers[0].mlp.register_forward_hook(lambda _, x, y: seen.append(y.dtype))
     assert methods(qr.quantize_model(model, "w4a16")) == {"weighted search"}
-    assert seen == [torch.float32] and {p.dtype for p in model.parameters()} == {torch.bfloat16}
+    assert seen[:-1] == [torch.float32] * 2  # The last run is the quantized model's.
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 
 def test_meta_models_are_sized_without_running():

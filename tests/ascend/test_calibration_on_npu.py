@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qruntime._accuracy import compensate
+from qruntime._accuracy import feedback
 
 
 def moment(size):
@@ -14,10 +14,11 @@ def moment(size):
 
 @pytest.mark.parametrize("size", [1, 64, 203])
 def test_the_factor_from_products_gives_the_same_feedback(monkeypatch, size):
-    matrix = moment(size)
-    expected = compensate.Feedback.from_moment(matrix, 0.05)
-    monkeypatch.setattr(compensate, "_cholesky", compensate._cholesky_from_products)
-    found = compensate.Feedback.from_moment(matrix, 0.05)
+    matrix = feedback.shrunk(moment(size), 0.05)
+    order = feedback.falling_order(matrix.diagonal())
+    expected = feedback.Feedback.from_moment(matrix, order)
+    monkeypatch.setattr(feedback, "_cholesky", feedback._cholesky_from_products)
+    found = feedback.Feedback.from_moment(matrix, order)
     torch.testing.assert_close(vars(found), vars(expected), rtol=1e-4, atol=1e-4)
 
 
@@ -25,7 +26,7 @@ def test_the_factor_from_products_gives_the_same_feedback(monkeypatch, size):
 def test_a_matrix_that_is_not_positive_definite_has_no_factor(place, pivot):
     matrix = torch.eye(100)
     matrix[place, place] = pivot
-    assert compensate._cholesky_from_products(matrix) is None
+    assert feedback._cholesky_from_products(matrix) is None
 
 
 def test_another_device_factors_by_itself_and_is_read_once():
@@ -37,6 +38,6 @@ def test_another_device_factors_by_itself_and_is_read_once():
             return True if "local_scalar" in str(func) else func(*args, **(kwargs or {}))
 
     with Watch():
-        assert compensate._cholesky(torch.empty(3, 3, device="meta")).is_meta
+        assert feedback._cholesky(torch.empty(3, 3, device="meta")).is_meta
     assert not any("linalg" in name or "to_copy" in name for name in names)
     assert sum("local_scalar" in name for name in names) == 1
