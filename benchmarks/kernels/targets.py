@@ -9,12 +9,11 @@ Cases of up to 32 rows read their weights from memory, not from cache, as a real
 
 import math
 import sys
-from pathlib import Path
 
 import contenders as who
 import ggml
 import torch
-from timing import Case, measure
+from timing import Case, lacks_vnni, measure
 
 FP32 = {"torch fp32": who.torch_float(torch.float32)}
 BF16 = {"torch bf16": who.torch_float(torch.bfloat16)}
@@ -37,6 +36,7 @@ CASES = {
     **{f"w4a8g32-m{m}": Case(m, 4.5, who.qruntime("int4-g32", "int8-g32"), W4A8_G32) for m in (1, 256)},
     **{f"preset-m{m}": Case(m, 4.5, who.qruntime("uint4-g64", "int8-g64"), W4A8_G32) for m in (1, 256)},
     **{f"w8a8-m{m}": Case(m, 8, who.qruntime("int8", "int8"), W8A8) for m in (1, 16, 256)},
+    **{f"w7a8-m{m}": Case(m, 7, who.qruntime("int7", "int8"), W8A8) for m in (16, 256)},
     **{
         f"w4a16-m{m}": Case(m, 4.25, who.qruntime("int4-g128"), W4A16 | (FLOATS if m == 1 else FP32))
         for m in (1, 16, 256)
@@ -65,7 +65,7 @@ CASES = {
 TARGETS = {
     "w4a8-m1": 1.5, "w4a8-m16": 1.6, "w4a8-m256": 1.6, "w4a8g32-m1": 1.4, "w4a8g32-m256": 1.3,
     "preset-m1": 1.4, "preset-m256": 1.4, "w8a8-m1": 1.1, "w8a8-m16": 1.0, "w8a8-m256": 1.0,
-    "w4a16-m1": 1.4, "w4a16-m16": 1.5, "w4a16-m256": 0.95, "w4a16-bf16-m256": 0.95,
+    "w7a8-m16": 1.1, "w7a8-m256": 1.1, "w4a16-m1": 1.7, "w4a16-m16": 1.5, "w4a16-m256": 0.95, "w4a16-bf16-m256": 0.95,
     "w8a16-m1": 1.5, "w8a16-m16": 1.3, "w8a16-m256": 0.95, "plain-m1": 1.5, "mxfp4-m1": 1.3, "fp8-m1": 2.0,
     "w2a8-m1": 1.3, "w3a8-m1": 1.3, "w5a8-m1": 1.3, "w6a8-m1": 1.3,
     "moe-w4a8-m1": 1.5, "moe-w4a8-m32": 2.0, "moe-w4a8-m256": 1.7,
@@ -74,8 +74,7 @@ TARGETS = {
 
 def meets(label: str, ratio: float, share_of_read_speed: float) -> bool:
     target = TARGETS[label]
-    cpu = Path("/proc/cpuinfo").read_text()
-    if label in ("w8a8-m16", "w8a8-m256") and "avx2" in cpu and "vnni" not in cpu:
+    if label in ("w8a8-m16", "w8a8-m256") and lacks_vnni():
         target = 0.75  # exact 8-bit sums take four instructions where the peers' 7-bit ones take three
     return ratio >= target or (CASES[label].rows == 1 and share_of_read_speed >= 0.9)
 

@@ -30,6 +30,11 @@ class Result:
     error: float
 
 
+def lacks_vnni() -> bool:
+    flags = Path("/proc/cpuinfo").read_text()
+    return "avx2" in flags and "vnni" not in flags
+
+
 def cache_bytes() -> int:
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(size.read_text().strip().rstrip("K")) << 10 for size in sizes), default=64 << 20)
