@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from qruntime._checkpoints.tokenizers import load_processor
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._model.heap import trim_heap
+from qruntime._model.hosts import as_module
 from qruntime._model.install import adapt_layers, release_memory, restore_floats
 from qruntime._model.offload import choose_experts, keep_on_host
 from qruntime._model.recipe import Method, Recipe
@@ -23,6 +24,11 @@ from qruntime._model.snapshot import Snapshot
 from qruntime._quant.format import Format
 from qruntime._torch_internals import unwrapped
 from qruntime.integrations import _attach, _detach
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+    Model: TypeAlias = nn.Module | DiffusionPipeline
 
 
 def finish(model: nn.Module) -> None:
@@ -33,7 +39,7 @@ def finish(model: nn.Module) -> None:
 
 
 def quantize_model(
-    model: nn.Module,
+    model: "Model",
     scheme: Format | str,
     *,
     input_format: Format | str | None = None,
@@ -51,7 +57,8 @@ def quantize_model(
     The new weights are swapped in at the end, so a failure or Ctrl-C leaves the model as it was.
 
     Args:
-        model: Any module. Its layers stay instances of their classes, and get a QTensor as their weight.
+        model: Any module, or a diffusers pipeline. Its layers stay instances of their classes, and get a QTensor as
+            their weight.
         scheme: A preset such as "w4a8", a weight format such as "int4-g128", or a LightX2V name.
         input_format: For the layers' inputs, in place of the scheme's own.
         skip: Globs of module names to leave in float, such as "lm_head" or "*.attn.*".
@@ -67,8 +74,9 @@ def quantize_model(
         rotate: Rotate the inputs of linear layers and experts in blocks before they are rounded, and their weights to
             match. That spreads outliers, and so removes most of the loss of 8-bit inputs.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"quantize_model takes a torch.nn.Module, got {type(model).__name__}")
+    module = as_module(model, "quantize_model")
+    if module is not model and calibration is not None:
+        raise ValueError("calibration takes the inputs of one model: quantize the pipeline's components one at a time")
     recipe = Recipe(
         scheme,
         input_format=input_format,
@@ -81,10 +89,10 @@ def quantize_model(
         static_inputs=static_inputs,
         rotate=rotate,
     )
-    snapshot = Snapshot(model)
+    snapshot = Snapshot(module)
     try:
-        report = convert_model(model, recipe)
-        finish(model)
+        report = convert_model(module, recipe)
+        finish(module)
     except BaseException:
         snapshot.restore()
         raise
@@ -93,32 +101,29 @@ def quantize_model(
     return report
 
 
-def dequantize_model(model: nn.Module) -> nn.Module:
+def dequantize_model(model: "Model") -> "Model":
     """Make a quantized model a plain float one again, in place, and return it.
 
     Each weight gets the values that it stood for, and tied ones stay tied. Inputs and outputs are no longer rounded.
     The weights can be trained, unless some of the model's other parameters are frozen.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"dequantize_model takes a torch.nn.Module, got {type(model).__name__}")
-    restore_floats(model)
-    _detach(model)
+    module = as_module(model, "dequantize_model")
+    restore_floats(module)
+    _detach(module)
     return model
 
 
-def optimize(model: nn.Module, *, cache_format: str | None = None, compile: bool = False) -> Optimization:
+def optimize(model: "Model", *, cache_format: str | None = None, compile: bool = False) -> Optimization:
     """Speed up a model in place. It is called as before, and `report.path` says how it now runs.
 
     A call that the faster path cannot serve, or that follows a change to the model, still gives the right result.
 
     Args:
-        model: Any module, quantized or not.
+        model: Any module or diffusers pipeline, quantized or not.
         cache_format: "int8" halves the native path's cache of keys and values, which otherwise has 16 bits.
         compile: Where there is no native path, have `generate` use a static cache and one compiled step.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"optimize takes a torch.nn.Module, got {type(model).__name__}")
-    return optimize_model(model, cache_format, compile)
+    return optimize_model(as_module(model, "optimize"), cache_format, compile)
 
 
 def offload_experts(model: nn.Module, layers: Iterable[int | str] | int | str | None = None) -> nn.Module:

@@ -21,6 +21,15 @@ def host_of(model: nn.Module) -> Host | None:
     return next((host for host, base in MODEL_CLASSES.items() if (host, base) in bases), None)
 
 
+def as_module(model: Any, function: str) -> nn.Module:
+    """A module itself, or a diffusers pipeline's models under their names."""
+    if isinstance(model, nn.Module):
+        return model
+    if not any(cls.__module__.startswith("diffusers.") and "components" in vars(cls) for cls in type(model).__mro__):
+        raise TypeError(f"{function} takes a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}")
+    return nn.ModuleDict({name: part for name, part in model.components.items() if isinstance(part, nn.Module)})
+
+
 def is_causal_language_model(model: Any) -> bool:
     reads_tokens = host_of(model) == "transformers" and model.main_input_name == "input_ids"
     return reads_tokens and model.can_generate() and not model.config.is_encoder_decoder

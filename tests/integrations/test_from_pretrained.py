@@ -126,6 +126,25 @@ def test_a_pipeline_quantizes_and_round_trips(tmp_path):
     assert_same(diffusers.DDPMPipeline.from_pretrained(tmp_path / "q").unet, unet, inputs)
 
 
+def test_a_loaded_pipeline_is_quantized_whole(tmp_path):
+    import diffusers
+
+    unet, inputs = float_model("unet")
+    vae = diffusers.VQModel(block_out_channels=(32,)).eval()
+    pipeline, alone = diffusers.LDMPipeline(vae, unet, diffusers.DDIMScheduler()), copy.deepcopy(unet)
+    with pytest.raises(ValueError, match="one at a time"):
+        qr.quantize_model(pipeline, "w8a8", calibration=[inputs])
+    report = qr.quantize_model(pipeline, "w8a8", skip="vqvae.encoder")
+    qr.quantize_model(alone, "w8a8")
+    assert {weight.name.split(".")[0] for weight in report.converted} == {"unet", "vqvae"}
+    assert formats(vae.encoder) == {} != formats(vae.decoder)
+    pipeline.save_pretrained(tmp_path)
+    assert_same(diffusers.LDMPipeline.from_pretrained(tmp_path).unet, alone, inputs)
+    qr.optimize(pipeline)
+    assert_same(unet, alone, inputs)
+    assert qr.dequantize_model(pipeline) is pipeline and formats(unet) == formats(vae) == {}
+
+
 @pytest.mark.parametrize("name", ["llama", "dit"])
 def test_configs(name):
     config = config_for(name, qr.Format.parse("int4-g32"), skip="lm_head", overrides={"*.down_proj": "int8"})
