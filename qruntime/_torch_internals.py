@@ -4,6 +4,7 @@ Outside it are only the methods that a subclass of Tensor or Module has to call 
 which has no time for a call.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -75,6 +76,27 @@ def never_compiled(function: F) -> F:
 
 def is_compiler_imported() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def is_exporting_to_onnx() -> bool:
+    """Imports nothing."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+@functools.cache
+def add_onnx_translations(namespace: str, translation: Callable[[str, int], Callable[..., Any]]) -> None:
+    """From an op's name and the opset. An export makes its table before it meets our ops, so every table gets them."""
+    from torch.onnx._internal.exporter._registration import OnnxDecompMeta, ONNXRegistry
+
+    registered = ONNXRegistry.get_decomps
+
+    def get_decomps(registry: ONNXRegistry, target: Any) -> list[OnnxDecompMeta]:
+        if (found := registered(registry, target)) or getattr(target, "namespace", None) != namespace:
+            return found
+        function = translation(target.name(), registry.opset_version)
+        return [OnnxDecompMeta(function, target, None, is_custom=True, skip_signature_inference=True)]
+
+    ONNXRegistry.get_decomps = get_decomps  # type: ignore[assignment]
 
 
 def is_composite(op: Any) -> bool:

@@ -16,7 +16,9 @@ from qruntime._tensor.arrangement import BY_TAPS
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.float_view import WRAPPERS, plain_values
 from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import tree_map_only
+from qruntime._torch_internals import is_exporting_to_onnx, tree_map_only
+
+aten = torch.ops.aten
 
 
 def is_integer_convolution(weight: Tensor) -> bool:
@@ -46,4 +48,20 @@ def _convolution(
     )
 
 
-HANDLERS[torch.ops.aten.convolution.default] = _convolution
+def _whole_convolution(
+    x: Tensor,
+    w: Any,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Any:
+    """ONNX export keeps these operators from turning into `convolution`."""
+    if x.dim() != w.dim() or not is_exporting_to_onnx():
+        return NotImplemented
+    return _convolution(x, w, bias, stride, padding, dilation, False, (0,), groups)
+
+
+HANDLERS[aten.convolution.default] = _convolution
+HANDLERS.update(dict.fromkeys((aten.conv1d.default, aten.conv2d.default, aten.conv3d.default), _whole_convolution))

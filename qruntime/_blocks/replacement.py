@@ -70,6 +70,11 @@ class Replacement(ABC):
     def __wrapped__(self) -> Any:
         return getattr(type(self.module), self.name).__get__(self.module)
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads this."""
+        return self.__wrapped__.__code__
+
     @functools.cached_property
     def __signature__(self) -> inspect.Signature:
         """`generate`, pipelines and trainers look here for the arguments that a model takes."""

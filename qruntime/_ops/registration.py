@@ -10,7 +10,7 @@ from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import installed_backends
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.values import gathered
-from qruntime._torch_internals import is_intercepted
+from qruntime._torch_internals import add_onnx_translations, is_exporting_to_onnx, is_intercepted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,6 +44,10 @@ def kernel_op(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
 
         def traced(*arguments: Any) -> Any:
             installed_backends()  # Backends set up their graph lowering when they are discovered.
+            if is_exporting_to_onnx():
+                from qruntime._ops.onnx import translation
+
+                add_onnx_translations("qruntime", translation)
             return fake(*arguments)
 
         torch.library.register_fake(f"qruntime::{name}", traced, lib=LIBRARY)
@@ -51,7 +55,11 @@ def kernel_op(schema: str, fake: Callable[..., Any]) -> Callable[[F], F]:
         IMPLEMENTATIONS[op] = real
 
         def call(*arguments: Any) -> Any:
-            return real(*arguments) if runs_directly(arguments) else op(*arguments)
+            if runs_directly(arguments):
+                return real(*arguments)
+            if torch.jit.is_tracing() and is_exporting_to_onnx():
+                raise RuntimeError("only torch.onnx.export(..., dynamo=True) can export quantized weights")
+            return op(*arguments)
 
         return call  # type: ignore[return-value]
 

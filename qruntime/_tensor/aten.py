@@ -10,14 +10,22 @@ from qruntime._tensor import copies, views
 from qruntime._tensor.float_view import WRAPPERS, FloatView, plain_values
 from qruntime._tensor.links import linked_view
 from qruntime._tensor.writes import write
-from qruntime._torch_internals import is_composite, tree_map_only, without_view_tracking, written_arguments
+from qruntime._torch_internals import (
+    is_composite,
+    is_exporting_to_onnx,
+    tree_map_only,
+    without_view_tracking,
+    written_arguments,
+)
 
-HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS
+HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS | views.CUTS_AND_JOINS
 """Each returns NotImplemented where the result cannot stay quantized."""
 
 
 def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_handled = func in HANDLERS and not (args and isinstance(args[0], FloatView))
+    if func in views.CUTS_AND_JOINS and is_exporting_to_onnx():  # There, only a whole weight can be quantized.
+        is_handled = False
     result = HANDLERS[func](*args, **kwargs) if is_handled else NotImplemented
     # In inference mode, composite operators such as `matmul` and `to` arrive whole.
     if result is NotImplemented and is_composite(func):

@@ -277,6 +277,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.transpose.int: _transpose,
     aten.t.default: lambda q: _transpose(q, 0, -1) if q.dim() <= 2 else NotImplemented,
     aten.expand.default: _expand,
+}
+CUTS_AND_JOINS: dict[Any, Callable[..., Any]] = {
     aten.select.int: _select,
     aten.unbind.int: _unbind,
     aten.slice.Tensor: _slice,
