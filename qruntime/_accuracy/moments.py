@@ -52,6 +52,11 @@ class Moments:
             if new is not None:
                 setattr(self, name, new.clone() if own is None else join(own, new, out=own))
 
+    def mean_and_variance(self) -> tuple[Tensor, Tensor]:
+        assert self.sums is not None and self.usual_squares is not None
+        mean = self.sums / self.rows
+        return mean, (self.usual_squares / self.rows - mean.square()).clamp_(min=0)
+
     def scaled(self, factors: Tensor) -> "Moments":
         """Those of the rows times positive factors `[K]`."""
         result = copy.copy(self)

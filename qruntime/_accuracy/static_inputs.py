@@ -18,7 +18,7 @@ _STRENGTHS = (0.3, 0.5, 0.7, 0.85)
 # A plain weight is quicker and can be exported, so channels are scaled only against such an error, and for such a gain.
 _NOTICEABLE_ERROR = 1e-3
 _LEAST_GAIN = 3
-_TOLERABLE_ERROR = 1e-2
+_TOLERABLE_ERROR = 3e-3
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from qruntime._accuracy.fit import MIN_ROWS, is_searchable
 from qruntime._accuracy.moments import Moments, OutputMoments
+from qruntime._conversion.batch_norms import estimated_inputs, finer_schemes
 from qruntime._conversion.budget import allocate, packed_bits
 from qruntime._conversion.distance import Yardstick
 from qruntime._conversion.fused_scales import with_shared_peaks
@@ -50,11 +51,14 @@ class _Conversion:
         self.model, self.targets, self.recipe = model, targets, recipe
         self.chosen = [target for target in targets if target.why_left is None]
         self.schemes = {target.name: self._scheme(target) for target in self.chosen}
-        for target in self.chosen:
-            target.arrange_for(self.schemes[target.name])
         self.notes: list[str] = []
         self._read = read or (lambda target: target.weight)
         self._has_values = read is not None or not any(target.weight.is_meta for target in self.chosen)
+        self._estimates = estimated_inputs(model, self.chosen) if self._has_values else {}
+        if recipe.method != "round" and recipe.bits_per_weight is None:
+            self._spare_delicate_layers()
+        for target in self.chosen:
+            target.arrange_for(self.schemes[target.name])
         if recipe.calibration is not None and not self._has_values:
             raise ValueError("calibration needs the model's weights, but they are on the meta device")
         given = recipe.calibration
@@ -99,6 +103,15 @@ class _Conversion:
         is_plain = target.role != "projection" and all(_is_plain_linear(owner.module) for owner in target.owners)
         return scheme if is_plain else replace(scheme, static_inputs=False)
 
+    def _spare_delicate_layers(self) -> None:
+        free = [target for target in self.chosen if self.recipe.override_for(target) is None]
+        finer = finer_schemes(free, self.schemes, self._estimates)
+        self.schemes |= finer
+        self._note(
+            [target for target in free if target.name in finer],
+            "the scheme is finer than was asked, as a few small layers would cause most of the damage",
+        )
+
     def _can_probe(self) -> bool:
         return self._has_values and can_probe(self.model)
 
@@ -133,7 +146,8 @@ class _Conversion:
                     raise ValueError(f"calibration {error}; the model was left as it was") from error.__cause__
             elif any(target.name in searched for target in watched) and self._can_probe():
                 convert(self._probe(watched))
-            convert({name: [] for name in by_name if name not in converted})
+            left = [name for name in by_name if name not in converted]
+            convert({name: [self._estimates[name]] if name in self._estimates else [] for name in left})
         return converted
 
     def _observe(self, samples: list[Call], watched: list[Target], with_products: set[str], consume: Consume) -> None:

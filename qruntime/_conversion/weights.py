@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from qruntime._accuracy.balance import balanced
 from qruntime._accuracy.fit import fit, is_searchable
 from qruntime._accuracy.grid import Grid
 from qruntime._accuracy.moments import Moments, OutputMoments
@@ -84,6 +85,8 @@ def convert_weight(
         )
     else:
         packed, methods = _rounded(stored, format), ["round"]
+    if target.role == "conv" and moments and moments[0].rows and method != "round" and "gptq" not in methods:
+        packed = balanced(packed, stored, *moments[0].mean_and_variance()) if format.kind in ("int", "uint") else packed
     q = target.wrap(packed, weight.dtype, inputs, transform)
     return Converted(q, methods, input_scale, static is not None and input_scale is None)
 

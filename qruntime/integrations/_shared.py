@@ -15,6 +15,7 @@ from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.files.entries import read_plain
 from qruntime._checkpoints.files.source import NUMBERED_SHARD, Source, rival_index, warn_of_rival
 from qruntime._checkpoints.loader import Checkpoint, Loader, install_extras
+from qruntime._conversion.batch_norms import has_batch_norms
 from qruntime._conversion.reporting import warn_of_convolutions
 from qruntime._conversion.samples import can_probe
 from qruntime._conversion.streaming import Stream
@@ -102,7 +103,8 @@ class Quantizing:
     def warn_if_worse(self) -> None:
         """Without a stream the model is never run, neither to guide the search nor to check the result."""
         warn_of_convolutions(list({target.name: target for target in self.targets.values()}.values()), self.recipe)
-        if self.recipe.method != "round" and can_probe(self.model) and any(map(is_searchable, self.formats.values())):
+        is_guided = can_probe(self.model) and any(map(is_searchable, self.formats.values()))
+        if self.recipe.method != "round" and (is_guided or has_batch_norms(self.model)):
             warnings.warn(
                 "this model was quantized less accurately than quantize_model or `qruntime quantize` would: it is "
                 "spread over devices, has a new head or is not in safetensors, so it could not be run while loading",
