@@ -5,6 +5,7 @@ group keeps the one that cost it the least. Later sweeps round each column again
 others, and refit the grids. Every group stays in its place, so the result needs no permutation.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,14 +38,20 @@ class _Parabola(NamedTuple):
     gb: Tensor
 
     @staticmethod
-    def of(moment: Tensor, levels: Tensor, slope: Tensor | None = None, errors: Tensor | None = None) -> "_Parabola":
+    def of(
+        moment: Tensor,
+        levels: Tensor,
+        slope: Tensor | None = None,
+        errors: Tensor | None = None,
+        work: Sequence[Tensor | None] = (None, None),
+    ) -> "_Parabola":
         """Takes the cost's `slope` at the group's columns; or their `errors`, if no other columns count."""
-        sums, pulled = moment.sum(1, keepdim=True), moment @ levels
+        sums, pulled = moment.sum(1, keepdim=True), torch.bmm(moment, levels, out=work[0])
         if slope is not None:
             ga, gb = (slope * levels).sum(1, True), slope.sum(1, True)
         else:
             assert errors is not None
-            ga, gb = (pulled * errors).sum(1, True), sums @ errors
+            ga, gb = torch.mul(pulled, errors, out=work[1]).sum(1, True), sums @ errors
         return _Parabola(pulled.mul_(levels).sum(1, True), sums @ levels, sums.sum(2, True), ga, gb)
 
     def best_a(self, format: Format) -> Tensor:
@@ -77,6 +84,7 @@ class _Rounding:
         self.groups = feedback.order // (format.group_size or columns)
         shape = (len(weights), -(-columns // (format.group_size or columns)), weights.shape[1])
         self.steps, self.offsets = weights.new_empty(shape), weights.new_empty(shape)
+        self.scratch = weights.new_empty(0)  # Fresh pages for each group would cost as much as its arithmetic.
 
     def _grid_at(self, columns: slice) -> tuple[Tensor, Tensor]:
         index = self.matrices, self.groups[:, columns]
@@ -116,12 +124,14 @@ class _Rounding:
         covered = torch.lerp(exact, wanted, (costs / costs.mean(2, keepdim=True)).clamp_(max=1).mT)
         steps, offsets = candidate_grids(covered, self.format, self.global_scale)  # [B, C, N]
         # In units of each candidate's step, as [B, size, C * N].
-        errors = (wanted[:, :, None] - offsets[:, None]).mul_(reciprocal(steps)[:, None]).flatten(2)
-        levels, cost = torch.empty_like(errors), torch.zeros_like(errors[:, :1])
+        errors, levels, *work = self.scratch.resize_(4, *wanted.shape[:2], steps[0].numel())
+        by_candidate = errors.unflatten(2, steps.shape[1:])
+        torch.sub(wanted[:, :, None], offsets[:, None], out=by_candidate).mul_(reciprocal(steps)[:, None])
+        cost = torch.zeros_like(errors[:, :1])
         for start in range(0, wanted.shape[1], _CANDIDATE_BATCH):
             part = slice(start, start + _CANDIDATE_BATCH)
             own, near = errors[:, part], shares[:, part, part]
-            misses = torch.baddbmm(own, shares[:, part, :start], errors[:, :start])
+            misses = work[0][:, part].copy_(own).baddbmm_(shares[:, part, :start], errors[:, :start])
             columns = (each.split(1, 1) for each in (misses, own, levels[:, part], near))
             for index, (miss, error, level, share) in enumerate(zip(*columns, strict=True)):
                 if index:
@@ -132,7 +142,7 @@ class _Rounding:
         moment = (factor.mT * costs) @ factor  # Of this group's errors, once the later columns have made up for them.
         is_fine = self.can_refit and self.format.scale_dtype.itemsize > 1
         if is_fine:
-            cost -= _Parabola.of(moment, levels, errors=errors).greatest_gain(self.format)
+            cost -= _Parabola.of(moment, levels, errors=errors, work=work).greatest_gain(self.format)
         size = steps * reciprocal(steps.amax(1, keepdim=True))
         best = (cost.view_as(steps) * size.square()).masked_fill_(size == 0, torch.inf).argmin(1, keepdim=True)
 

@@ -155,9 +155,9 @@ class _Conversion:
         observe(self.model, samples, self.targets, watched, with_products, rotations, self.read, consume)
 
     def _output_moments(self, calibration: list[Call], searched: set[str]) -> dict[str, OutputMoments]:
-        """For a language model's linear layers."""
+        """For a language model's linear layers. On its own text they gain too little for doubling the time."""
         linear = [target for target in self.chosen if target.role == "linear" and target.name in searched]
-        if not (linear and self._can_probe()):
+        if isinstance(self.recipe.calibration, str) or not (linear and self._can_probe()):
             return {}
         try:
             return output_moments(self.model, calibration, self.chosen, linear, self.read)

@@ -21,7 +21,7 @@ from qruntime._model.targets import Target
 
 # A step costs little more for this many sequences than for one. More would only grow the cache.
 _BATCH = 32
-_SEQUENCES, _LENGTH = 64, 256
+_SEQUENCES, _LENGTH = 32, 256
 _ANSWER_LENGTH = 128
 _ANSWERS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
 # It is hard to tell from the float model, runs twice as fast on a CPU, and fits where that may not.
