@@ -20,6 +20,7 @@ from qruntime._model.experts import activation_of
 from qruntime._ops.activations import ACTIVATIONS
 from qruntime._ops.conv import conv_kernel, conv_problem, in_memory_order, is_channels_last
 from qruntime._quant.packed import Shape
+from qruntime._tensor.qtensor import QTensor, float_values
 
 _MOST_SHAPES = 64
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -62,7 +63,7 @@ class _Fused:
             return self._in_turn(x, residual)
         run, result = self.kernel_for(x.shape, x.dtype, x.device)
         if run is None:
-            return self._in_turn(in_memory_order(x, True) if x.dim() == 4 else x, residual)
+            return self._in_float(in_memory_order(x, True), residual) if x.dim() == 4 else self._in_turn(x, residual)
         if residual is not None:
             if (
                 type(residual) is not Tensor
@@ -74,6 +75,22 @@ class _Fused:
         finish = Finish(channels_last or not self.is_last, self.norm, residual, self.activation)
         y: Tensor = run(x if x.is_contiguous() else in_memory_order(x, True), self.packed, self.bias, finish)
         return y
+
+    def _in_float(self, x: Tensor, residual: Any) -> Tensor:
+        """For a small weight, such as a stem's, the norm costs less in the weight than in the result."""
+        conv, w = self.layers[0], self.layers[0].weight
+        is_plain = isinstance(w, QTensor) and not is_integer_convolution(w) and conv.padding_mode == "zeros"
+        if not (is_plain and self.norm and type(conv) is nn.Conv2d and x.dtype == w.dtype == torch.float32):
+            return self._in_turn(x, residual)
+        gain, shift, mean, variance, epsilon = self.norm
+        factor = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
+        bias = factor * (-mean if self.bias is None else self.bias - mean) + (0 if shift is None else shift)
+        weight = float_values(w).mul_(factor.view(-1, 1, 1, 1))
+        y = F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        if residual is not None:
+            is_alike = type(residual) is Tensor and (residual.shape, residual.dtype) == (y.shape, y.dtype)
+            y = y.add_(residual) if is_alike else y + residual
+        return y.relu_() if self.activation == "relu" else ACTIVATIONS[self.activation](y) if self.activation else y
 
     def _in_turn(self, x: Tensor, residual: Any) -> Tensor:
         conv, norm = self.layers

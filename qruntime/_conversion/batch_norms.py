@@ -66,7 +66,7 @@ def finer_schemes(
 ) -> dict[str, Scheme]:
     """int8 weights for the layers that such a network is most sensitive to: its first convolutions and its classifier.
 
-    Those whose inputs are uneven also keep them in float.
+    Pointwise ones whose inputs are uneven also keep them in float.
     """
     if not inputs:
         return {}
@@ -81,7 +81,8 @@ def finer_schemes(
     finer = {}
     for target in delicate:
         scheme, known = schemes[target.name], inputs.get(target.name)
-        rounded = None if known and _is_uneven(known) else scheme.inputs
+        is_pointwise = target.weight.shape[2:].numel() == 1  # A larger kernel would take too long in float.
+        rounded = None if known and is_pointwise and _is_uneven(known) else scheme.inputs
         # On x86 without VNNI, 7 bits are what makes the integer kernels fast.
         if rounded != scheme.inputs or scheme.weights.bits < (7 if rounded else 8):
             finer[target.name] = replace(scheme, weights=_INT8, inputs=rounded)
