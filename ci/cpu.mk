@@ -9,7 +9,7 @@ check-cpu-kernels: ## Run the C++ kernels alone: under sanitizers, with emulated
 	ci/cpu_check.sh arm $(ROUNDS)
 
 check-cpu-kernels-full:
-	$(MAKE) check-cpu-kernels ROUNDS=600
+	EVERY_ISA=1 $(MAKE) check-cpu-kernels ROUNDS=600
 
 bench-cpu: setup ## Time the CPU kernels beside their peers (which need the bench extra)
 	for name in targets shapes moe_scaling overhead conversion; do $(PYTHON) benchmarks/kernels/$$name.py || exit; done

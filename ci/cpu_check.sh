@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds and runs the standalone check of the CPU kernels: cpu_check.sh sanitized|threads|emulated|arm [ROUNDS]
+# Compiling takes most of the time, so it builds a sample of the instruction sets unless EVERY_ISA is set.
 set -euo pipefail
 kind=$1
 rounds=${2:-100}
@@ -17,11 +18,11 @@ need "command -v cmake && command -v c++" cmake g++
 case $kind in
   sanitized) # The instruction sets that this processor has.
     flags="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    isas="scalar;neon;avx2"
-    grep -qw avx_vnni /proc/cpuinfo && isas+=";avxvnni"
-    grep -qw avx512bw /proc/cpuinfo && isas+=";avx512"
-    grep -qw avx512_vnni /proc/cpuinfo && isas+=";avx512vnni"
-    options=("-DQRUNTIME_ISAS=$isas")
+    wider=""
+    grep -qw avx_vnni /proc/cpuinfo && wider+=";avxvnni"
+    grep -qw avx512bw /proc/cpuinfo && wider+=";avx512"
+    grep -qw avx512_vnni /proc/cpuinfo && wider+=";avx512vnni"
+    options=("-DQRUNTIME_ISAS=scalar;neon;avx2${EVERY_ISA:+$wider}")
     ;;
   threads) # Threads are the drivers' business, so one instruction set will do.
     flags="-O1 -fsanitize=thread"
@@ -32,7 +33,7 @@ case $kind in
   emulated) # With a model of AMX's tiles.
     need "c++ -E -x c++ -include simde/x86/avx512/dpbusd.h /dev/null" libsimde-dev
     flags="-O1 -fsanitize=address"
-    options=(-DQRUNTIME_EMULATE=ON "-DQRUNTIME_ISAS=scalar;avxvnni;avx512;avx512vnni")
+    options=(-DQRUNTIME_EMULATE=ON "-DQRUNTIME_ISAS=scalar;avx512vnni${EVERY_ISA:+;avxvnni;avx512}")
     ;;
   arm)
     need "command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64" g++-aarch64-linux-gnu qemu-user
