@@ -64,7 +64,9 @@ def make_wrapper(
     dtype: torch.dtype,
     device: torch.device,
 ) -> W:
-    wrapper = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device, storage_size=0)
+    # An empty storage cannot be read by mistake. But compilers resize those, and torch-npu then takes it for its own.
+    size = None if device.type == "npu" else 0
+    wrapper = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device, storage_size=size)
     forbid_data_access(wrapper)
     return wrapper
 

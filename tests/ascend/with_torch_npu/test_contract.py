@@ -25,7 +25,7 @@ def in_held_formats():
         for element in ("int8", "uint4", "int4", "uint8")
     )
     for case in cases(full=True):
-        if case.op in PRODUCTS and not case.plain:
+        if case.op in PRODUCTS and not case.plain and case.scale_dtype != torch.int8:
             format = next(formats)
             yield dataclasses.replace(case, format=format, zero_point=case.zero_point and format.startswith("uint"))
             if case.input_format in ("int8", "int8-tensor"):
@@ -41,7 +41,8 @@ def is_supported(case):
     if case.op not in PRODUCTS:
         by_row = format.granularity in ("channel", "tensor", "group")
         return case.op == "quant_gmm" or (case.op == "quantize" and format.element == "int8" and by_row)
-    if format.element not in ("int8", "uint8", "int4", "uint4"):
+    # A weight's sub-scales are multiplied out when it reaches the device, so no kernel takes them.
+    if format.element not in ("int8", "uint8", "int4", "uint4") or case.scale_dtype == torch.int8:
         return False
     input_format = case.input_format and Format.parse(case.input_format)
     has_16_bits = case.dtype != torch.float32
