@@ -53,5 +53,7 @@ check-cuda-all: check-cuda
 gpu-check: ## On a GPU machine: check and benchmark the CUDA backend, with no install and no network
 	$(GPU_PYTHON) -m benchmarks.gpu.check --output $(GPU_REPORT)
 
+# One GPU of each kind, to stay well within CI's half hour.
+ci: export CUDA_ARCHS = 90 gfx942 gfx1201
 ci: check-cuda
 check-all: check-cuda-all
