@@ -26,7 +26,7 @@ inline AttentionShape any_attention_shape() {
 // Keys and values are small integers with 127 among them, which every type of cache holds exactly.
 inline void check_attention(const Kernels& kernels) {
   const AttentionShape shape = any_attention_shape();
-  const auto [heads, kv_heads, size, window, causal] = shape;
+  const int64_t heads = shape.heads, kv_heads = shape.kv_heads, size = shape.head_size, window = shape.window;
   const int64_t batch = draw(1, 2), tokens = pick<int64_t>({1, 1, draw(2, 5), draw(6, 30)});
   const int64_t past = pick<int64_t>({0, draw(1, 70), draw(120, tokens > 5 ? 140 : 400)}), total = past + tokens;
   const TileLayout layout = {pick({any_float_type(), any_float_type(), DType::kInt8}), size};
@@ -59,7 +59,7 @@ inline void check_attention(const Kernels& kernels) {
     const int64_t kv = (sequence * kv_heads + head / (heads / kv_heads)) * total;
     std::vector<double> sums(size);
     double all = sinks.empty() ? 0 : std::exp(item(sinks, DType::kBFloat16, head));
-    for (int64_t position = 0; position < (causal ? past + token + 1 : total); ++position) {
+    for (int64_t position = 0; position < (shape.causal ? past + token + 1 : total); ++position) {
       if ((window && position <= past + token - window) || (!mask.empty() && !mask[sequence * total + position]))
         continue;
       double score = 0;
