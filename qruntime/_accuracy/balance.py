@@ -1,7 +1,7 @@
 """Make each row's rounding errors cancel on the mean input.
 
-After a ReLU, inputs are never negative, and that mean is often several times their spread. Errors that lean one way then
-shift the output by more than all the noise, and the batch norm that follows magnifies the shift.
+After a ReLU, inputs are never negative, and that mean is often several times their spread. Errors that lean one way
+then shift the output by more than all the noise, and the batch norm that follows magnifies the shift.
 """
 
 from dataclasses import replace
