@@ -34,7 +34,7 @@ def _what_is_missing() -> str | None:
     if torch.cuda.device_count() == 0:
         return f"no {'AMD' if torch.version.hip else 'NVIDIA'} GPU is visible"
     if find_spec("triton") is None:
-        remedy = "it comes with torch's ROCm wheels" if torch.version.hip else "pip install 'qruntime[cuda]'"
+        remedy = "it comes with torch's ROCm wheels" if torch.version.hip else "pip install triton"
         return f"triton is not installed: {remedy}"
     return _what_triton_lacks()
 

@@ -142,7 +142,9 @@ def test_optimize_folds_norms_sums_and_activations(networks, monkeypatch):
     norms, batch_norm = [], F.batch_norm
     monkeypatch.setattr(F, "batch_norm", lambda *arguments, **k: norms.append(1) or batch_norm(*arguments, **k))
     networks[0](x)
-    assert len(norms) == 1  # The stem's, whose convolution is float.
+    assert not norms  # Not even the stem's, whose convolution is float.
+    networks[1](x)
+    assert len(norms) == 3
 
 
 @pytest.mark.parametrize(
