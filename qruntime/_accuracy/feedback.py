@@ -10,7 +10,7 @@ _STRIP = 64
 _DAMPING = 1e-3
 
 
-def _cholesky(matrix: Tensor) -> Tensor | None:
+def cholesky(matrix: Tensor) -> Tensor | None:
     """The lower factor, made on the matrix's device. None if the matrix is not positive definite."""
     if matrix.device.type not in ("cpu", "cuda"):
         return _cholesky_from_products(matrix)
@@ -75,7 +75,7 @@ class Feedback:
         """For one symmetric matrix. None if rounding has spoilt it."""
         moment = moment.index_select(0, order).index_select(1, order).div_(moment.diagonal().max())
         deviation = moment.diagonal().sqrt().flip(0)
-        factor = _cholesky(moment.flip(0, 1).div_(deviation[:, None]).div_(deviation))
+        factor = cholesky(moment.flip(0, 1).div_(deviation[:, None]).div_(deviation))
         if factor is None:
             return None
         pivots = factor.mul_(deviation[:, None]).diagonal().clone()

@@ -10,6 +10,7 @@ from qruntime._accuracy.feedback import Feedback, falling_order, shrunk
 from qruntime._accuracy.moments import Moments, OutputMoments
 from qruntime._accuracy.output_side import compensate_both_ways, row_feedback
 from qruntime._accuracy.search import search_grid
+from qruntime._accuracy.steering import steered
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 
@@ -123,6 +124,8 @@ def fit(
     learn from the others' rows. A global scale leaves room for weights as large as `peak`. Also returns how each matrix
     was quantized.
     """
+    if moments and moments[0].rows >= MIN_ROWS:
+        stored = steered(stored, moments[0])
     global_scale = None
     if format.has_global_scale:  # As in plain rounding, the largest weight gets the largest level and scale.
         largest = format.code_range[1] * torch.finfo(format.scale_dtype).max

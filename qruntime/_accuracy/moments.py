@@ -11,11 +11,15 @@ _STRIP = 192
 _LOUDEST = 16
 
 
-def tamed(x: Tensor, loudest: float = _LOUDEST) -> Tensor:
-    """The rows, with the few that are far larger than the rest scaled down."""
+def _taming(x: Tensor, loudest: float = _LOUDEST) -> Tensor:
     norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
     usual = norms.where(norms > 0, torch.nan).nanmedian()
-    return x * (loudest**0.5 * usual / norms).nan_to_num_(1.0).clamp_(max=1)
+    return (loudest**0.5 * usual / norms).nan_to_num_(1.0).clamp_(max=1)
+
+
+def tamed(x: Tensor, loudest: float = _LOUDEST) -> Tensor:
+    """The rows, with the few that are far larger than the rest scaled down."""
+    return x * _taming(x, loudest)
 
 
 class Moments:
@@ -31,6 +35,7 @@ class Moments:
         self.usual_squares: Tensor | None = None  # [K]
         self.sums: Tensor | None = None  # [K]
         self.products: Tensor | None = None  # [K, K], of which only the lower triangle counts.
+        self.drift: Tensor | None = None  # [N, K]: products with what the residual stream lacks of the float model's.
 
     @staticmethod
     def of(x: Tensor, with_products: bool) -> "Moments":
@@ -43,6 +48,10 @@ class Moments:
     def add_firsts(self, rows: Tensor) -> None:
         self.sequences += len(rows)
         self.firsts = rows.sum(0) if self.firsts is None else self.firsts + rows.sum(0)
+
+    def add_drift(self, x: Tensor, lacking: Tensor) -> None:
+        x = x * _taming(x).square()
+        self.drift = lacking.T @ x if self.drift is None else self.drift.addmm_(lacking.T, x)
 
     def add(self, other: "Moments") -> None:
         """Take in the rows of another, which stays as it is."""
@@ -60,7 +69,8 @@ class Moments:
     def scaled(self, factors: Tensor) -> "Moments":
         """Those of the rows times positive factors `[K]`."""
         result = copy.copy(self)
-        for name, power in (("absmax", 1), ("sums", 1), ("firsts", 1), ("squares", 2), ("usual_squares", 2)):
+        powers = {"absmax": 1, "sums": 1, "firsts": 1, "drift": 1, "squares": 2, "usual_squares": 2}
+        for name, power in powers.items():
             if (own := getattr(self, name)) is not None:
                 setattr(result, name, own * factors**power)
         if self.products is not None:

@@ -13,7 +13,7 @@ from qruntime._conversion.batch_norms import estimated_inputs, finer_schemes
 from qruntime._conversion.budget import allocate, packed_bits
 from qruntime._conversion.distance import Yardstick
 from qruntime._conversion.fused_scales import with_shared_peaks
-from qruntime._conversion.observe import Consume, SampleError, observe
+from qruntime._conversion.observe import Consume, Steering, observe
 from qruntime._conversion.output_gradients import output_moments
 from qruntime._conversion.own_text import samples_for
 from qruntime._conversion.recording import can_watch
@@ -24,6 +24,7 @@ from qruntime._conversion.reporting import (
     warn_of_misses,
     weight_report,
 )
+from qruntime._conversion.runner import SampleError
 from qruntime._conversion.samples import Call, can_probe, probe_samples
 from qruntime._conversion.sensitivity import sensitivities
 from qruntime._conversion.stages import Read, device_of
@@ -122,7 +123,8 @@ class _Conversion:
         }
         watched = [t for t in self.chosen if can_watch(t) and (t.role != "head" or self.recipe.override_for(t))]
         converted: dict[str, Converted] = {}
-        outputs = self._output_moments(calibration, searched) if calibration and method == "auto" else {}
+        refined = self._refined(searched) if method == "auto" else []
+        outputs = self._output_moments(calibration, refined) if calibration and refined else {}
         progress = tqdm(None, "quantizing", len(self.chosen), unit="weight", delay=2, leave=False, disable=None)
 
         def convert(known: dict[str, list[Moments]]) -> None:
@@ -137,11 +139,15 @@ class _Conversion:
                     trim_heap()
                     untrimmed = 0
 
+        def read_converted(target: Target) -> Tensor:
+            return converted[target.name].weight.dequantize() if target.name in converted else self.read(target)
+
         with progress:
             if calibration:
                 with_products = searched if method == "auto" else set()
+                steering = Steering(refined, read_converted) if refined else None
                 try:
-                    self._observe(calibration, watched, with_products, convert)
+                    self._observe(calibration, watched, with_products, convert, steering)
                 except SampleError as error:
                     raise ValueError(f"calibration {error}; the model was left as it was") from error.__cause__
             elif any(target.name in searched for target in watched) and self._can_probe():
@@ -150,15 +156,24 @@ class _Conversion:
             convert({name: [self._estimates[name]] if name in self._estimates else [] for name in left})
         return converted
 
-    def _observe(self, samples: list[Call], watched: list[Target], with_products: set[str], consume: Consume) -> None:
+    def _observe(
+        self,
+        samples: list[Call],
+        watched: list[Target],
+        with_products: set[str],
+        consume: Consume,
+        steering: Steering | None = None,
+    ) -> None:
         rotations = {name: scheme.rotation for name, scheme in self.schemes.items()}
-        observe(self.model, samples, self.targets, watched, with_products, rotations, self.read, consume)
+        observe(self.model, samples, self.targets, watched, with_products, rotations, self.read, consume, steering)
 
-    def _output_moments(self, calibration: list[Call], searched: set[str]) -> dict[str, OutputMoments]:
-        """For a language model's linear layers. On its own text they gain too little for doubling the time."""
-        linear = [target for target in self.chosen if target.role == "linear" and target.name in searched]
-        if isinstance(self.recipe.calibration, str) or not (linear and self._can_probe()):
-            return {}
+    def _refined(self, searched: set[str]) -> list[Target]:
+        """The layers that are steered and get an output side: a language model's. Its own text is to be quick."""
+        if not self._calibration or isinstance(self.recipe.calibration, str) or not self._can_probe():
+            return []
+        return [target for target in self.chosen if target.role == "linear" and target.name in searched]
+
+    def _output_moments(self, calibration: list[Call], linear: list[Target]) -> dict[str, OutputMoments]:
         try:
             return output_moments(self.model, calibration, self.chosen, linear, self.read)
         except Exception as error:  # Not every model has a backward pass. A bad sample is refused when it is observed.

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._accuracy.moments import Moments
+from qruntime._conversion.residuals import Addition
 from qruntime._model.hosts import between_products
 from qruntime._model.stacks import family_of
 from qruntime._model.targets import Target
@@ -95,6 +96,7 @@ class Recorder:
         self.with_products: set[str] = set()
         self.mask: Tensor | None = None
         """`[batch, length]`: zero where the sample that is running has padding."""
+        self.is_paused = False
         self._latest: tuple[Tensor, bool, Moments] | None = None
         for target in targets:
             for module, attribute in {(owner.layer, owner.attribute) for owner in target.owners}:
@@ -105,7 +107,24 @@ class Recorder:
             target.name: math.prod(target.arrangement.stored_shape(target.weight.shape)[:-2]) for target in targets
         }
         self.moments = {name: [Moments() for _ in range(count)] for name, count in counts.items()}
-        self.with_products, self._latest = with_products, None
+        self.with_products, self.is_paused, self._latest = with_products, False, None
+
+    def add_drifts(self, found: list[Addition], exact: list[Addition]) -> None:
+        """From one sample's runs on the drifted stream and on the float one, if those made the same calls."""
+        if [(each.name, each.total.shape) for each in found] != [(each.name, each.total.shape) for each in exact]:
+            return
+        for (name, x, total), wanted in zip(found, exact, strict=True):
+            if name in self.moments and (is_real := self._is_real(x)).any():
+                lacking = wanted.total[is_real].float() - total[is_real].float()
+                if not lacking.isfinite().all():
+                    raise NonFiniteInputs(f"the outputs of {name} hold NaN or Inf")
+                self.moments[name][0].add_drift(self.transforms[name].moved(x[is_real].float()), lacking)
+
+    def _is_real(self, x: Tensor) -> Tensor:
+        """False for the rows of padding."""
+        if x.dim() == 3 and self.mask is not None and self.mask.shape == x.shape[:-1]:
+            return self.mask.to(x.device) != 0
+        return torch.ones_like(x[..., 0], dtype=torch.bool)
 
     def _watch(self, target: Target, module: nn.Module, attribute: str) -> None:
         original = module.forward
@@ -113,7 +132,7 @@ class Recorder:
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             y = original(*args, **kwargs)  # First, so that the layer is the one to refuse bad inputs.
-            if target.name in self.moments:
+            if target.name in self.moments and not self.is_paused:
                 inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
                 matrices = self._rows(target, module, attribute, inputs)
                 for moments, x in zip(self.moments[target.name], matrices, strict=False):
@@ -141,9 +160,7 @@ class Recorder:
         if x.shape[-1] != shape[-1] or x.numel() == 0:
             return
         if x.dim() == 3:  # [batch, length, K]
-            is_real = torch.ones_like(x[..., 0], dtype=torch.bool)
-            if self.mask is not None and self.mask.shape == is_real.shape:
-                is_real = self.mask.to(x.device) != 0
+            is_real = self._is_real(x)
             firsts = x[is_real & (is_real.cumsum(1) == 1)].float()
             self.moments[target.name][0].add_firsts(self.transforms[target.name].moved(firsts))
             x = x if is_real.all() else x[is_real]

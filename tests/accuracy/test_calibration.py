@@ -133,15 +133,17 @@ def test_going_block_by_block_changes_nothing(kind, monkeypatch):
     assert same_weights(quantized(model, "w4a16", calibration=samples)[0], expected)
 
 
-def test_each_block_runs_once_for_each_sample(monkeypatch):
+@pytest.mark.parametrize(("method", "expected"), [("search", [4, 4, 4]), ("auto", [13, 13, 9])])
+def test_blocks_are_not_run_again_for_later_ones(method, expected, monkeypatch):
+    """Steering takes three runs of a sample, less the last block's third, and one run to learn the blocks' order."""
     monkeypatch.setattr(observe, "_WAVE_BYTES", 1)
     model, runs = language_model(), []
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda module, *_: runs.append(module))
     monkeypatch.setattr(driver._Conversion, "yardstick", lambda _: None)  # These two run a few more times, on excerpts.
     monkeypatch.setattr(driver, "output_moments", lambda *_: {})
-    qr.quantize_model(model, "w4a16", calibration=tokens(4))
-    assert [runs.count(layer.mlp) for layer in model.model.layers] == [5] * 3  # And once to learn their order.
+    qr.quantize_model(model, "w4a16", calibration=tokens(4), method=method)
+    assert [runs.count(layer.mlp) for layer in model.model.layers] == expected
 
 
 @pytest.mark.parametrize("kind", ["dead channels", "one row repeated", "zeros", "one loud channel", "one row"])

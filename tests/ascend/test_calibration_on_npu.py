@@ -17,7 +17,7 @@ def test_the_factor_from_products_gives_the_same_feedback(monkeypatch, size):
     matrix = feedback.shrunk(moment(size), 0.05)
     order = feedback.falling_order(matrix.diagonal())
     expected = feedback.Feedback.from_moment(matrix, order)
-    monkeypatch.setattr(feedback, "_cholesky", feedback._cholesky_from_products)
+    monkeypatch.setattr(feedback, "cholesky", feedback._cholesky_from_products)
     found = feedback.Feedback.from_moment(matrix, order)
     torch.testing.assert_close(vars(found), vars(expected), rtol=1e-4, atol=1e-4)
 
@@ -38,6 +38,6 @@ def test_another_device_factors_by_itself_and_is_read_once():
             return True if "local_scalar" in str(func) else func(*args, **(kwargs or {}))
 
     with Watch():
-        assert feedback._cholesky(torch.empty(3, 3, device="meta")).is_meta
+        assert feedback.cholesky(torch.empty(3, 3, device="meta")).is_meta
     assert not any("linalg" in name or "to_copy" in name for name in names)
     assert sum("local_scalar" in name for name in names) == 1

@@ -1,0 +1,107 @@
+"""Run part of a model again and again. Each run calls the model from the top, which keeps its own control flow in
+charge, but the first stages answer from memory, and the run ends where the part does.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qruntime._conversion.recording import NonFiniteInputs
+from qruntime._conversion.samples import Call, tensors_in
+from qruntime._conversion.stages import Read, Stage, device_of
+from qruntime._torch_internals import tree_map_only
+
+Memory = list[tuple[Stage, Any]]
+"""The first stages that a sample calls, with their outputs. Only the last keeps its values."""
+
+
+class SampleError(ValueError):
+    """The model cannot be run on a sample."""
+
+
+class _Stop(BaseException):
+    """Ends a run early. Not an Exception, so that the model does not catch it."""
+
+
+class ReadFailed(Exception):
+    """Carries the failure to fetch a weight through the model, so that no sample is blamed for it."""
+
+
+def stop(*_: Any) -> None:
+    raise _Stop
+
+
+def _forgotten(tensor: Tensor) -> Tensor:
+    """Stands in for an output in no memory. A model that does read it turns to NaN, and is then run in full."""
+    return tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
+
+
+class Runner:
+    """Runs the model on one sample at a time, and answers its calls of the stages."""
+
+    def __init__(self, model: nn.Module, stages: list[Stage], samples: list[Call], read: Read) -> None:
+        self.model, self.samples, self.read, self.device = model, samples, read, device_of(model)
+        self.covered: set[Stage] = set()
+        """The stages of this wave and of earlier ones, which are the ones to remember."""
+        self.beyond: set[Stage] = set()
+        """The stages that come after this wave, and so end a run."""
+        self.called: list[Stage] = []
+        self._memory: Memory | None = None
+        self._latest: tuple[Stage, dict[str, Tensor]] | None = None
+        for stage in stages:
+            stage.intercept(self._answer)
+
+    def run(self, sample: int, memory: Memory | None = None) -> None:
+        """The memory grows by the covered stages that run."""
+        self._memory, self.called = memory, []
+        call = self.samples[sample].map(lambda tensor: tensor.to(self.device, copy=True))
+        try:
+            with contextlib.suppress(_Stop):
+                if any(y.isnan().any() for y in tensors_in(self.model(*call.args, **call.kwargs))):
+                    raise NonFiniteInputs("the model's output holds NaN")
+        except (MemoryError, torch.OutOfMemoryError, ReadFailed):
+            raise
+        except Exception as error:
+            cause = error if isinstance(error, NonFiniteInputs) else f"{type(error).__name__}: {error}"
+            raise SampleError(f"input {sample} ({call}) failed: {cause}") from error
+
+    def drop_weights(self) -> None:
+        self._latest = None
+
+    @contextlib.contextmanager
+    def reading(self, read: Read) -> Iterator[None]:
+        """Run with other weights."""
+        own, self.read = self.read, read
+        try:
+            yield
+        finally:
+            self.read = own
+            self.drop_weights()
+
+    def _weights(self, stage: Stage) -> dict[str, Tensor]:
+        if self._latest is None or self._latest[0] is not stage:
+            self.drop_weights()
+            try:
+                self._latest = stage, stage.fetch(self.read)
+            except Exception as error:
+                raise ReadFailed from error
+        return self._latest[1]
+
+    def _answer(self, stage: Stage, call: Call) -> Any:
+        if stage in self.beyond:
+            raise _Stop
+        position, memory = len(self.called), self._memory
+        self.called.append(stage)
+        if memory and position < len(memory) and memory[position][0] is stage:
+            output = memory[position][1]
+            return tree_map_only(Tensor, torch.clone, output) if position == len(memory) - 1 else output
+        output = stage.run(call, self._weights(stage))
+        if memory is not None and position == len(memory) and stage in self.covered:
+            if memory:
+                memory[-1] = memory[-1][0], tree_map_only(Tensor, _forgotten, memory[-1][1])
+            memory.append((stage, tree_map_only(Tensor, torch.clone, output)))
+        return output
