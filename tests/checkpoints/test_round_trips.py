@@ -207,8 +207,8 @@ def test_a_hub_id_is_downloaded(tmp_path, monkeypatch):
         qr.load("other/model")
 
 
-@pytest.mark.parametrize("shard_size", [None, "20KB"])
-def test_a_mirror_that_lists_no_files_is_asked_for_each_by_name(tmp_path, monkeypatch, shard_size):
+@pytest.mark.parametrize(("shard_size", "has_error_code"), [(None, True), ("20KB", True), (None, False)])
+def test_a_mirror_that_lists_no_files_is_asked_for_each_by_name(tmp_path, monkeypatch, shard_size, has_error_code):
     model, inputs = quantized_model("llama")
     qr.save(model, tmp_path / "mirror", max_shard_size=shard_size)
     (tmp_path / "cache").mkdir()
@@ -220,7 +220,9 @@ def test_a_mirror_that_lists_no_files_is_asked_for_each_by_name(tmp_path, monkey
 
     def hf_hub_download(repository, name):
         if repository != "some/model" or not (tmp_path / "mirror" / name).exists():
-            raise not_found
+            if has_error_code:
+                raise not_found
+            raise FileNotFoundError("not in the local cache") from not_found
         return shutil.copy(tmp_path / "mirror" / name, tmp_path / "cache")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)

@@ -17,8 +17,10 @@ Fetch = Callable[[str], Path | None]
 """The local copy of one file; None if the repository lacks it."""
 
 
-def _is_not_found(error: BaseException | None) -> bool:
-    return getattr(getattr(error, "response", None), "status_code", None) == 404
+def _is_not_found(error: BaseException) -> bool:
+    """A mirror's 404 may lack the hub's error code. huggingface_hub then makes it the cause of another error."""
+    responses = (getattr(raised, "response", None) for raised in (error, error.__cause__))
+    return any(getattr(response, "status_code", None) == 404 for response in responses)
 
 
 def _by_name(repository: str, names: Callable[[Fetch], Iterable[str]]) -> Path | None:
@@ -55,7 +57,7 @@ def download(
         try:
             return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
         except FileNotFoundError as error:
-            if _is_not_found(error.__cause__) and (folder := _by_name(repository, names)):
+            if _is_not_found(error) and (folder := _by_name(repository, names)):
                 return folder
             raise
     except Exception as error:
