@@ -26,7 +26,8 @@ inline void multiply_watched_strip(const Strip& strip) {
   const int64_t before = amx::products;
   watched_kernels->multiply_strip(strip);
   amx::require(is_for_unit == (amx::products > before), "a strip went to the wrong unit");
-  amx::require(!is_for_unit || !amx::state.shapes.palette, "the tiles were not released");
+  amx::require(!std::memcmp(&amx::state.shapes, &left_by_another_library, sizeof(amx::Shapes)),
+               "the other library's shapes were not put back");
 #else
   watched_kernels->multiply_strip(strip);
 #endif

@@ -11,7 +11,8 @@ class MatrixTiles {
   // Each run's sums are stored and scaled, at half the vector unit's usual rate. With runs of 16, VNNI is the faster.
   static constexpr int64_t kShortestRun = 32;
 
-  // The shapes belong to the thread, and oneDNN sets its own on the same threads. So no strip relies on the last one's.
+  // The shapes belong to the thread, which other libraries share. oneDNN changes them, so no strip relies on the last
+  // one's. llama.cpp sets them only once, so a strip leaves them as it found them.
   MatrixTiles(const Plan& plan, int64_t rows)
       : plan_(plan),
         rows_(rows),
@@ -20,12 +21,11 @@ class MatrixTiles {
     // Tiles 0 to 3 hold sums, 4 holds x, and the weights take turns in 5 to 7.
     const uint8_t bytes = step_, words = step_ / 4;
     const Shapes shapes = {1, 0, {}, {64, 64, 64, 64, bytes, 64, 64, 64}, {16, 16, 16, 16, 16, words, words, words}};
-    asm volatile("" ::"r"(&shapes) : "memory");  // GCC believes that only 8 bytes are read, and would drop the others.
-    _tile_loadconfig(&shapes);
-    fence();
+    _tile_storeconfig(&found_);
+    configure(shapes);
   }
   MatrixTiles(const MatrixTiles&) = delete;
-  ~MatrixTiles() { _tile_release(); }
+  ~MatrixTiles() { configure(found_); }  // Shapes that are all zero release the tiles.
 
   int64_t prefetches() const {
     return ceil_div(rows_, kRows) * ceil_div(plan_.weight.columns, step_) * step_prefetches_;
@@ -70,6 +70,12 @@ class MatrixTiles {
 
   // GCC does not know that loading a tile reads memory, and could move a store past it.
   INLINE static void fence() { asm volatile("" ::: "memory"); }
+
+  INLINE static void configure(const Shapes& shapes) {
+    asm volatile("" ::"r"(&shapes) : "memory");  // GCC believes that only 8 bytes are read, and would drop the others.
+    _tile_loadconfig(&shapes);
+    fence();
+  }
 
   // Each run is scaled while the next is being multiplied, since the two keep different units busy.
   template <bool Asymmetric>
@@ -146,6 +152,7 @@ class MatrixTiles {
 
   const Plan& plan_;
   const int64_t rows_, step_, step_prefetches_;
+  Shapes found_;
   alignas(kLineBytes) uint8_t x_[kRows][kGatheredBytes];  // Rows past the last are multiplied too, and then ignored.
   Words sums_[kRows][kTileVectors];
 };

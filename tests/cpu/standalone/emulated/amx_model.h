@@ -39,10 +39,11 @@ inline void require(bool holds, const char* rule) {
   std::abort();
 }
 
-inline void release() { state = {}; }
+inline void read_shapes(void* memory) { std::memcpy(memory, &state.shapes, sizeof state.shapes); }
 
 inline void configure(const void* memory) {
-  release();
+  state = {};
+  if (static_cast<const Shapes*>(memory)->palette == 0) return;
   std::memcpy(&state.shapes, memory, sizeof state.shapes);
   const Shapes& s = state.shapes;
   require(s.palette == 1 && s.first_row == 0, "an unknown palette");
@@ -103,7 +104,7 @@ __attribute__((no_sanitize("address"))) inline void multiply_signed_by_unsigned(
 }  // namespace emulated::amx
 
 #define _tile_loadconfig emulated::amx::configure
-#define _tile_release emulated::amx::release
+#define _tile_storeconfig emulated::amx::read_shapes
 #define _tile_zero emulated::amx::zero
 #define _tile_loadd emulated::amx::load
 #define _tile_stream_loadd emulated::amx::load
