@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PYTHON := $(BIN)/python
 INSTALLED := $(VENV)/.installed
 export QRUNTIME_REQUIRE_NATIVE := 1
+# Runs two lists of targets at once. The second takes only the processor time that the first leaves.
+side_by_side = $(MAKE) $(1) & first=$$!; nice -n 19 $(MAKE) $(2); second=$$?; wait $$first && exit $$second
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -38,7 +40,11 @@ format: setup ## Format the Python and the C++
 	$(BIN)/ruff format .
 	git ls-files -z '*.cpp' '*.h' | xargs -0 $(BIN)/clang-format -i
 
-ci: lint test ## Everything that CI runs
+# Most checks keep only one core busy, so they run in pairs. Triton is installed while nothing else uses .venv.
+ci: lint check-pins ## Everything that CI runs
+	$(call side_by_side,test,check-cpu-kernels)
+	$(MAKE) triton
+	$(call side_by_side,check-cuda,check-ascend)
 
 check-all: lint ## The whole matrix of every area
 	$(PYTHON) -m pytest -q --full

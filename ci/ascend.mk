@@ -6,7 +6,6 @@ ASCEND_TESTS = $(PYTHON) ci/ascend_without_npu.py -m pytest -q -p no:logging tes
 NPU_PYTHON ?= python3
 NPU_FOLDER := build/npu-check
 
-ci: check-ascend
 check-all: check-ascend-full
 
 check-ascend: setup ## Check the Ascend backend's calls and graphs against the real torch-npu, with no NPU

@@ -12,7 +12,6 @@ check-cpu-kernels-full:
 	EVERY_ISA=1 $(MAKE) check-cpu-kernels ROUNDS=600
 
 bench-cpu: setup ## Time the CPU kernels beside their peers (which need the bench extra)
-	for name in targets shapes moe_scaling overhead conversion; do $(PYTHON) benchmarks/kernels/$$name.py || exit; done
+	for name in targets shapes moe_scaling overhead rotation conversion; do $(PYTHON) benchmarks/kernels/$$name.py || exit; done
 
-ci: check-cpu-kernels
 check-all: check-cpu-kernels-full

@@ -16,8 +16,6 @@ CUDA_PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -p no:cacheprovider --cap
 # Radeons get a process of their own: the LLVM in Triton 3.6 aborts on gfx1201 once it has compiled for gfx950.
 compile_some = PYTHONPATH=build/triton-$(1) QRUNTIME_CUDA_ARCHS="$(CUDA_ARCHS)" $(CUDA_PYTEST) $(2) tests/cuda/check_compiled.py
 compile = $(call compile_some,$(1),$(2) -k "not gfx1") $(if $(filter gfx1%,$(CUDA_ARCHS)),&& $(call compile_some,$(1),$(2) -k gfx1))
-# Runs two lists of targets at once.
-side_by_side = $(MAKE) $(1) & first=$$!; $(MAKE) $(2); second=$$?; wait $$first && exit $$second
 
 triton: setup
 	$(PYTHON) -c "import triton" 2>/dev/null || $(INSTALL_TRITON) triton==$(OLDEST_TRITON)
@@ -55,5 +53,4 @@ gpu-check: ## On a GPU machine: check and benchmark the CUDA backend, with no in
 
 # One GPU of each kind, to stay well within CI's half hour.
 ci: export CUDA_ARCHS = 90 gfx942 gfx1201
-ci: check-cuda
 check-all: check-cuda-all

@@ -12,5 +12,3 @@ check-pins: setup ## Resolve what `make setup` installs, from the index alone, f
 	  MACOSX_DEPLOYMENT_TARGET=14.0 $(BIN)/uv pip compile --quiet --no-config --python-version 3.11 \
 	    --python-platform $$platform --extra dev --constraint constraints.txt pyproject.toml >/dev/null || exit; \
 	done
-
-ci: check-pins
