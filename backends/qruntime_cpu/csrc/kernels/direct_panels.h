@@ -5,7 +5,7 @@
 
 namespace qruntime::ISA {
 
-constexpr int kDirectRows = 4;
+constexpr int kDirectRows = 4, kStripPanels = kStripColumns / kPanelRows;
 
 // totals[Rows][kStripVectors] += x * panels^T, for int8 inputs whose runs are whole blocks, or with `Halves` half of
 // one. The panels come in whole tiles, which take turns at each run.
@@ -16,6 +16,9 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
   const Plan& plan = *strip.plan;
   const int64_t depth = plan.runs_offset / kWords, step = plan.run * kParts;
   const bool asymmetric = strip.matrix.offset;
+  // One panel's turn at widened bytes is so long that memory would see a single stream. So the prefetches go round
+  // all the panels, a line for each quad.
+  const bool spreads = Width == 8 && kWords == 2 && kTilePanels == 1 && !Halves && panels == kStripPanels;
   const uint8_t* x[Rows];
   UNROLL
   for (int r = 0; r < Rows; ++r) x[r] = rows[r];
@@ -26,6 +29,7 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
 
   for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += step) {
     const int64_t end = min(begin + step, depth), ahead = start.distance_ahead(begin, panels);
+    int64_t spread = ahead;
     UNROLL
     for (int part = 0; part < kParts; ++part, runs += sizeof(Run)) {
       reader.advance(begin + part * kBlockColumns / 2, unusual);
@@ -34,16 +38,18 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
         RunSums<kIntegerArithmetic<Width>, Rows, kTileVectors> sums(x, runs);
         int64_t k = begin;
         do {
-          if (part == 0) blocks.prefetch(ahead);
+          if (part == 0 && !spreads) blocks.prefetch(ahead);
           UNROLL
           for (int word = part * kPartWords; word < (part + 1) * kPartWords; ++word) {
+            if (const int quad = word / kWords; spreads && word % kWords == 0)
+              start.moved(quad % kStripPanels, begin).prefetch_line(spread + quad / kStripPanels * kLineBytes);
             Words weights[kTileVectors];
             UNROLL
             for (int v = 0; v < kTileVectors; ++v)
               weights[v] = quad_word<Width>(unpack(blocks.vector(v), word / kWords), word % kWords);
             sums.add(weights, k * kWords + 4 * word);
           }
-          blocks.next();
+          blocks.next(), spread += kBlockQuads / kStripPanels * kLineBytes;
         } while (!Halves && (k += kBlockColumns) < end);
         Scales<kTileVectors> scales = {};
         reader.get(panel, unusual, scales);

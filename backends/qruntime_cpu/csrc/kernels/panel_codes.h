@@ -138,6 +138,8 @@ class BlockReader {
     return offset_of(column) + ahead < panel_bytes_ ? ahead : ahead + (streams - 1) * panel_bytes_;
   }
 
+  INLINE void prefetch_line(int64_t distance) const { prefetch_far(panels_[0] + offset_ + distance); }
+
   INLINE void prefetch(int64_t distance) const {
     UNROLL
     for (int p = 0; p < Panels; ++p) {

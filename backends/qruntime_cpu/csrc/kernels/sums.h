@@ -11,14 +11,14 @@ constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kStripVectors = kStripColumns / kLanes;
 constexpr int kTilePanels = kTileColumns / kPanelRows;
 
-// How far ahead to prefetch in each of four streams.
-constexpr int64_t kStreamBytesAhead = 2048;
+// How far ahead to prefetch in each of four streams, and how much of its start. AVX2's is measured on Zen 3.
+constexpr int64_t kStreamBytesAhead = kX86 && kLanes == 8 ? 1024 : 2048, kStreamStartBytes = 2048;
 
 // Into the second-level cache, which can wait for more lines at once than the first: a third faster on Zen 4.
 INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE void prefetch_streams(const uint8_t* first, int64_t stride, int streams) {
-  for (int64_t i = 0; i < kStreamBytesAhead; i += kLineBytes) {
+  for (int64_t i = 0; i < kStreamStartBytes; i += kLineBytes) {
     for (int stream = 0; stream < streams; ++stream) prefetch_far(first + stream * stride + i);
   }
 }
