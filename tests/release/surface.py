@@ -1,9 +1,15 @@
-"""Describe the public names, ops and flags as JSON, and find what a later description has broken."""
+"""Describe the documented names and flags, and the ops, as JSON; and find what a later description has broken.
+
+`python -m tests.release.surface` writes the snapshot anew, for a release or for a break that the changelog explains.
+"""
 
 import argparse
 import dataclasses
 import importlib
 import inspect
+import json
+import re
+from pathlib import Path
 
 import torch
 
@@ -21,6 +27,8 @@ MODULES = (
     "integrations.transformers",
 )
 REQUIRED = "(required)"
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = Path(__file__).with_name("surface.json")
 
 
 def _default(parameter):
@@ -58,14 +66,18 @@ def _described(name, value):
         yield name, _parameters(value) if inspect.isfunction(value) or inspect.ismethod(value) else {}
 
 
+def _results():
+    """Their classes have no public name."""
+    report = qr.quantize_model(torch.nn.Linear(4, 4), "int8")
+    explanation = qr.explain(torch.ones(1, 4), qr.quantize(torch.ones(4, 4), "int8"))
+    return report, report.weights[0], explanation, qr.list_backends()[0], qr.optimize(torch.nn.Linear(4, 4))
+
+
 def _names():
     for module in (importlib.import_module(f"qruntime.{name}".rstrip(".")) for name in MODULES):
         for name in module.__all__:
             yield from _described(f"{module.__name__}.{name}", getattr(module, name))
-    # These classes have no public name, but their instances are results.
-    report = qr.quantize_model(torch.nn.Linear(4, 4), "int8")
-    explanation = qr.explain(torch.ones(1, 4), qr.quantize(torch.ones(4, 4), "int8"))
-    for result in (report, report.weights[0], explanation, qr.list_backends()[0]):
+    for result in _results():
         described = _described(type(result).__name__, type(result))
         yield from ((name, facts) for name, facts in described if not name.endswith("__init__"))
 
@@ -99,6 +111,15 @@ def surface():
     return dict(sorted([*_names(), *_ops(), *_commands()], key=lambda item: item[0]))
 
 
+def documented(described):
+    """Only what the manual's code shows is promised. Ops always are, since exported programs call them."""
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    words = {*re.findall(r"\w+", code), *re.findall(r"-*\w[\w-]*", code), "__init__", "$", "choices"}
+    words |= {type(result).__name__ for result in _results()}
+    return {name: facts for name, facts in described.items() if "::" in name or words >= set(re.split("[. ]", name))}
+
+
 def _changes(old, new):
     before, now = old.get("positional", []), new.get("positional", [])
     if now[: len(before)] != before:
@@ -120,3 +141,8 @@ def breaks(old, new):
     """What a program written against `old` could trip over. Additions are free."""
     gone = [f"{name} is gone" for name in old if name not in new]
     return gone + [f"{name}: {change}" for name in old if name in new for change in _changes(old[name], new[name])]
+
+
+if __name__ == "__main__":
+    lines = (f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in documented(surface()).items())
+    SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")

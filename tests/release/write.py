@@ -1,125 +1,96 @@
-"""Write the installed release's files: `python -m tests.release.write FOLDER`. A release's own are never rewritten."""
+"""Write what release 88ba6d5 added: `python -m tests.release.write FOLDER`. A release's files are never rewritten.
 
-import json
+For the next release, change this to write what that one adds. The history of this file has the earlier writers.
+"""
+
 import sys
 from pathlib import Path
 
-import diffusers
 import torch
-import transformers
 from torch import nn
 
 import qruntime as qr
+from qruntime._model.added_bias import add_bias
 from qruntime._model.extras import Extras, set_extras
-from tests.release.models import language_model, layers
-from tests.release.surface import surface
-
-SCHEMES = {
-    "plain": "w4a8",
-    "permuted": "uint4-g16",
-    "low_rank": "nf4-g16",
-    "everything": "w8a8",
-    "gpt2": "int3-g16",
-    "embedding": "fp8",
-    "conv": "nvfp4",
-    "experts": "mxfp4",
-}
+from qruntime._tensor.qtensor import wrap
+from qruntime.testing import Case
+from qruntime.testing._data import Operands
+from tests.release.models import STACKED, convolutional_network, language_model, version_2_layers
 
 
-def low_rank(rows, columns):
-    return dict(low_rank_up=torch.randn(rows, 2) / 4, low_rank_down=torch.randn(2, columns) / 4)
-
-
-def quantized_layers(seed):
-    torch.manual_seed(seed)
-    model = layers()
-    for name, layer in model.items():
-        if name == "calibrated":
-            report = qr.quantize_model(layer, "w8a8", calibration=[torch.randn(40, 32)], static_inputs=True)
-        else:
-            inputs = "int8-tensor" if name == "everything" else None
-            qr.quantize_model(layer, SCHEMES.get(name, "int4"), input_format=inputs, embeddings=True)
-        if name.startswith("low_rank"):
-            set_extras(layer, Extras(**low_rank(len(layer.weight), layer.weight[0].numel())))
-    set_extras(model.permuted, Extras(input_permutation=torch.randperm(32)))
-    set_extras(model.gpt2, Extras(input_permutation=torch.randperm(32), **low_rank(8, 32)))
-    scales = dict(input_scale=torch.tensor(0.03 + seed / 100), output_scale=torch.tensor(0.03 + seed / 100))
-    factors = low_rank(8, 32)
-    set_extras(model.everything, Extras("int8-tensor", input_permutation=torch.randperm(32), **scales, **factors))
+def quantized_layers():
+    model = version_2_layers()
+    report = qr.quantize_model(model.rotated, "w8a8", rotate=True)
+    qr.quantize_model(model.table, "iq4-g32")
+    qr.quantize_model(model.by_taps, "w8a8")
+    qr.quantize_model(model.experts, "w4a8", rotate=True)
+    qr.quantize_model(model.static, "w8a8", calibration=[torch.randn(40, 32)], static_inputs=True)
+    qr.quantize_model(model.factored, "uint4-g16")
+    factors = dict(low_rank_up=torch.randn(8, 2) / 4, low_rank_down=torch.randn(2, 32) / 4)
+    set_extras(model.factored, Extras(input_permutation=torch.randperm(32), **factors))
+    qr.quantize_model(model.scaled, "int8")
+    model.scaled.weight.mul_(torch.rand(32) + 0.5)
+    values = Operands(Case("linear", "uint4-g32", scale_dtype=torch.int8)).weight(8, 256)
+    model.sub_scales.weight = nn.Parameter(wrap(values.packed, torch.float32), requires_grad=False)
     return model, report
 
 
-def arguments_for(name, layer):
-    if name == "experts":
-        return torch.randn(5, 32), torch.randint(0, 2, (5, 2)), torch.rand(5, 2)
-    if name == "embedding":
-        return (torch.tensor([5, 0, 3]),)
-    return (torch.randn(1, 4, *[4] * len(layer.kernel_size)) if "conv" in name else torch.randn(5, 32),)
-
-
 def calls(model):
-    arguments = {name: arguments_for(name, layer) for name, layer in model.items()}
+    arguments = {
+        "experts": (torch.randn(5, 32), torch.randint(0, 2, (5, 2)), torch.rand(5, 2)),
+        "by_taps": (torch.randn(1, 16, 4, 4),),
+        "sub_scales": (torch.randn(5, 256) / 16,),
+    }
+    arguments = {name: arguments.get(name, (torch.randn(5, 32),)) for name in model}
     return {name: (given, model[name](*given)) for name, given in arguments.items()}
 
 
-def save_program(program, file):
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds the paths of this machine.
-    torch.export.save(program, file)
+def write_programs(model, expected, folder):
+    for name in ("rotated", "by_taps", "experts", "factored"):
+        program = torch.export.export(model[name], expected[name][0])
+        for form, each in (("", program), ("_decomposed", program.run_decompositions())):
+            for node in each.graph.nodes:
+                node.meta.pop("stack_trace", None)  # It holds the paths of the machine that wrote it.
+            torch.export.save(each, folder / f"{name}{form}.pt2")
 
 
-def write_programs(model, folder):
-    first, second = nn.Linear(8, 32), nn.Linear(8, 32)
-    qr.quantize_model(first, "int8")
-    qr.quantize_model(second, "w4a8")
-    chain, x = nn.Sequential(model.everything, first, model.permuted, second, model.calibrated), torch.randn(5, 32)
-    results = {}
-    for name, module, given in (("linear", chain, (x,)), ("experts", model.experts, arguments_for("experts", None))):
-        shapes = [{0: torch.export.Dim("rows")}] if name == "linear" else None
-        program = torch.export.export(module, given, dynamic_shapes=shapes)
-        save_program(program, folder / f"{name}.pt2")
-        save_program(program.run_decompositions(), folder / f"{name}_decomposed.pt2")
-        results[name] = given, module(*given)
-    return results
-
-
-def write_library_models(folder):
-    results = {}
-    for name in ("mixtral", "gpt_oss"):
-        model = language_model(name)
-        qr.quantize_model(model, "uint4-g16")
-        for attribute, columns in (("gate_up_proj", 32), ("down_proj", 16)):
-            orders = torch.stack([torch.randperm(columns) for _ in range(3)])
-            set_extras(model.model.layers[0].mlp.experts, Extras(input_permutation=orders), attribute)
-        torch.save(model, folder / f"{name}.pt")
-        qr.save(model, folder / name)
-        results[name] = (ids := torch.randint(3, 16, (2, 6)),), model(ids)[0]
-    model = diffusers.AutoencoderTiny(
-        encoder_block_out_channels=[4], decoder_block_out_channels=[4], num_encoder_blocks=[1], num_decoder_blocks=[1]
-    ).eval()
-    qr.quantize_model(model, "int8")
-    torch.save(model, folder / "autoencoder.pt")
-    return results | {"autoencoder": ((image := torch.randn(1, 3, 4, 4),), model(image)[0])}
+def library_models():
+    for name in STACKED:
+        qr.quantize_model(model := language_model(name), "int8")
+        yield name, model
+    qr.quantize_model(model := language_model("llama"), "int8")
+    layer = model.model.layers[0]
+    for owner in (layer.input_layernorm, layer.self_attn.o_proj):
+        add_bias(owner, nn.Parameter(torch.randn(32) / 4))
+    yield "added_biases", model
+    qr.quantize_model(model := language_model("llama"), "w4a16")
+    assert qr.optimize(model).path == "native"
+    yield "optimized", model
+    qr.quantize_model(model := language_model("gpt_neox"), "int8")
+    assert qr.optimize(model, compile=True).path == "graph"
+    yield "compiled", model
 
 
 @torch.no_grad()
 def write(folder):
-    (model, report), (other, _) = quantized_layers(0), quantized_layers(1)
+    torch.manual_seed(0)
+    model, report = quantized_layers()
+    expected = {"layers": calls(model), "models": {}, "report": str(report)}
     torch.save(model, folder / "layers.pt")
+    torch.save(model.state_dict(), folder / "state_dict.pt")
     qr.save(model, folder / "layers")
-    torch.save(other.state_dict(), folder / "state_dict.pt")
-    torch.save(report, folder / "report.pt")
-    expected = {
-        "layers": calls(model),
-        "state_dict": calls(other),
-        "programs": write_programs(model, folder),
-        "models": write_library_models(folder),
-        "report": str(report),
-        "versions": {library.__name__: str(library.__version__) for library in (torch, transformers, diffusers)},
-    }
+    write_programs(model, expected["layers"], folder)
+    for name, model in library_models():
+        torch.save(model, folder / f"{name}.pt")
+        qr.save(model, folder / name)
+        expected["models"][name] = (ids := torch.randint(3, 16, (2, 6))), model(ids).logits
+    qr.quantize_model(model := convolutional_network(), "w8a8")
+    optimization = qr.optimize(model)
+    assert optimization.path == "native"
+    expected["folded"] = (image := torch.randn(1, 16, 4, 4)), model(image)
+    torch.save(model, folder / "folded.pt")
+    torch.save((report, optimization), folder / "reports.pt")
     torch.save(expected, folder / "expected.pt")
-    lines = (f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in surface().items())
-    (folder / "surface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Release 0.1.0 wrote the folder of that name. Its files have to open for ever, so never write them again."""
 
 import copy
-import importlib
 import json
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 
 import qruntime as qr
 from tests.release.models import layers
-from tests.release.surface import REQUIRED, breaks, surface
+from tests.release.surface import REQUIRED, SNAPSHOT, breaks, surface
 
 FOLDER = Path(__file__).parent / "0.1.0"
 EXPECTED = torch.load(FOLDER / "expected.pt")
@@ -18,13 +17,6 @@ EXPECTED = torch.load(FOLDER / "expected.pt")
 
 def unpickled(name):
     return torch.load(FOLDER / f"{name}.pt", weights_only=False)
-
-
-def skip_unless_as_written(library):
-    """Other libraries make no promise about their own pickles."""
-    written = EXPECTED["versions"][library]
-    if importlib.import_module(library).__version__.split(".")[:2] != written.split(".")[:2]:
-        pytest.skip(f"this file holds objects of {library} {written}")
 
 
 def assert_same(found, expected, name):
@@ -79,7 +71,6 @@ def test_a_pickled_report():
 @pytest.mark.parametrize("form", ["", "_decomposed"])
 @pytest.mark.parametrize("name", ["linear", "experts"])
 def test_an_exported_program(name, form):
-    skip_unless_as_written("torch")
     arguments, expected = EXPECTED["programs"][name]
     program = torch.export.load(FOLDER / f"{name}{form}.pt2").module()
     assert_same(program(*arguments), expected, name)
@@ -95,15 +86,14 @@ def test_a_folder_whose_experts_reorder_their_inputs(name):
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "autoencoder"])
 def test_a_pickled_model_of_another_library(name, tmp_path):
-    skip_unless_as_written("diffusers" if name == "autoencoder" else "transformers")
     model, (arguments, expected) = unpickled(name), EXPECTED["models"][name]
     model.save_pretrained(tmp_path)
     for each in (model, qr.load(tmp_path)):
         assert_same(each(*arguments)[0], expected, name)
 
 
-def test_no_public_name_parameter_op_or_flag_is_lost_or_changed():
-    assert breaks(json.loads((FOLDER / "surface.json").read_text()), surface()) == []
+def test_no_documented_name_parameter_op_or_flag_is_lost_or_changed():
+    assert breaks(json.loads(SNAPSHOT.read_text()), surface()) == []
 
 
 @pytest.mark.parametrize(
