@@ -1,18 +1,20 @@
 """Run a model before and after its conversion, to see how far its outputs have moved."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qruntime._accuracy.quality import divergence, relative_error
+from qruntime._conversion.failures import ModelError, model_code
 from qruntime._conversion.reporting import first_line
 from qruntime._conversion.samples import Call, excerpts, probe_samples, tensors_in
 from qruntime._conversion.sensitivity import sensitivities
 from qruntime._conversion.stages import Read, borrowed, device_of
 from qruntime._conversion.weights import Converted, install
+from qruntime._model.install import adapt_layers
 from qruntime._model.report import Distance
 from qruntime._model.targets import Target
 
@@ -30,14 +32,15 @@ class Output(NamedTuple):
 
 def output_of(model: nn.Module, sample: Call) -> Output:
     call = sample.map(lambda tensor: tensor.to(device_of(model), copy=True))
-    output = model(*call.args, **call.kwargs)
+    with model_code():
+        output = model(*call.args, **call.kwargs)
     logits = getattr(output, "logits", None)
     if isinstance(logits, Tensor):  # With more axes they are an image, whose classes do not come last.
         return Output(logits.float().cpu(), logits.dim() <= 3 and logits.shape[-1] > 1)
     parts = tensors_in(output) or tensors_in(getattr(output, "__dict__", None))
     floats = [tensor for tensor in parts if tensor.is_floating_point() and tensor.numel()]
     if not floats:
-        raise ValueError("the model returns no tensor of floats")
+        raise ModelError("the model returns no tensor of floats")
     return Output(next((tensor for tensor in floats if tensor.dim()), floats[0]).float().cpu(), False)  # Not a loss.
 
 
@@ -64,7 +67,7 @@ class Yardstick:
                 for stage in stages:
                     stage.intercept(lambda stage, call: stage.run(call, stage.fetch(read)))
                 self.exact = self._outputs()
-        except Exception as error:
+        except ModelError as error:
             self.failure = first_line(error)
 
     def _outputs(self) -> list[Output]:
@@ -77,17 +80,21 @@ class Yardstick:
             with borrowed(self.model, [], self.read):
                 for target in self.targets:
                     install(target, converted[target.name])
+                adapt_layers(self.model)
                 return distance_between(self._outputs(), self.exact, self.inputs)
-        except Exception as error:
-            self.failure = f"the quantized model failed: {first_line(error)}"
-            return None
+        except ModelError as error:
+            raise RuntimeError(
+                f"the float model runs, but the quantized one fails ({first_line(error)}); the model was left as it "
+                "was. Pass the layer that fails as skip="
+            ) from error.__cause__
 
-    def worst_layers(self, converted: Mapping[str, Converted]) -> list[str]:
+    def worst_layers(self, converted: Mapping[str, Converted], note: Callable[[str], None]) -> list[str]:
         """By their share of the distance; or without a backward pass, by the errors of their weights."""
         weights = {name: each.weight for name, each in converted.items()}
         scales = {name: each.input_scale for name, each in converted.items()}
         try:
             losses = sensitivities(self.model, self.samples, self.targets, weights, self.read, scales)
-        except Exception:
+        except ModelError as error:
+            note(f"the worst layers are ranked by their weights' errors alone ({first_line(error)})")
             losses = {t.name: relative_error(weights[t.name].dequantize(), self.read(t)) for t in self.targets}
         return sorted(losses, key=losses.__getitem__, reverse=True)[:_WORST]

@@ -12,6 +12,7 @@ from qruntime._accuracy.moments import Moments, OutputMoments
 from qruntime._conversion.batch_norms import estimated_inputs, finer_schemes
 from qruntime._conversion.budget import allocate, packed_bits
 from qruntime._conversion.distance import Yardstick
+from qruntime._conversion.failures import ModelError
 from qruntime._conversion.fused_scales import with_shared_peaks
 from qruntime._conversion.observe import Consume, Steering, observe
 from qruntime._conversion.output_gradients import output_moments
@@ -24,7 +25,6 @@ from qruntime._conversion.reporting import (
     warn_of_misses,
     weight_report,
 )
-from qruntime._conversion.runner import SampleError
 from qruntime._conversion.samples import Call, can_probe, probe_samples
 from qruntime._conversion.sensitivity import sensitivities
 from qruntime._conversion.stages import Read, device_of
@@ -145,10 +145,10 @@ class _Conversion:
         with progress:
             if calibration:
                 with_products = searched if method == "auto" else set()
-                steering = Steering(refined, read_converted) if refined else None
+                steering = Steering(refined, read_converted, self.notes.append) if refined else None
                 try:
                     self._observe(calibration, watched, with_products, convert, steering)
-                except SampleError as error:
+                except ModelError as error:
                     raise ValueError(f"calibration {error}; the model was left as it was") from error.__cause__
             elif any(target.name in searched for target in watched) and self._can_probe():
                 convert(self._probe(watched))
@@ -176,7 +176,7 @@ class _Conversion:
     def _output_moments(self, calibration: list[Call], linear: list[Target]) -> dict[str, OutputMoments]:
         try:
             return output_moments(self.model, calibration, self.chosen, linear, self.read)
-        except Exception as error:  # Not every model has a backward pass. A bad sample is refused when it is observed.
+        except ModelError as error:  # Not every model has a backward pass. A bad sample is refused when it is observed.
             self.notes.append(f"the backward pass failed, so rows do not make up for each other ({first_line(error)})")
             return {}
 
@@ -185,7 +185,7 @@ class _Conversion:
         found: dict[str, list[Moments]] = {}
         try:
             self._observe(probe_samples(self.model), watched, set(), found.update)
-        except Exception as error:  # A weight that cannot be read fails again when it is converted.
+        except ModelError as error:
             cause = first_line(error.__cause__ or error)
             self.notes.append(f"probing with random tokens failed, so the search is unweighted ({cause})")
         return found
@@ -219,7 +219,7 @@ class _Conversion:
                 if all(map(math.isfinite, losses.values())):
                     return losses
                 cause = "its gradients are not finite"
-            except Exception as error:  # Not every model that runs has a backward pass.
+            except ModelError as error:  # Not every model that runs has a backward pass.
                 cause = first_line(error)
         self.notes.append(f"the layers' sensitivity is unknown, so the budget went to the smallest ({cause})")
         return dict.fromkeys(names, 1.0)
@@ -239,7 +239,7 @@ def convert_model(model: nn.Module, recipe: Recipe, read: Read | None = None) ->
         if yardstick and yardstick.failure:
             conversion.notes.append(f"the distance from the float model is unknown ({yardstick.failure})")
         if yardstick and distance and distance.is_large:
-            warn_of_damage(distance, yardstick.worst_layers(converted), recipe)
+            warn_of_damage(distance, yardstick.worst_layers(converted, conversion.notes.append), recipe)
         elif distance is None:
             warn_of_convolutions(conversion.chosen, recipe)
     weights = tuple(weight_report(target, converted.get(target.name)) for target in targets)

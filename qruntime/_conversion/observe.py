@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._accuracy.moments import Moments
-from qruntime._conversion.recording import NonFiniteInputs, Recorder
+from qruntime._conversion.failures import ModelError
+from qruntime._conversion.recording import Recorder
+from qruntime._conversion.reporting import first_line
 from qruntime._conversion.residuals import Residuals
-from qruntime._conversion.runner import Memory, ReadFailed, Runner, SampleError, stop
+from qruntime._conversion.runner import Memory, Runner, stop
 from qruntime._conversion.samples import Call
 from qruntime._conversion.stages import Read, Stage, borrowed
 from qruntime._model.targets import Target
@@ -30,6 +32,7 @@ class Steering(NamedTuple):
     """The linear layers that get a `drift` if they add to a residual stream."""
     read_converted: Read
     """The values of a weight's replacement, once its moments have been consumed."""
+    note: Callable[[str], None]
 
 
 def _waves(stages: list[Stage], with_products: set[str]) -> Iterator[list[Stage]]:
@@ -80,10 +83,11 @@ class _Observer:
                 runner.beyond = set(order) - set(order[: max(ends, default=0)])
                 try:
                     self._record(targets, with_products, progress)
-                except (SampleError, NonFiniteInputs):
+                except ModelError:
                     if not (self.drifted or any(self.exact)):
                         raise
-                    self.exact = self.drifted = []  # The model needs more of its earlier stages than the last's output.
+                    self._stop_steering("they read more than the previous block's output")
+                    self.exact = []
                     self._record(targets, with_products, progress)
                 yield self.recorder.moments
                 if self.drifted and waiting:
@@ -116,8 +120,13 @@ class _Observer:
             with self.runner.reading(self.steering.read_converted):
                 for index, memory in enumerate(self.drifted):
                     self.runner.run(index, memory)
-        except SampleError:  # The float model ran, so the rest can still be calibrated on its stream.
-            self.drifted = []
+        except ModelError as error:  # The float model ran, so the rest can still be calibrated on its stream.
+            self._stop_steering(first_line(error))
+
+    def _stop_steering(self, cause: str) -> None:
+        if self.steering and self.drifted:
+            self.steering.note(f"later blocks do not correct the errors of earlier ones ({cause})")
+        self.drifted = []
 
 
 def observe(
@@ -144,9 +153,5 @@ def observe(
                 if isinstance(owner.module, nn.Linear):
                     owner.module.register_forward_pre_hook(stop)
         observer = _Observer(Runner(model, stages, samples, read), recorder, steering)
-        try:
-            for moments in observer.waves(stages, watched, with_products):
-                consume(moments)
-        except ReadFailed as failure:
-            assert failure.__cause__ is not None
-            raise failure.__cause__ from None
+        for moments in observer.waves(stages, watched, with_products):
+            consume(moments)

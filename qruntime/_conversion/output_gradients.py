@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._accuracy.moments import OutputMoments
+from qruntime._conversion.failures import own_code
 from qruntime._conversion.samples import Call, excerpts
 from qruntime._conversion.sensitivity import random_gradients
 from qruntime._conversion.stages import Read, Stage, borrowed, device_of
@@ -22,12 +23,13 @@ def _block(outputs: int, most: int) -> int:
     return next(size for size in range(min(outputs, most), 0, -1) if outputs % size == 0)
 
 
+@own_code()
 def _tap(moments: OutputMoments, width: int, leaf: Tensor, module: nn.Module, inputs: Any, y: Any) -> Any:
     """Adding the leaf, a zero, has autograd come by."""
     if not (isinstance(y, Tensor) and y.shape[-1:] == (width,) and y.numel()):
         return y
     y = y + leaf.to(y.device)
-    y.register_hook(lambda gradient: moments.add(gradient.reshape(-1, width).float()))
+    y.register_hook(own_code()(lambda gradient: moments.add(gradient.reshape(-1, width).float())))
     return y
 
 

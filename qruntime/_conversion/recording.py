@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._accuracy.moments import Moments
+from qruntime._conversion.failures import ModelError, own_code
 from qruntime._conversion.residuals import Addition
 from qruntime._model.hosts import between_products
 from qruntime._model.stacks import family_of
@@ -23,10 +24,6 @@ from qruntime.nn import Experts
 
 # Neighbouring patches of an image say nearly the same, so a convolution's are thinned to about this many a call.
 _MAX_PATCHES = 4096
-
-
-class NonFiniteInputs(ValueError):
-    pass
 
 
 def can_watch(target: Target) -> bool:
@@ -117,7 +114,7 @@ class Recorder:
             if name in self.moments and (is_real := self._is_real(x)).any():
                 lacking = wanted.total[is_real].float() - total[is_real].float()
                 if not lacking.isfinite().all():
-                    raise NonFiniteInputs(f"the outputs of {name} hold NaN or Inf")
+                    raise ModelError(f"the outputs of {name} hold NaN or Inf")
                 self.moments[name][0].add_drift(self.transforms[name].moved(x[is_real].float()), lacking)
 
     def _is_real(self, x: Tensor) -> Tensor:
@@ -129,14 +126,18 @@ class Recorder:
     def _watch(self, target: Target, module: nn.Module, attribute: str) -> None:
         original = module.forward
 
+        @own_code()
+        def record(*args: Any, **kwargs: Any) -> None:
+            inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
+            matrices = self._rows(target, module, attribute, inputs)
+            for moments, x in zip(self.moments[target.name], matrices, strict=False):
+                self._add(target.name, moments, self.transforms[target.name].moved(x.float()))
+
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             y = original(*args, **kwargs)  # First, so that the layer is the one to refuse bad inputs.
             if target.name in self.moments and not self.is_paused:
-                inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
-                matrices = self._rows(target, module, attribute, inputs)
-                for moments, x in zip(self.moments[target.name], matrices, strict=False):
-                    self._add(target.name, moments, self.transforms[target.name].moved(x.float()))
+                record(*args, **kwargs)
             return y
 
         module.forward = forward
@@ -176,4 +177,4 @@ class Recorder:
         moments.add(latest[2])
         assert moments.squares is not None
         if not moments.squares.isfinite().all():
-            raise NonFiniteInputs(f"the inputs of {name} hold NaN or Inf")
+            raise ModelError(f"the inputs of {name} hold NaN or Inf")

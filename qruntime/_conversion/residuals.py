@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qruntime._conversion.failures import own_code
 from qruntime._model.targets import Target
 
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_)
@@ -38,6 +39,7 @@ class Residuals(TorchFunctionMode):
             run()
         return self._additions
 
+    @own_code()
     def _keep(self, target: Target, module: nn.Module, inputs: tuple[Any, ...], y: Any) -> None:
         outputs, columns = target.arrangement.stored_shape(target.weight.shape)
         x = inputs[0] if inputs else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qruntime._conversion.recording import NonFiniteInputs
+from qruntime._conversion.failures import ModelError, model_code
 from qruntime._conversion.samples import Call, tensors_in
 from qruntime._conversion.stages import Read, Stage, device_of
 from qruntime._torch_internals import tree_map_only
@@ -19,16 +19,8 @@ Memory = list[tuple[Stage, Any]]
 """The first stages that a sample calls, with their outputs. Only the last keeps its values."""
 
 
-class SampleError(ValueError):
-    """The model cannot be run on a sample."""
-
-
 class _Stop(BaseException):
     """Ends a run early. Not an Exception, so that the model does not catch it."""
-
-
-class ReadFailed(Exception):
-    """Carries the failure to fetch a weight through the model, so that no sample is blamed for it."""
 
 
 def stop(*_: Any) -> None:
@@ -61,13 +53,12 @@ class Runner:
         call = self.samples[sample].map(lambda tensor: tensor.to(self.device, copy=True))
         try:
             with contextlib.suppress(_Stop):
-                if any(y.isnan().any() for y in tensors_in(self.model(*call.args, **call.kwargs))):
-                    raise NonFiniteInputs("the model's output holds NaN")
-        except (MemoryError, torch.OutOfMemoryError, ReadFailed):
-            raise
-        except Exception as error:
-            cause = error if isinstance(error, NonFiniteInputs) else f"{type(error).__name__}: {error}"
-            raise SampleError(f"input {sample} ({call}) failed: {cause}") from error
+                with model_code():
+                    output = self.model(*call.args, **call.kwargs)
+                if any(y.isnan().any() for y in tensors_in(output)):
+                    raise ModelError("the model's output holds NaN")
+        except ModelError as error:
+            raise ModelError(f"input {sample} ({call}) failed: {error}") from error.__cause__
 
     def drop_weights(self) -> None:
         self._latest = None
@@ -85,10 +76,7 @@ class Runner:
     def _weights(self, stage: Stage) -> dict[str, Tensor]:
         if self._latest is None or self._latest[0] is not stage:
             self.drop_weights()
-            try:
-                self._latest = stage, stage.fetch(self.read)
-            except Exception as error:
-                raise ReadFailed from error
+            self._latest = stage, stage.fetch(self.read)
         return self._latest[1]
 
     def _answer(self, stage: Stage, call: Call) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from tqdm.auto import tqdm
 
 from qruntime._api.linear import linear
+from qruntime._conversion.failures import ModelError, model_code, own_code
 from qruntime._conversion.samples import Call, tensors_in
 from qruntime._conversion.stages import Read, Stage, borrowed, device_of, widened
 from qruntime._model.targets import Target
@@ -26,8 +27,13 @@ def _random_loss(output: Any) -> Tensor:
     logits = getattr(output, "logits", None)
     if isinstance(logits, Tensor) and logits.shape[-1] > 1:
         scores = logits.flatten(0, -2).float().log_softmax(-1)
+        if scores.isnan().any():
+            raise ModelError("the model's logits hold NaN")
         return scores.gather(1, scores.detach().exp().multinomial(1)).sum() / len(scores) ** 0.5
-    y = next(tensor for tensor in tensors_in(output) if tensor.requires_grad).float()
+    tracked = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    if not tracked:
+        raise ModelError("none of the model's outputs has a gradient")
+    y = tracked[0].float()
     return (y * torch.randn_like(y)).sum() / y.detach().norm().clamp(min=1e-30)
 
 
@@ -43,11 +49,17 @@ def random_gradients(
         head.forward = functools.partial(_wide_linear, head)  # type: ignore[method-assign]
     for sample in tqdm(samples, "measuring sensitivity", unit="input", delay=2, leave=False, disable=None):
         call = sample.map(lambda tensor: tensor.to(device_of(model), copy=True))
-        with torch.enable_grad():
-            loss = _random_loss(model(*call.args, **call.kwargs))
-        yield torch.autograd.grad(loss, leaves, materialize_grads=True)
+        # An early stop is an exception inside the model, which would be taken for its failure.
+        with torch.enable_grad(), set_checkpoint_early_stop(False):
+            with model_code():
+                output = model(*call.args, **call.kwargs)
+            loss = _random_loss(output)
+        with model_code():
+            gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        yield gradients
 
 
+@own_code()
 def _add_input_error(q: QTensor, scale: Tensor | None, factors: Tensor, _: Any, inputs: Any, y: Tensor) -> Tensor:
     """A forward hook. It adds what the rounding of a linear layer's inputs changes, times each output's factor."""
     with torch.no_grad():

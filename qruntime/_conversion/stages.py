@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qruntime._conversion.failures import model_code, own_code
 from qruntime._conversion.samples import Call
 from qruntime._model.snapshot import Snapshot, configs_of
 from qruntime._model.targets import Target
@@ -45,7 +46,8 @@ class Stage:
 
         @functools.wraps(self.forward)  # Models read their own signatures.
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return handler(self, Call(args, kwargs))
+            with own_code():
+                return handler(self, Call(args, kwargs))
 
         self.module.forward = forward
 
@@ -67,7 +69,8 @@ class Stage:
                 register[name] = widened(tensor) if weight is None else weight
             refresh_normed_weight(self.module)
             call = call.map(lambda tensor: widened(tensor).clone())
-            output = self.forward(*call.args, **call.kwargs)
+            with model_code():
+                output = self.forward(*call.args, **call.kwargs)
         finally:
             for register, name, tensor, _ in slots:
                 register[name] = tensor

@@ -60,12 +60,13 @@ class Extras(nn.Module):
                 setattr(self, name, scale.to(getattr(self, name).device))
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"needs_upgrade": False}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if type(self) is Extras:
-            with _UPGRADING:
-                _awaiting_layer.add(self)
-                nn.Module.__setstate__ = _set_state_and_upgrade  # type: ignore[method-assign]
+        if vars(self).pop("needs_upgrade", type(self) is Extras):
+            _upgrade_parent(self, state)
 
 
 def _from_weight(name: str) -> Any:
@@ -172,22 +173,41 @@ def set_extras(layer: nn.Module, extras: Extras | None, attribute: str = "weight
 
 _conv_forward = _transposed_conv_forward = _forward  # Those pickles name these, and are rid of them before any call.
 _set_state = nn.Module.__setstate__
-_awaiting_layer: "weakref.WeakSet[Extras]" = weakref.WeakSet()
+_awaiting_layer: set[int] = set()  # The ids of old extras.
 _UPGRADING = threading.RLock()
 
 
+class _Unpickling:
+    """Lives as long as the unpickler, whose memo holds the state dict that this is put in."""
+
+
+def _upgrade_parent(extras: Extras, state: dict[str, Any]) -> None:
+    """Old extras belong in their layer's weight, but pickle restores that layer later, and it may be of any class.
+
+    So `nn.Module.__setstate__` is replaced until the layer arrives, or at the latest until the unpickling ends.
+    """
+    state["unpickling"] = marker = _Unpickling()
+    weakref.finalize(marker, _stop_awaiting, id(extras))
+    with _UPGRADING:
+        _awaiting_layer.add(id(extras))
+        nn.Module.__setstate__ = _set_state_and_upgrade  # type: ignore[method-assign]
+
+
+def _stop_awaiting(extras_id: int) -> None:
+    with _UPGRADING:
+        _awaiting_layer.discard(extras_id)
+        if not _awaiting_layer and nn.Module.__setstate__ is _set_state_and_upgrade:
+            nn.Module.__setstate__ = _set_state  # type: ignore[method-assign]
+
+
 def _set_state_and_upgrade(self: nn.Module, state: dict[str, Any]) -> None:
-    """Each module's `__setstate__` while old extras await their layer: nothing else of ours runs when it is whole."""
     _set_state(self, state)
     for name, child in list(vars(self).get("_modules", {}).items()):
-        if type(child) is Extras and isinstance(registers(self)[0].get(weight_name(name)), QTensor):
+        if id(child) in _awaiting_layer and isinstance(registers(self)[0].get(weight_name(name)), QTensor):
             if getattr(vars(self).get("_conv_forward"), "func", None) is _forward:
                 del vars(self)["_conv_forward"]
             set_extras(self, child, weight_name(name))
-            _awaiting_layer.discard(child)
-    with _UPGRADING:
-        if not _awaiting_layer:
-            nn.Module.__setstate__ = _set_state  # type: ignore[method-assign]
+            _stop_awaiting(id(child))
 
 
 def _upgrade_state_dict(layer: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -1,8 +1,9 @@
 """Hooks for other libraries. Importing `qruntime.integrations.transformers` or `.diffusers` registers them."""
 
-import contextlib
 import importlib
 import sys
+import warnings
+from types import ModuleType
 
 from torch import nn
 
@@ -10,15 +11,25 @@ from qruntime._model.hosts import forget_quantizer, host_of
 from qruntime._tensor.qtensor import QTensor
 
 
+def _hooks(name: str, library: str) -> ModuleType | None:
+    """None for a release of the library that is too old for them, which can still run the model."""
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != library:
+            raise
+        warnings.warn(f"{library} is too old to save or offload quantized models; upgrade it ({error})", stacklevel=2)
+        return None
+
+
 def _attach(model: nn.Module) -> None:
     """Make `save_pretrained` write our format, for each transformers or diffusers model here with quantized weights."""
     for module in model.modules():
-        if (host := host_of(module)) and any(isinstance(weight, QTensor) for weight in module.parameters()):
-            with contextlib.suppress(ImportError):  # A release too old for our hooks can still run the model.
-                importlib.import_module(f"{__name__}.{host}")._attach(module)
+        host = host_of(module)
+        if host and any(isinstance(w, QTensor) for w in module.parameters()) and (hooks := _hooks(host, host)):
+            hooks._attach(module)
     if "diffusers" in sys.modules:  # It offloads any module, such as a text encoder from transformers.
-        with contextlib.suppress(ImportError):
-            importlib.import_module(f"{__name__}._group_offload")
+        _hooks("_group_offload", "diffusers")
 
 
 def _detach(model: nn.Module) -> None:

@@ -74,3 +74,32 @@ def test_reading_weights_on_demand_gives_the_same_model(options):
             setattr(owner.module, owner.attribute, empty)
     report = convert_model(hollow, Recipe("w4a8", **options), lambda target: stored[target.name])
     assert same_weights(hollow, quantized(model, "w4a8", **options)[0]) and not report.notes
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("broken", ["recording.Recorder._add", "stages.Stage.fetch", "sensitivity._random_loss"])
+def test_an_error_of_ours_is_never_taken_for_the_models(broken, calibrated, monkeypatch):
+    def bug(*arguments):
+        raise KeyError("ours")
+
+    model = language_model()
+    monkeypatch.setattr(f"qruntime._conversion.{broken}", bug)
+    with pytest.raises(KeyError, match="ours"):
+        qr.quantize_model(model, "w4a16", bits_per_weight=5.5, calibration=tokens(1) if calibrated else None)
+    assert same_weights(model, language_model())
+
+
+def test_a_lack_of_memory_is_raised():
+    model = language_model()
+    model.model.layers[1].register_forward_pre_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="allocate"):
+        qr.quantize_model(model, "w4a16")
+
+
+def test_a_model_that_runs_only_in_float_is_left_in_float():
+    model = language_model()
+    layer = model.model.layers[1].mlp.up_proj
+    layer.register_forward_pre_hook(lambda layer, _: layer.weight.detach().__dlpack__() and None)
+    with pytest.raises(RuntimeError, match="the quantized one fails"):
+        qr.quantize_model(model, "w8a16")
+    assert type(layer.weight) is torch.nn.Parameter

@@ -50,5 +50,5 @@ def test_watching_the_inputs_does_not_overflow(is_calibrated, t5, tmp_path):
     reference, inputs = t5
     model = qr.load(tmp_path / "float", **HALF)
     report = qr.quantize_model(model, "uint6-g32", calibration=[inputs] if is_calibrated else None)
-    assert not report.notes
+    assert all("read more than the previous block" in note for note in report.notes)
     assert_close(model, reference, inputs, 0.2)

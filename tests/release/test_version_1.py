@@ -2,12 +2,14 @@
 
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
 import qruntime as qr
+from qruntime.readers import Extras
 from tests.release.models import layers
 from tests.release.surface import REQUIRED, SNAPSHOT, breaks, surface
 
@@ -50,6 +52,14 @@ def test_unpickled_weights_are_the_whole_map_before_any_call():
     for name in ("permuted", "low_rank", "gpt2", "low_rank_conv", "low_rank_transposed_conv"):
         arguments, expected = EXPECTED["layers"][name]
         assert_same(twin[name](*arguments), expected, name)
+
+
+def test_only_the_unpickling_of_old_extras_patches_torch(monkeypatch):
+    own, extras = torch.nn.Module.__setstate__, Extras(input_scale=torch.ones(()))
+    copies = [copy.deepcopy(extras), pickle.loads(pickle.dumps(extras))]
+    monkeypatch.delattr(Extras, "__getstate__")  # As a release pickled them, here with no layer to wait for.
+    copies.append(pickle.loads(pickle.dumps(extras)))
+    assert torch.nn.Module.__setstate__ is own and all(each.input_scale == 1 for each in copies)
 
 
 def test_a_folder_with_every_kind_of_extras():
