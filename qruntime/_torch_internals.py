@@ -39,6 +39,7 @@ forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 """Native code that asks for a wrapper's memory then raises, and is not handed a null pointer."""
 WEIGHT_NORM = torch.ops.aten._weight_norm_interface.default
 without_autocast = torch._C._DisableAutocast
+below_autograd = torch._C._AutoDispatchBelowAutograd
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 
 
@@ -57,6 +58,13 @@ def is_forward_ad_on() -> bool:
     return forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled()
 
 
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """In either mode of autograd."""
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        return True
+    return is_forward_ad_on() and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
 def without_forward_ad() -> Any:
     return forward_ad._set_fwd_grad_enabled(False)
 
@@ -72,6 +80,11 @@ def never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_dynamo_reading_attribute() -> bool:
+    """For `__tensor_flatten__`: whether Dynamo calls it to learn which attributes of a graph's value are tensors."""
+    return sys._getframe(2).f_code.co_name == "dynamic_getattr"
 
 
 def is_compiler_imported() -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from qruntime._ops.checks import check_dtype, check_is_tensor
 from qruntime._ops.convert import quantize_packed
@@ -12,14 +11,7 @@ from qruntime._ops.registration import composite_op
 from qruntime._quant.format import Format
 from qruntime._tensor.from_codes import static_scale
 from qruntime._tensor.qtensor import FUNCTIONS, SHOWN_DTYPES, QTensor, float_values, wrap
-from qruntime._torch_internals import is_forward_ad_on, is_view
-
-
-def needs_grad(*tensors: Tensor | None) -> bool:
-    """In either mode of autograd."""
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        return True
-    return is_forward_ad_on() and any(t is not None and unpack_dual(t).tangent is not None for t in tensors)
+from qruntime._torch_internals import is_view, needs_grad
 
 
 def format_name(format: Format | str | None) -> str | None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qruntime._api.convert import format_name, needs_grad, scale_tensor
+from qruntime._api.convert import format_name, scale_tensor
 from qruntime._api.expert_shortcuts import try_grouped_gemm, try_moe
-from qruntime._api.gradients import tracked_product
+from qruntime._api.gradients import tracked_product, tracked_weight
 from qruntime._api.operands import Input, autocast_input, check_input, input_operand, weight_operand
 from qruntime._api.transformed import moved_input, plus_low_rank
 from qruntime._ops.activations import activation_name, gated
@@ -21,7 +21,7 @@ from qruntime._quant.format import Format
 from qruntime._quant.joining import Weight
 from qruntime._quant.transform import NO_TRANSFORM
 from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import DisableTorchFunctionSubclass
+from qruntime._torch_internals import DisableTorchFunctionSubclass, needs_grad
 
 
 @composite_op(
@@ -58,7 +58,7 @@ def _grouped_gemm(
 
     transform = transform if packed.shape[0] else NO_TRANSFORM
     ends = group_ends(group_list.long(), group_list_type, x.shape[0]) if transform.tensors else None
-    moved = moved_input(transform, x, ends)
+    moved, w = moved_input(transform, x, ends), tracked_weight(w, scale, packed)
     with DisableTorchFunctionSubclass():
         y = tracked_product(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), groups, run)
     return plus_low_rank(transform, y, x, ends)

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qruntime._api.convert import needs_grad
 from qruntime._api.operands import Input
 from qruntime._ops.convert import dequantize_packed, repack
 from qruntime._ops.groups import group_ends
 from qruntime._ops.registration import as_arguments, from_arguments, kernel_op
+from qruntime._quant.editing import per_group
+from qruntime._quant.format import Format
 from qruntime._quant.joining import Weight
 from qruntime._quant.packed import Packed
 from qruntime._quant.transform import Transform
-from qruntime._torch_internals import is_view
+from qruntime._quant.values import spread, widen
+from qruntime._torch_internals import is_view, needs_grad
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -48,6 +50,37 @@ def _grouped_backward(
                 grad_w[expert] = grad[rows].T @ x[rows]
         start = end
     return grad_x, grad_w, grad_bias
+
+
+class _PlainWeight(torch.autograd.Function):
+    """Stands for `codes * scale` in autograd's graph. The matmul reads the codes, so these values are never made."""
+
+    @staticmethod
+    def forward(codes: Tensor, scale: Tensor, format: Format) -> Tensor:
+        return codes.new_zeros((), dtype=torch.float32).expand(codes.shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        codes, scale, ctx.format = inputs
+        ctx.save_for_backward(codes, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        codes, scale = ctx.saved_tensors
+        for_codes, for_scale, _ = ctx.needs_input_grad
+        grad_codes = grad * spread(scale.float(), ctx.format, codes.shape) if for_codes else None
+        grad_scale = per_group(grad * widen(codes), ctx.format, torch.sum) if for_scale else None
+        return grad_codes, grad_scale, None
+
+
+def tracked_weight(w: Tensor, scale: Tensor | float | None, packed: Packed) -> Tensor:
+    """The tensor that takes the weight's gradient, and passes it on to a plain weight's codes and scale."""
+    if scale is None or not needs_grad(w, scale if isinstance(scale, Tensor) else None):
+        return w
+    grid = packed.parts[1]
+    grid = scale.to(grid.device).reshape(grid.shape) if isinstance(scale, Tensor) else grid
+    weight: Tensor = _PlainWeight.apply(w, grid, packed.format)
+    return weight
 
 
 Run = Callable[[Input, Tensor | None], Tensor]

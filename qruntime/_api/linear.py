@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from qruntime._api.convert import format_name, needs_grad, scale_tensor
-from qruntime._api.gradients import tracked_product
+from qruntime._api.convert import format_name, scale_tensor
+from qruntime._api.gradients import tracked_product, tracked_weight
 from qruntime._api.operands import Input, autocast_input, check_input, input_operand, weight_operand
 from qruntime._api.shortcut import THE_WEIGHTS_OWN, try_shortcut
 from qruntime._api.transformed import moved_input, plus_low_rank
@@ -20,7 +20,7 @@ from qruntime._quant.format import Format
 from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.qtensor import FUNCTIONS, QTensor
-from qruntime._torch_internals import DisableTorchFunctionSubclass, is_intercepted, without_forward_ad
+from qruntime._torch_internals import DisableTorchFunctionSubclass, is_intercepted, needs_grad, without_forward_ad
 
 
 @composite_op(
@@ -50,7 +50,7 @@ def _checked_linear(
     def run(operand: Input, bias: Tensor | None) -> Tensor:
         return packed_linear(operand.rows, *as_arguments(packed), bias, operand.format_name, operand.scale, dtype)
 
-    moved = moved_input(transform, x)
+    moved, w = moved_input(transform, x), tracked_weight(w, scale, packed)
     y = tracked_product(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), None, run)
     return plus_low_rank(transform, y if x.dim() == 2 else y.view(*x.shape[:-1], packed.shape[0]), x)
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from qruntime._api.convert import needs_grad
 from qruntime._api.operands import check_input, input_operand, weight_operand
 from qruntime._api.transformed import moved_input, plus_low_rank, rotated_product
 from qruntime._dispatch.interface import Run
@@ -24,7 +23,7 @@ from qruntime._quant.packed import Encoding, Packed, Shape
 from qruntime._quant.values import FLOAT_DTYPES
 from qruntime._tensor.contents import Contents
 from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted
+from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted, needs_grad
 
 
 class _BoundLinear(NamedTuple):
@@ -53,7 +52,9 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
                     if x.requires_grad or w.requires_grad:
                         return None
         elif type(w) in PLAIN_TYPES and type(scale) in PLAIN_TYPES and w.is_contiguous() and scale.is_contiguous():
-            if w.is_neg() or scale.is_neg() or (x.requires_grad and is_grad_enabled()):
+            if w.is_neg() or scale.is_neg():
+                return None
+            if (x.requires_grad or scale.requires_grad or w.requires_grad) and is_grad_enabled():
                 return None
             weight_key = (
                 w.dtype,

@@ -9,14 +9,20 @@ from torch import Tensor
 from qruntime._dispatch.interface import Problem
 from qruntime._dispatch.registry import installed_backends
 from qruntime._dispatch.selection import choose
+from qruntime._ops.activations import ACTIVATIONS
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_is_tensor, check_operand, check_rank
-from qruntime._ops.groups import check_group_list, validated_group_list
-from qruntime._ops.registration import IMPLEMENTATIONS, LIBRARY, dense, dense_or_none, kernel_op
+from qruntime._ops.groups import check_group_list, expert_of_each, float_grouped_gemm, group_ends, validated_group_list
+from qruntime._ops.registration import IMPLEMENTATIONS, LIBRARY, composite_op, dense, dense_or_none, kernel_op
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding
+from qruntime._torch_internals import below_autograd, needs_grad
 
 _ACT_TYPES = {0: None, 1: "relu", 2: "gelu_tanh", 4: "quick_gelu", 5: "silu"}
 _INT8 = Format("int8")
+_SCHEMA = (
+    "(Tensor x, Tensor weight, Tensor scale, Tensor? per_token_scale, Tensor? bias, Tensor? group_list, "
+    "int group_list_type, ScalarType output_dtype, int act_type) -> Tensor"
+)
 
 
 def quant_gmm_problem(
@@ -69,11 +75,7 @@ def _fake(x: Tensor, weight: Tensor, *rest: object) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[2]), dtype=problem.out_dtype)
 
 
-@kernel_op(
-    "quant_gmm(Tensor x, Tensor weight, Tensor scale, Tensor? per_token_scale, Tensor? bias, Tensor? group_list, "
-    "int group_list_type, ScalarType output_dtype, int act_type) -> Tensor",
-    _fake,
-)
+@kernel_op(f"quant_gmm{_SCHEMA}", _fake)
 def _quant_gmm(
     x: Tensor,
     weight: Tensor,
@@ -103,6 +105,45 @@ def _quant_gmm(
         dense_or_none(bias),
         group_list,
     )
+    return y
+
+
+class _WithGradients(torch.autograd.Function):
+    """The kernel's result, with gradients for the two scales. The other operands are integers."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        return _quant_gmm(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:6])
+        ctx.group_list_type, ctx.activation = inputs[6], _ACT_TYPES[inputs[8]]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, scale, per_token_scale, bias, group_list = ctx.saved_tensors
+        rows = x.shape[0]
+        if group_list is None:
+            group_list = torch.full((1,), rows, device=x.device)
+        ends = group_ends(group_list.long(), ctx.group_list_type, rows)
+        experts = expert_of_each(rows, ends)
+        # Zeros for the rows past the last group, which so add nothing to either gradient.
+        sums = float_grouped_gemm(x.float(), weight.mT.float(), ends, None if bias is None else bias.float())
+        by_column = scale.float()[experts]
+        by_row = 1.0 if per_token_scale is None else per_token_scale.float()[:, None]
+        grad = grad.float()
+        if ctx.activation is not None:
+            (grad,) = torch.func.vjp(ACTIVATIONS[ctx.activation], sums * by_column * by_row)[1](grad)
+        grad = grad * sums
+        grad_scale = grad.new_zeros(scale.shape).index_add(0, experts, grad * by_row)
+        grad_per_token = None if per_token_scale is None else (grad * by_column).sum(1)
+        return None, None, grad_scale, grad_per_token, *[None] * 5
+
+
+@composite_op(f"tracked_quant_gmm{_SCHEMA}")
+def _tracked_quant_gmm(*arguments: Any) -> Tensor:
+    y: Tensor = (_WithGradients.apply if needs_grad(*arguments[2:4]) else _quant_gmm)(*arguments)
     return y
 
 
@@ -138,6 +179,14 @@ def _npu_quant_gmm(*operands: Tensor, **options: Any) -> Tensor:
     return _with_defaults(_quant_gmm, *operands, **options)
 
 
+def _npu_quant_gmm_with_gradients(x: Tensor, weight: Tensor, scale: Tensor, **options: Any) -> Tensor:
+    if needs_grad(scale, options.get("per_token_scale")):
+        return _with_defaults(_WithGradients.apply, x, weight, scale, **options)
+    with below_autograd():
+        y: Tensor = torch.ops.qruntime.npu_quant_gmm(x, weight, scale, **options)
+    return y
+
+
 # Not a `kernel_op`, since this schema has keyword arguments.
 LIBRARY.define(
     "npu_quant_gmm(Tensor x, Tensor weight, Tensor scale, *, Tensor? offset=None, Tensor? per_token_scale=None, "
@@ -146,6 +195,7 @@ LIBRARY.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 LIBRARY.impl("npu_quant_gmm", _npu_quant_gmm, "CompositeExplicitAutograd")
+LIBRARY.impl("npu_quant_gmm", _npu_quant_gmm_with_gradients, "Autograd")
 torch.library.register_fake("qruntime::npu_quant_gmm", _fake_npu_quant_gmm, lib=LIBRARY)
 IMPLEMENTATIONS[torch.ops.qruntime.npu_quant_gmm.default] = _npu_quant_gmm
 
@@ -180,18 +230,9 @@ def quant_gmm(
         raise ValueError("offset is reserved, and must be None")
     for name, tensor in (("x", x), ("weight", weight), ("scale", scale)):
         check_is_tensor(name, tensor)
-    run = torch.ops.qruntime.quant_gmm if torch.compiler.is_compiling() else _quant_gmm
-    # No gradient is defined, so the scales leave the graph here.
-    per_token_scale = per_token_scale.detach() if isinstance(per_token_scale, Tensor) else per_token_scale
-    y: Tensor = run(
-        x,
-        weight,
-        scale.detach(),
-        per_token_scale,
-        bias,
-        group_list,
-        group_list_type,
-        output_dtype or torch.float16,
-        act_type,
-    )
+    if per_token_scale is not None:
+        check_is_tensor("per_token_scale", per_token_scale)
+    run = torch.ops.qruntime.tracked_quant_gmm if torch.compiler.is_compiling() else _tracked_quant_gmm
+    options = (group_list_type, output_dtype or torch.float16, act_type)
+    y: Tensor = run(x, weight, scale, per_token_scale, bias, group_list, *options)
     return y

@@ -7,8 +7,9 @@ from torch import Tensor
 Factors = tuple[Tensor, Tensor]
 """`up [N, rank]` and `down [rank, K]`."""
 
-_MAX_RANK = 512
+MAX_RANK = 512
 _SPARE_PROBES = 8
+_MAX_SWEEPS = 30
 
 
 def _rank_within(singular_values: Tensor, squared_tolerance: Tensor | float) -> int:
@@ -16,31 +17,69 @@ def _rank_within(singular_values: Tensor, squared_tolerance: Tensor | float) -> 
     return int((singular_values.square().flip(0).cumsum(0) > squared_tolerance).sum())
 
 
-def find_factors(update: Tensor, tolerance: float) -> Factors | None:
-    """Those of the lowest rank that come within `tolerance` of an fp32 matrix, in the Frobenius norm.
+def _row_space(matrix: Tensor, rank: int) -> Tensor:
+    """An orthonormal basis `[K, rank]` from a seeded random sketch, sharpened by one step of power iteration."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    probes = torch.randn(len(matrix), rank, generator=generator, dtype=matrix.dtype, device="cpu")
+    return _sharpened(matrix, torch.linalg.qr(matrix.T @ probes.to(matrix.device)).Q)
 
-    None if that is over half of the rows or columns that the update touches. The others get exact zeros.
+
+def _sharpened(matrix: Tensor, basis: Tensor) -> Tensor:
+    sharper: Tensor = torch.linalg.qr(matrix.T @ torch.linalg.qr(matrix @ basis).Q).Q
+    return sharper
+
+
+def find_factors(update: Tensor, tolerance: float, noise: float = 0, any_rank: bool = False) -> Factors | None:
+    """Those of the lowest rank that come within `tolerance + noise` of an fp32 matrix, in the Frobenius norm.
+
+    `noise` bounds the rounding errors in the update. None if the rank is over 512, or without `any_rank` over half of
+    the rows or columns that the update touches. The others get exact zeros.
     """
     rows, columns = update.any(1), update.any(0)
-    limit = min(int(rows.sum()) // 2, int(columns.sum()) // 2, _MAX_RANK)
+    touched = int(rows.sum()), int(columns.sum())
+    limit = min(min(touched) // (1 if any_rank else 2), MAX_RANK)
     if limit == 0:
         return None if rows.any() else (update[:, :0], update[:0])
-    generator, tried = torch.Generator("cpu").manual_seed(0), 0
+    # Noise spreads evenly over all directions, so a singular value above this belongs to the update, however small.
+    significant = tolerance + noise * sum(count**-0.5 for count in touched)
+    tried = 0
     while tried < limit:
-        # A random sketch of the row space, sharpened by one step of power iteration.
         tried = min(max(4 * tried, 32), limit)
-        probes = torch.randn(len(update), tried + _SPARE_PROBES, generator=generator, dtype=update.dtype, device="cpu")
-        basis = torch.linalg.qr(update.T @ probes.to(update.device)).Q
-        basis = torch.linalg.qr(update.T @ torch.linalg.qr(update @ basis).Q).Q
+        basis = _row_space(update, tried + _SPARE_PROBES)
         sketch = update @ basis
-        slack = tolerance**2 - torch.addmm(update, sketch, basis.T, alpha=-1).square_().sum()
+        slack = (tolerance + noise) ** 2 - torch.addmm(update, sketch, basis.T, alpha=-1).square_().sum()
         _, sizes, directions = torch.linalg.svd(sketch, full_matrices=False)
-        if slack >= 0 and (rank := _rank_within(sizes, slack)) <= tried:
+        if slack >= 0 and (rank := max(_rank_within(sizes, slack), int((sizes > significant).sum()))) <= tried:
             down = directions[:rank] @ basis.T * columns
             return update @ down.T, down
         if -slack > 2 * (limit - tried) * sizes[-1] ** 2:  # The directions still allowed cannot hold what is left.
             break
     return None
+
+
+def find_row_gains(matrix: Tensor, update: Tensor, tolerance: float, most: int = MAX_RANK) -> Tensor | None:
+    """`gains [N, 1]` that leave `update - gains * matrix` within `tolerance` of a rank up to `most`, or None.
+
+    That is the form of a DoRA merge. It alternates between the row space of what the gains leave, and the gains that
+    best explain the update outside that space.
+    """
+
+    def regress(update: Tensor, matrix: Tensor) -> tuple[Tensor, float]:
+        gains = ((update * matrix).sum(1, keepdim=True) / matrix.square().sum(1, keepdim=True)).nan_to_num_(0, 0, 0)
+        return gains, float(torch.linalg.vector_norm(update - gains * matrix))
+
+    gains, miss = regress(update, matrix)
+    rank, limit = 0, min(min(matrix.shape) // 2, most)
+    while miss > tolerance and rank < limit:
+        rank = min(max(4 * rank, 8), limit)
+        basis = _row_space(update - gains * matrix, rank)
+        for _ in range(_MAX_SWEEPS):
+            before = miss
+            gains, miss = regress(*(each - each @ basis @ basis.T for each in (update, matrix)))
+            if miss > 0.9 * before or miss < tolerance / 16:
+                break
+            basis = _sharpened(update - gains * matrix, basis)
+    return gains if miss <= tolerance else None
 
 
 def add_factors(old: Factors, new: Factors, tolerance: float) -> Factors:

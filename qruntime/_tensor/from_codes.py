@@ -9,6 +9,7 @@ from torch import Tensor
 from qruntime._ops.checks import check_dtype, check_is_tensor
 from qruntime._quant.format import Format
 from qruntime._quant.values import FLOAT_DTYPES, Quantized
+from qruntime._torch_internals import needs_grad
 
 _INTEGER_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
@@ -18,6 +19,12 @@ def as_tensor(name: str, number: float, dtype: torch.dtype, device: torch.device
     if number != 0 and not least <= abs(number) <= greatest:
         raise ValueError(f"{name} must be a finite number that {dtype} can hold")
     return torch.full((), float(number) if dtype.is_floating_point else number, dtype=dtype, device=device)
+
+
+def _constant(name: str, value: Tensor) -> Tensor:
+    if needs_grad(value):
+        raise ValueError(f"{name} requires a gradient, but gets none here; pass {name}.detach()")
+    return value.detach()
 
 
 def as_grid(
@@ -37,7 +44,7 @@ def as_grid(
         value = as_tensor(name, value, torch.float32 if torch.float32 in dtypes else torch.int64, device)
     check_is_tensor(name, value)
     assert isinstance(value, Tensor)
-    value = value.detach().float() if value.dtype == torch.float64 else value.detach()
+    value = _constant(name, value.float() if value.dtype == torch.float64 else value)
     check_dtype(name, value.dtype, dtypes)
     if value.device != device and not (value.dim() == 0 and value.is_cpu):
         raise ValueError(f"{name} is on {value.device}, but its tensor is on {device}")
@@ -80,7 +87,7 @@ def _checked_codes(codes: Tensor, format: Format) -> Tensor:
             least, greatest = _extremes(codes)
             if least < low or greatest > high:
                 raise ValueError(f"{format} codes must be from {low} to {high}, got {least} to {greatest}")
-    return codes.detach().to(format.code_dtype, copy=format.bits == 8)
+    return _constant("codes", codes).to(format.code_dtype, copy=format.bits == 8)
 
 
 def checked_values(
@@ -121,7 +128,7 @@ def checked_values(
             "global_scale", 1 if global_scale is None else global_scale, torch.float32, codes.device
         )
     check_is_tensor("global_scale", global_scale)
-    overall = global_scale.detach().to(codes.device, torch.float32)
+    overall = _constant("global_scale", global_scale).to(codes.device, torch.float32)
     if overall.numel() == 1:
         return Quantized(format, codes, scale, global_scale=overall.reshape(()).clone())
     rows = as_grid("global_scale", overall, Format(format.element), codes.shape, codes.device)

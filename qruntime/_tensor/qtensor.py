@@ -21,13 +21,20 @@ from qruntime._tensor.contents import Contents, last_change
 from qruntime._tensor.from_codes import checked_values
 from qruntime._tensor.training import follow_training
 from qruntime._tensor.wrapper import Wrapper, make_wrapper
-from qruntime._torch_internals import DisableTorchFunctionSubclass, refuse_as_data, shares_memory, without_modes
+from qruntime._torch_internals import (
+    DisableTorchFunctionSubclass,
+    is_dynamo_reading_attribute,
+    refuse_as_data,
+    shares_memory,
+    without_modes,
+)
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 """Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""
 
 SHOWN_DTYPES = (*FLOAT_DTYPES, torch.float64)
 _LINEAR = torch.nn.functional.linear
+_DERIVED_TENSORS = ("codes", "scale", "offset", "zero_point", "global_scale")
 _PART_NAMES = [f"part{index}" for index in range(8)]
 
 
@@ -246,6 +253,8 @@ class QTensor(Wrapper):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         packed, transform = self._contents.packed, self._contents.transform
         names = _PART_NAMES[: len(packed.parts)] + [f"_{name}" for name in transform.tensors]
+        if is_dynamo_reading_attribute():  # It would take any attribute that is not listed for a constant.
+            names += [name for name in _DERIVED_TENSORS if getattr(self, name) is not None]
         offset = offset if isinstance(offset := self.storage_offset(), int) else 0  # A context holds only constants.
         is_view = self._origin is False or bool(self._origin and self._origin.steps)
         return names, (packed.encoding.tag, *_description(self), transform.rotation, offset, is_view)

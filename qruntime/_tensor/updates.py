@@ -4,7 +4,9 @@ Each function takes the whole tensor, and fp32 tensors of its shape. It returns 
 """
 
 import math
+import traceback
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._quant.editing import per_group, scaled, spliced
 from qruntime._quant.joining import Weight
-from qruntime._quant.low_rank import add_factors, find_factors, stack_factors
+from qruntime._quant.low_rank import MAX_RANK, add_factors, find_factors, find_row_gains, stack_factors
 from qruntime._quant.packed import Packed
 from qruntime._quant.rotation import rotation_blocks
 from qruntime._quant.transform import Transform
@@ -23,6 +25,10 @@ from qruntime._tensor.qtensor import QTensor, canonical
 _LOW_RANK_SLACK = 2**-8
 # Relative to a weight, the noise that fp32 arithmetic leaves in the difference of two.
 _FP32_NOISE = 2**-21
+# A write that is no adapter's merge is seldom a rescaling, so it is searched for one only up to this rank.
+_QUICK_RANK = 32
+# The share of an adapter's update that rounding may miss.
+_MERGE_SLACK = 0.1
 
 
 def _norm(x: Tensor) -> float:
@@ -52,25 +58,76 @@ def with_scaling(q: QTensor, factors: Tensor) -> Weight | None:
     return None if values is None else (Packed.from_quantized(values), transform)
 
 
-def with_factors(q: QTensor, old: Tensor, change: Tensor, precision: torch.dtype) -> Weight | None:
-    """An update of low rank joins the factors, and the codes stay. The new values were rounded to `precision`."""
-    if q.dim() < 2 or not math.isfinite(_norm(change)):
-        return None
-    transform, shape = q._contents.transform, _factored(q, old).shape
+def is_adapter_merge() -> bool:
+    """Whether peft is merging or unmerging an adapter. Its writes are plain ones, so only the call stack can tell."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_code.co_name in ("merge", "unmerge") and f.f_globals["__name__"].startswith("peft.") for f in frames)
+
+
+def _tolerances(matrix: Tensor, update: Tensor, precision: torch.dtype) -> tuple[float, float]:
+    """How much of an update factors may miss, and how much of it may be rounding noise."""
+    weight_size = _norm(matrix.norm(dim=1)[update.any(1)])
+    # Next to a huge update, what they miss must still be small for the weight.
+    return _LOW_RANK_SLACK * min(_norm(update), 2 * weight_size), _noise(precision) * weight_size
+
+
+def _with_factors(
+    q: QTensor, weight: Weight, old: Tensor, change: Tensor, precision: torch.dtype, is_merge: bool, any_rank: bool
+) -> Weight | None:
+    """An update of low rank joins the factors of `weight`, whose values are `old`."""
+    (packed, transform), shape = weight, _factored(q, old).shape
     matrices, changes = (_factored(q, each).reshape(-1, *shape[-2:]) for each in (old, change))
     found = []
     for index, (matrix, update) in enumerate(zip(matrices, changes, strict=True)):
-        size, weight_size = _norm(update), _norm(matrix.norm(dim=1)[update.any(1)])
-        # Next to a huge update, what they miss must still be small for the weight.
-        tolerance = _LOW_RANK_SLACK * min(size, 2 * weight_size) + _noise(precision) * weight_size
-        if (factors := find_factors(update, tolerance)) is None or tolerance > size / 2 > 0:
+        tolerance, noise = _tolerances(matrix, update, precision)
+        if not is_merge and tolerance + noise > _norm(update) / 2 > 0:
+            return None
+        if (factors := find_factors(update, tolerance, noise, any_rank)) is None:
             return None
         if transform.up is not None and transform.down is not None:
             own = tuple(each.reshape(-1, *each.shape[-2:])[index] for each in (transform.up, transform.down))
-            factors = add_factors((own[0], own[1]), factors, 2 * tolerance)
+            factors = add_factors((own[0], own[1]), factors, 2 * (tolerance + noise))
         found.append(factors)
     up, down = (each.view(*shape[:-2], *each.shape[1:]) for each in stack_factors(found))
-    return q._contents.packed, replace(transform, up=up, down=down) if up.numel() else _without_factors(transform)
+    return packed, replace(transform, up=up, down=down) if up.numel() else _without_factors(transform)
+
+
+def _rescalings(
+    q: QTensor, old: Tensor, change: Tensor, precision: torch.dtype, is_merge: bool
+) -> Iterator[tuple[Weight, Tensor]]:
+    """q with its outputs or inputs scaled so that the rest of the change has a low rank; and those factors."""
+    matrix, update = _factored(q, old), _factored(q, change)
+    if matrix.dim() != 2:
+        return
+    tolerance = sum(_tolerances(matrix, update, precision))
+    gains = find_row_gains(matrix, update, tolerance, MAX_RANK if is_merge else _QUICK_RANK)
+    if gains is not None:
+        factors = q._arrangement.show_factored((1 + gains).expand_as(matrix), q.shape)
+        if (weight := with_scaling(q, factors)) is not None:
+            yield weight, factors
+    # IA3 scales a feed-forward layer's inputs, and DoRA an embedding's columns.
+    if is_merge and not q._arrangement.is_convolution:
+        gains = find_row_gains(matrix.T, update.T, tolerance)
+        if gains is not None and (columns := 1 + gains[:, 0]).all():
+            own = q._contents.transform
+            channel_scale = columns if own.channel_scale is None else own.channel_scale * columns
+            transform = replace(own, channel_scale=channel_scale, down=None if own.down is None else own.down * columns)
+            yield (q._contents.packed, transform), q._arrangement.show(columns.expand_as(matrix), q.shape)
+
+
+def with_same_codes(q: QTensor, old: Tensor, change: Tensor, precision: torch.dtype, is_merge: bool) -> Weight | None:
+    """Keep an update in the scales and in low-rank factors. The new values were rounded to `precision`."""
+    if q.dim() < 2 or not math.isfinite(_norm(change)):
+        return None
+    own = q._contents.packed, q._contents.transform
+    if weight := _with_factors(q, own, old, change, precision, is_merge, any_rank=False):
+        return weight
+    for rescaled, factors in _rescalings(q, old, change, precision, is_merge):
+        rest = torch.addcmul(change, old, 1 - factors)
+        # Even where nothing but noise is left.
+        if weight := _with_factors(q, rescaled, old * factors, rest, precision, is_merge=True, any_rank=False):
+            return weight
+    return _with_factors(q, own, old, change, precision, is_merge, any_rank=True) if is_merge else None
 
 
 def _without_factors(transform: Transform) -> Transform:
@@ -102,8 +159,8 @@ def _freed_of_replaced_rows(q: QTensor, new: Tensor, change: Tensor, changed: Te
     return transform, q._arrangement.show_factored(by_row | is_replaced, q.shape)
 
 
-def with_rounding(q: QTensor, new: Tensor, change: Tensor, changed: Tensor) -> Weight:
-    """The groups that hold a changed value are quantized again. Warns if little of the change is left."""
+def with_rounding(q: QTensor, new: Tensor, change: Tensor, changed: Tensor, is_merge: bool) -> Weight:
+    """The groups that hold a changed value are quantized again. Warns if the change is lost; a merge raises."""
     old, (transform, changed) = canonical(q), _freed_of_replaced_rows(q, new, change, changed)
     if (low_rank := transform.low_rank()) is not None:
         new = new - q._arrangement.show_factored(low_rank, q.shape)
@@ -118,8 +175,13 @@ def with_rounding(q: QTensor, new: Tensor, change: Tensor, changed: Tensor) -> W
     if not is_rewritten or _norm(after - target) >= size:
         packed = Packed.from_quantized(spliced(old.to_quantized(), packed.to_quantized(), target, touched))
         after = dequantize_packed(packed, torch.float32)
-    kept = after.sub_(before).mul_(wanted).sum()
-    if kept < size**2 / 2 < math.inf and size > _noise(q.dtype) / 2 * _norm(before.masked_fill_(~touched, 0)):
+    miss = _norm(after.sub_(before).sub_(wanted).masked_fill_(~touched, 0))
+    if is_merge and not miss <= _MERGE_SLACK * size:
+        raise RuntimeError(
+            f"merging this adapter into a {q.format} weight would miss its update by {miss / size:.0%}, since the "
+            "update is not of low rank; call qruntime.dequantize_model first, then merge, and quantize again"
+        )
+    if size / 2 < miss < math.inf and size > _noise(q.dtype) / 2 * _norm(before.masked_fill_(~touched, 0)):
         warnings.warn(
             f"most of a change to a {q.format} QTensor was rounded away, since it is small beside the steps of that "
             "format and not of low rank; to keep it, call qruntime.dequantize_model first",

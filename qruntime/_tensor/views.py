@@ -216,7 +216,7 @@ def _unbind(q: QTensor, dim: int = 0) -> Any:
 
 
 def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
-    if not isinstance(q, QTensor) or dim % q.dim() >= _free_axes(q):
+    if not isinstance(q, QTensor) or not -q.dim() <= dim < q.dim() or dim % q.dim() >= _free_axes(q):
         return NotImplemented
     return _on_leading(
         q, lambda part: part.index_select(dim % q.dim(), index), "stack" if _is_stack_axis(q, dim) else "rows"
@@ -227,6 +227,8 @@ def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any
     """Only the rows asked for are dequantized."""
     if not isinstance(weight, QTensor) or weight._arrangement != PLAIN or weight.dim() != 2:
         return NotImplemented
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"an embedding's indices must be int32 or int64, got {ids.dtype}")
     packed, transform, flat = weight._contents.packed, weight._contents.transform, ids.reshape(-1)
     rows = select_packed(packed if has_own_scales(packed) else by_row(canonical(weight)), flat)
     values = dequantize_packed(rows, torch.float32 if transform else weight.dtype)

@@ -17,7 +17,7 @@ from qruntime._quant.transform import Transform
 from qruntime._tensor.contents import Contents
 from qruntime._tensor.float_view import WRAPPERS, cut_off_error, plain_values
 from qruntime._tensor.qtensor import Origin, QTensor, origin_of
-from qruntime._tensor.updates import with_factors, with_rounding, with_scaling
+from qruntime._tensor.updates import is_adapter_merge, with_rounding, with_same_codes, with_scaling
 from qruntime._torch_internals import data_dependence, tree_map_only, without_autocast
 
 aten = torch.ops.aten
@@ -102,11 +102,11 @@ def _updated(origin: Origin, written: Tensor, operator: Any, source_dtype: torch
     is_partial = count < changed.numel()
     new = torch.where(changed, new, old) if is_partial else new
     change = (new - old).masked_fill_(~changed, 0) if is_partial else new - old
-    is_update = operator in _ADDING or (
-        operator in _MAYBE_ADDING and 2 * change.norm() < (new.where(changed, 0) if is_partial else new).norm()
-    )
-    weight = with_factors(q, old, change, precision) if is_update else None
-    return weight or with_rounding(q, new, change, changed)
+    is_merge = is_adapter_merge()
+    is_small = operator in _MAYBE_ADDING and 2 * change.norm() < (new.where(changed, 0) if is_partial else new).norm()
+    is_update = is_merge or is_small or operator in _ADDING
+    weight = with_same_codes(q, old, change, precision, is_merge) if is_update else None
+    return weight or with_rounding(q, new, change, changed, is_merge)
 
 
 def _can_adopt(target: Tensor, source: Tensor) -> bool:

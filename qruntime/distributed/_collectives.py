@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from qruntime._api.convert import needs_grad
+from qruntime._torch_internals import needs_grad
 
 Step = Callable[[Tensor], Tensor]
 

@@ -1,6 +1,7 @@
 """QLoRA from start to end: training, merging, unmerging, and the way back to floats."""
 
 import copy
+import functools
 import json
 import pickle
 
@@ -111,6 +112,65 @@ def test_merging_into_4_bits_keeps_the_adapter_and_unmerging_restores_every_bit(
     assert formats(merged) == formats(before)
     merged.save_pretrained(tmp_path)
     assert torch.equal(output(qr.load(tmp_path), inputs), output(merged, inputs))
+
+
+def tuned_layer(layer, config, dtype=torch.float32):
+    """A quantized layer whose adapter has moved a little from where it began."""
+    model = torch.nn.Sequential(layer).to(dtype)
+    qr.quantize_model(model, "uint4-g32", embeddings=True, method="round")
+    base, tuned = copy.deepcopy(model), peft.get_peft_model(model, config).eval()
+    for parameter in (p for p in tuned.parameters() if p.requires_grad):
+        parameter.data += 0.03 * torch.randn_like(parameter) * (parameter.abs().mean() if parameter.any() else 1)
+    return base, tuned
+
+
+LAYERS = {
+    "linear": lambda: (torch.nn.Linear(128, 96), torch.randn(64, 128)),
+    "conv": lambda: (torch.nn.Conv2d(32, 48, 3), torch.randn(2, 32, 6, 6)),
+    "embedding": lambda: (torch.nn.Embedding(96, 64), torch.arange(96)),
+}
+DORA = functools.partial(peft.LoraConfig, r=8, use_dora=True)
+ADAPTERS = [
+    *((DORA, layer) for layer in LAYERS),
+    (functools.partial(peft.LoraConfig, r=80), "linear"),
+    (functools.partial(peft.IA3Config, feedforward_modules=[]), "linear"),
+    (functools.partial(peft.IA3Config, feedforward_modules=["0"]), "linear"),
+    (peft.LoKrConfig, "linear"),
+]
+
+
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize(("adapter", "layer"), ADAPTERS)
+@torch.no_grad()
+def test_a_merge_keeps_the_effect_of_any_adapter(adapter, layer, safe):
+    layer, x = LAYERS[layer]()
+    base, tuned = tuned_layer(layer, adapter(target_modules=["0"]))
+    adapted, effect = tuned(x), (tuned(x) - base(x)).norm()
+    tuned.merge_adapter(safe_merge=safe)
+    assert (tuned(x) - adapted).norm() < 0.02 * effect and torch.equal(layer.weight.codes, base[0].weight.codes)
+    assert adapter is not DORA or layer.weight._contents.transform.up.shape[1] == 8
+    tuned.unmerge_adapter()
+    assert (tuned.unload()(x) - base(x)).norm() < 0.02 * effect
+
+
+@torch.no_grad()
+def test_a_dora_merge_in_bf16_is_as_good_as_a_float_one():
+    layer, x = LAYERS["linear"]()
+    _, tuned = tuned_layer(layer, DORA(target_modules=["0"]), torch.bfloat16)
+    exact, floats = copy.deepcopy(tuned).float()(x), qr.dequantize_model(copy.deepcopy(tuned))
+    ours, theirs = ((each.merge_and_unload().float()(x) - exact).norm() for each in (tuned, floats))
+    assert ours < theirs and layer.weight._contents.transform.up.shape[1] <= 8
+
+
+@torch.no_grad()
+def test_a_merge_that_would_lose_its_adapter_raises_and_changes_nothing(monkeypatch):
+    monkeypatch.setattr("qruntime._quant.low_rank.MAX_RANK", 16)
+    layer, x = LAYERS["linear"]()
+    _, tuned = tuned_layer(layer, peft.LoKrConfig(target_modules=["0"]))
+    adapted = tuned(x)
+    with pytest.raises(RuntimeError, match="dequantize_model"):
+        tuned.merge_and_unload()
+    assert torch.equal(tuned(x), adapted)
 
 
 def test_diffusers_fuses_and_unfuses():

@@ -113,3 +113,14 @@ def test_opcheck_passes_on_every_public_op():
         ops.moe: (x, gate_up, down, torch.randint(0, 2, (5, 2)), torch.rand(5, 2)),
     }.items():
         torch.library.opcheck(op.default, arguments)
+
+
+@pytest.mark.parametrize("format", ["int8", "uint4-g32", "nvfp4"])
+def test_the_parts_of_a_tensor_that_the_graph_made(format):
+    def parts(x):
+        q = qr.quantize(x, format)
+        return [None if part is None else part.float() for part in (q.codes, q.scale, q.offset, q.global_scale)]
+
+    compiled = torch.compile(parts, fullgraph=True, backend="aot_eager")
+    for x in (torch.randn(5, 64), torch.randn(9, 64)):  # The second makes the rows dynamic.
+        torch.testing.assert_close(compiled(x), parts(x), rtol=0, atol=0)

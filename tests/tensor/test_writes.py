@@ -386,3 +386,61 @@ def test_pieces_are_unpacked_once_for_all(format, cut):
         pieces = cut(q)
     assert 0 < work.elements < 20 * q.numel()
     assert torch.equal(pieces[-2] + 0, cut(q.dequantize())[-2])
+
+
+def test_a_change_that_drowns_in_rounding_noise_is_reported():
+    q = qr.quantize(torch.randn(48, 64), "uint4-g32")
+    with pytest.warns(UserWarning, match="rounded away"):
+        q += torch.randn(48, 64) / 10
+
+
+def test_rescaled_rows_with_an_update_of_low_rank_are_kept():
+    q = qr.quantize(torch.randn(48, 64), "uint4-g32")
+    before, codes = q.dequantize(), q.codes
+    expected = (before + low_rank(q, 4)) * (1 + torch.randn(48, 1) / 100)
+    q.copy_(expected)
+    assert torch.equal(q.codes, codes) and (q.dequantize() - expected).norm() < 0.01 * (expected - before).norm()
+
+
+INDICES = [
+    [1],
+    [-1],
+    [12],
+    [[1, 2]],
+    [1.0],
+    [True],
+    1,
+    torch.ones(1, dtype=torch.int16),
+    torch.ones(0, dtype=torch.long),
+]
+INDEXING = [
+    *(lambda t, dim, i=i: t.index_select(dim, torch.as_tensor(i)) for i in INDICES),
+    *(lambda t, dim, i=i: torch.embedding(t, torch.as_tensor(i)) for i in INDICES),
+    *(lambda t, dim, i=i: t.select(dim, i) for i in (-13, -1, 12, 64)),
+    *(lambda t, dim, span=span: torch.ops.aten.slice(t, dim, *span) for span in ((0, 2, 0), (2, 0, -1), (-99, 99, 1))),
+    *(lambda t, dim, sizes=sizes: t.split(sizes, dim)[0] for sizes in (0, -1, 5, [13, -1], [1])),
+    lambda t, dim: t.narrow(dim, 8, 8),
+    lambda t, dim: t.unbind(dim)[0],
+    lambda t, dim: t.transpose(0, dim),
+    lambda t, dim: t.unsqueeze(dim),
+    lambda t, dim: t.view(dim, 64),
+    lambda t, dim: torch.cat([t, t[:1]], dim),
+    lambda t, dim: torch.stack([t, t[:1]], dim),
+    lambda t, dim: torch.stack([t, t], dim),
+]
+
+
+@pytest.mark.parametrize(
+    ("format", "shape"), [("int4-g32", (12, 64)), ("int8-tensor", (12, 64)), ("int8", (2, 12, 64))]
+)
+def test_indices_are_refused_just_where_floats_refuse_them(format, shape):
+    def outcome(call, *arguments):
+        try:
+            return (call(*arguments) + 0).tolist()
+        except (IndexError, RuntimeError, ValueError):
+            return None
+
+    q = qr.quantize(torch.randn(shape), format)
+    for number, call in enumerate(INDEXING):
+        for dim in (-5, -4, -3, -2, -1, 0, 2, 3, 4):
+            assert outcome(call, q, dim) == outcome(call, q.dequantize(), dim), (number, dim)
