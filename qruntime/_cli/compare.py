@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scheme", action="append", help=f"a preset or a format; may be repeated (default: {', '.join(_SCHEMES)})")
     add("--text", type=Path, metavar="FILE", help="to measure on (default: the model's own, or random tokens)")
     add("--windows", type=common.positive_int, default=4, metavar="N", help=f"of {WINDOW} tokens of it (default: 4)")
-    add("--inputs", type=Path, metavar="PATH", help="a folder of images or .wav files to measure on (default: noise)")
+    add("--inputs", type=Path, metavar="PATH", help="a folder of images or sounds to measure on (default: noise)")
     add("--worst", type=_count, default=3, metavar="N", help="layers to name for each scheme (default: 3)")
     add("--no-speed", action="store_true", help="leave out the timings")
     add("--plot", type=Path, metavar="FILE", help="draw KL against size, as .png, .svg or .pdf; needs matplotlib")

@@ -27,7 +27,7 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--calibration",
         metavar="PATH",
-        help="for better accuracy: a text file, or a folder of images or .wav files, like the model's real inputs; "
+        help="for better accuracy: a text file, or a folder of images or sounds, like the model's real inputs; "
         f"or {OWN_TEXT}, for a language model to write its own text",
     )
     add(

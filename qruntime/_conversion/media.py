@@ -1,6 +1,6 @@
 """Images and sound, to calibrate or measure a transformers model on."""
 
-import wave
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from qruntime._model.hosts import host_of
 
-_IMAGES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-_SUFFIXES = {"pixel_values": _IMAGES, "input_features": (".wav",), "input_values": (".wav",)}
+_IMAGES = (".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SOUNDS = (".aif", ".aiff", ".au", ".caf", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav")
+_SUFFIXES = {"pixel_values": _IMAGES, "input_features": _SOUNDS, "input_values": _SOUNDS}
 _MAX_SECONDS = 30
 
 
@@ -19,22 +20,41 @@ def reads_media(model: Any) -> bool:
     return host_of(model) == "transformers" and model.main_input_name in _SUFFIXES
 
 
+def _in_8_bits(image: Any) -> Any:
+    """Pillow clips a grey image of more bits to 255 when it converts one. Floats run to 1, to 255 or beyond."""
+    from PIL import Image
+
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    white = next((white for white in whites if values.max() <= white), values.max())
+    return Image.fromarray((values.clip(0) * 255 / white).round().astype(np.uint8))
+
+
 def _image(file: Path, processor: Any) -> Any:
     from PIL import Image, ImageOps
 
-    with Image.open(file) as image:
-        return processor(ImageOps.exif_transpose(image).convert("RGB"), return_tensors="pt")
+    # Whatever its name, a file may be of any of these formats, but not of one such as EPS, which starts a program.
+    formats = list({format for suffix, format in Image.registered_extensions().items() if suffix in _IMAGES})
+    try:
+        with Image.open(file, formats=formats) as image:
+            return processor(_in_8_bits(ImageOps.exif_transpose(image)).convert("RGB"), return_tensors="pt")
+    except Image.DecompressionBombError as error:
+        raise ValueError(str(error)) from None
 
 
 def _sound(file: Path, processor: Any) -> Any:
-    with wave.open(str(file)) as sound:
-        if sound.getsampwidth() != 2:
-            raise ValueError(f"it has {8 * sound.getsampwidth()} bits a sample, and only 16 are supported")
-        rate, frames = sound.getframerate(), sound.readframes(_MAX_SECONDS * sound.getframerate())
-        values = np.frombuffer(frames, "<i2").reshape(-1, sound.getnchannels()).mean(1) / 2**15
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(file) as sound:
+            rate, values = sound.samplerate, sound.read(_MAX_SECONDS * sound.samplerate, always_2d=True).mean(1)
+    except soundfile.LibsndfileError as error:
+        raise ValueError(error.error_string) from None
     if len(values) == 0:
         raise ValueError("it is empty")
-    count = len(values) * processor.sampling_rate // rate
+    count = max(len(values) * processor.sampling_rate // rate, 1)
     values = np.fft.irfft(np.fft.rfft(values), count) * count / len(values)  # At the model's rate.
     return processor(values.astype(np.float32), sampling_rate=processor.sampling_rate, return_tensors="pt")
 
@@ -57,10 +77,12 @@ def _in_dtype(inputs: Any, dtype: torch.dtype) -> dict[str, Tensor]:
 def media_inputs(files: list[Path], model: Any, processor: Any) -> list[dict[str, Tensor]]:
     """The model's keywords for each file."""
     read, inputs = _image if model.main_input_name == "pixel_values" else _sound, []
+    if importlib.util.find_spec(package := "PIL" if read is _image else "soundfile") is None:
+        raise ImportError(f'these files need {package}: in the qruntime checkout, run pip install ".[media]"')
     for file in files:
         try:
             inputs.append(_in_dtype(read(file, processor), model.dtype))
-        except (EOFError, OSError, ValueError, wave.Error) as error:
+        except (EOFError, OSError, ValueError) as error:
             raise ValueError(f"cannot read {file}: {str(error) or 'it ends early'}") from error
     return inputs
 

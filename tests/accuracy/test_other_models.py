@@ -85,8 +85,3 @@ def test_sound_is_brought_to_the_models_rate(tmp_path):
         write_sound(tmp_path / f"{rate}.wav", rate, 1)
     first, second = (each["input_features"] for each in media_inputs(media_files(tmp_path, model), model, processor))
     torch.testing.assert_close(first, second, atol=0.02, rtol=0)
-    write_sound(tmp_path / "coarse.wav", 6400, width=1)
-    (tmp_path / "cut.wav").write_bytes(b"RI")
-    for name, message in (("coarse", "8 bits a sample"), ("cut", "it ends early")):
-        with pytest.raises(ValueError, match=f"{name}.wav: .*{message}"):
-            media_inputs([tmp_path / f"{name}.wav"], model, processor)
