@@ -17,7 +17,15 @@ from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pi
 
 if TYPE_CHECKING:
     from qruntime._checkpoints.saving import save
-    from qruntime._models import dequantize_model, load, load_into, offload_experts, optimize, quantize_model
+    from qruntime._models import (
+        dequantize_model,
+        load,
+        load_into,
+        load_tokenizer,
+        offload_experts,
+        optimize,
+        quantize_model,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +42,7 @@ __all__ = [
     "list_backends",
     "load",
     "load_into",
+    "load_tokenizer",
     "moe",
     "offload_experts",
     "optimize",
@@ -52,6 +61,7 @@ _LAZY = {
     "quantize_model": "qruntime._models",
     "load": "qruntime._models",
     "load_into": "qruntime._models",
+    "load_tokenizer": "qruntime._models",
     "save": "qruntime._checkpoints.saving",
 }
 

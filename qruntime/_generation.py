@@ -1,7 +1,8 @@
-"""Generate text with a transformers model: prompts, timing, stop strings, and a conversation that keeps its cache."""
+"""Answer prompts through transformers' `generate`: its settings, timing, and a conversation that keeps its cache."""
 
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,22 @@ from torch import Tensor
 
 from qruntime._blocks.options import cache_name
 from qruntime._model.hosts import context_length
-
-_AS_WRITTEN = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+from qruntime._text.detokenizer import Detokenizer, Vocabulary
+from qruntime._text.endings import end_tokens, stop_strings
+from qruntime._text.prompts import Message, encode_chat, encode_text
 
 _MOST_CHARACTERS_PER_TOKEN = 64
-
-Message = dict[str, str]
+# These say how `generate` runs or what it returns, and not what the answer is. Stop strings are applied here.
+_OWN_SETTINGS = {
+    "use_cache": True,
+    "num_return_sequences": 1,
+    **dict.fromkeys(("cache_implementation", "cache_config", "stop_strings", "max_length", "max_new_tokens")),
+    **dict.fromkeys(("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")),
+    **dict.fromkeys(("return_dict_in_generate", "output_scores", "output_logits"), False),
+    **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
+}
+# transformers has moved these methods to code on the hub, which is never run.
+_REMOTE_SETTINGS = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "diversity_penalty")
 
 
 @dataclass(frozen=True)
@@ -30,80 +41,63 @@ class Generation:
 
 
 class _Stopwatch:
-    """A streamer that notes when the prompt and each token arrive, and passes them on."""
+    """A streamer that notes when the prompt and each token arrive."""
 
-    def __init__(self, streamer: Any) -> None:
-        self.streamer = streamer
+    def __init__(self) -> None:
         self.times: list[float] = []
 
     def put(self, tokens: Tensor) -> None:
         self.times.append(time.perf_counter())
-        if self.streamer:
-            self.streamer.put(tokens)
 
     def end(self) -> None:
-        if self.streamer:
-            self.streamer.end()
+        pass
 
 
 @torch.inference_mode()
-def generate(model: Any, prompt: Tensor, max_new_tokens: int, streamer: Any = None, **options: Any) -> Generation:
+def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Generation:
     """Continue one prompt `[1, length]`; greedily, unless the options say otherwise."""
-    watch, cache = _Stopwatch(streamer), options.get(cache_name(model))
+    watch, cache = _Stopwatch(), options.get(cache_name(model))
     unread = prompt.shape[1] - (0 if cache is None else cache.get_seq_length())
-    settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens, "do_sample": False}
-    result = model.generate(input_ids=prompt, streamer=watch, **settings | options)
+    settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens, "use_cache": True}
+    settings |= {"do_sample": False, "num_beams": 1, "stop_strings": None} | options
+    if has_beams := options.get("num_beams", 1) > 1:  # Beam search takes no streamer, so all counts as the prompt's.
+        watch.put(prompt)
+    result = model.generate(input_ids=prompt, streamer=None if has_beams else watch, **settings)
+    tokens = getattr(result, "sequences", result)[0, prompt.shape[1] :]
+    if has_beams:
+        watch.put(tokens)
     start, first, *later = watch.times
     rate = len(later) / (later[-1] - first) if later else None
-    tokens = getattr(result, "sequences", result)[0, prompt.shape[1] :].tolist()
-    return Generation(tokens, unread / (first - start), rate, getattr(result, cache_name(model), None))
-
-
-def _before_stop(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
-
-
-def _streamer(tokenizer: Any, stops: Sequence[str], write: Callable[[str], None]) -> Any:
-    """It holds back as much text as could be the start of a stop string."""
-    from transformers import TextStreamer
-
-    text, written, held = "", 0, max(map(len, stops), default=1) - 1
-
-    def take(piece: str, stream_end: bool = False) -> None:
-        nonlocal text, written
-        text += piece
-        certain = _before_stop(text, stops)[: None if stream_end else max(len(text) - held, 0)]
-        write(certain[written:] + "\n" * stream_end)
-        written = max(written, len(certain))
-
-    streamer = TextStreamer(tokenizer, skip_prompt=True, **_AS_WRITTEN)
-    streamer.on_finalized_text = take
-    return streamer
+    cache = None if has_beams else getattr(result, cache_name(model), None)
+    return Generation(tokens.tolist(), unread / (first - start), rate, cache)
 
 
 class Speaker:
-    """A model with its tokenizer, and how it should answer."""
+    """A model with its tokenizer, and how it should answer. `options` overrule the model's generation config."""
 
     def __init__(
         self, model: Any, tokenizer: Any, max_new_tokens: int, stops: Sequence[str] = (), **options: Any
     ) -> None:
-        self.model, self.tokenizer, self.max_new_tokens, self.stops = model, tokenizer, max_new_tokens, stops
-        self.options = {"pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id, **options}
-        if stops:
-            self.options |= {"stop_strings": list(stops), "tokenizer": tokenizer}
+        self.model, self.tokenizer, self.max_new_tokens = model, tokenizer, max_new_tokens
+        self.vocabulary, self.ends = Vocabulary(tokenizer), end_tokens(model, tokenizer)
+        self.stops, config = stop_strings(model, stops), model.generation_config
+        if remote := [name for name in _REMOTE_SETTINGS if getattr(config, name, None)]:
+            warnings.warn(f"{', '.join(remote)} would run code from the hub, and is left out", stacklevel=2)
+        vars(config).update(_OWN_SETTINGS, **dict.fromkeys(remote), num_beam_groups=None)
+        self.options = {
+            "do_sample": bool(config.do_sample) and config.temperature != 0,
+            "num_beams": config.num_beams or 1,
+            "eos_token_id": sorted(self.ends) or None,
+            "pad_token_id": min(self.ends, default=0),  # One sequence is never padded, but `generate` asks.
+            **options,
+        }
         self.context = context_length(model) or sys.maxsize
         self.most_characters = min(self.context, 1 << 20) * _MOST_CHARACTERS_PER_TOKEN
 
     def encode(self, prompt: str | Sequence[Message]) -> Tensor:
         """Text as it is, or messages through the chat template."""
-        options = {"return_tensors": "pt"}
-        if isinstance(prompt, str):
-            ids: Tensor = self.tokenizer(prompt, verbose=False, **options).input_ids
-        else:
-            ids = self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, **options).input_ids
-        if ids.numel() == 0:
-            raise ValueError("the prompt gave no tokens; does the model's folder hold its tokenizer?")
-        return ids
+        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else encode_chat(self.tokenizer, prompt)
+        return torch.tensor([ids])
 
     def room_after(self, prompt: Tensor) -> int:
         if prompt.shape[1] >= self.context:
@@ -120,12 +114,29 @@ class Speaker:
     def answer(
         self, prompt: Tensor, write: Callable[[str], None] | None = None, **options: Any
     ) -> tuple[str, Generation]:
-        """The text, up to any stop string. `write` gets it as it comes."""
-        streamer = write and _streamer(self.tokenizer, self.stops, write)
-        run = generate(
-            self.model, prompt.to(self.model.device), self.room_after(prompt), streamer, **self.options | options
-        )
-        return _before_stop(self.tokenizer.decode(run.tokens, **_AS_WRITTEN), self.stops), run
+        """The text, up to any stop string. `write` gets it as it comes, and then a line's end."""
+        detokenizer, options = Detokenizer(self.vocabulary, self.ends, self.stops), self.options | options
+        pieces: list[str] = []  # One for each token.
+
+        def take(tokens: list[int]) -> None:
+            for token in tokens:
+                pieces.append(detokenizer.feed(token))
+                if write and pieces[-1]:
+                    write(pieces[-1])
+
+        def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            """A streamer would get each token only after it is too late to stop at it."""
+            take(ids[0, prompt.shape[1] + len(pieces) :].tolist())
+            return torch.full(ids.shape[:1], detokenizer.has_ended, device=ids.device)
+
+        if options["num_beams"] == 1:  # Otherwise the best beam is known only at the end.
+            options["stopping_criteria"] = [has_ended]
+        run = generate(self.model, prompt.to(self.model.device), self.room_after(prompt), **options)
+        take(run.tokens[len(pieces) :])
+        rest = detokenizer.finish()
+        if write:
+            write(rest + "\n")
+        return "".join(pieces) + rest, run
 
 
 class Conversation:

@@ -10,7 +10,8 @@ from torch import nn
 from qruntime._blocks.optimizing import Optimization, optimize_model
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.loader import Loader
-from qruntime._checkpoints.opening import open_checkpoint, open_model, open_tokenizer
+from qruntime._checkpoints.opening import find_origin, open_checkpoint, open_model, open_tokenizer
+from qruntime._checkpoints.origin import remember_origin
 from qruntime._checkpoints.tokenizers import load_processor
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
@@ -165,6 +166,7 @@ class StoredModel:
     def load(self) -> None:
         """Fill the model with the weights as they are stored, float or quantized."""
         self.loader.load(self.device)
+        remember_origin(self.model, self.source.origin)
         finish(self.model)
 
     def load_converting(self, recipe: Recipe) -> Report:
@@ -207,6 +209,19 @@ def load(
     return stored.model
 
 
+def load_tokenizer(path: str | os.PathLike[str], *, gguf_file: str | None = None) -> Any:
+    """Open the transformers tokenizer of any checkpoint that `load` opens. No code from the checkpoint runs.
+
+    Args:
+        path: A folder, a hub id or a GGUF file. That of a GGUF file gives the tokens that llama.cpp gives.
+        gguf_file: The name of a GGUF file in that folder or repository.
+
+    Raises:
+        CheckpointError: There is no tokenizer, or it is damaged.
+    """
+    return open_tokenizer(find_origin(path, gguf_file))
+
+
 def load_into(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """Fill a model that you built, and return it. On any error it is left as it was.
 
@@ -221,7 +236,9 @@ def load_into(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         CheckpointError: A file is damaged, does not fit the model, or uses a variant that is not implemented.
     """
     inner = unwrapped(model)
-    Loader(inner, open_checkpoint(path, inner)).load()
+    checkpoint = open_checkpoint(path, inner)
+    Loader(inner, checkpoint).load()
+    remember_origin(inner, checkpoint.source.origin)
     restore_buffers(inner)
     finish(inner)
     return model

@@ -121,7 +121,7 @@ def _transformers_builder(source: Source, values: dict[str, Any], dtype: torch.d
         )
     config_class = transformers.CONFIG_MAPPING[values["model_type"]]
     config = config_from_json(config_class, values)
-    config.name_or_path = str(source.folder)
+    config.name_or_path = str(source.folder.absolute())
     if config.architectures:
         cls = _model_class("transformers", config.architectures[0], source)
     else:

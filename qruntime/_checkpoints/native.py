@@ -6,7 +6,7 @@ and so on. A program that knows nothing of this fails on the record's shape, and
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,29 +36,26 @@ from qruntime._model.extras import (
     Extras,
     extras_name,
     rounds_statically,
-    supported_extras,
     weight_name,
 )
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, PartSpec
 from qruntime._quant.slicing import Slice, read_packed_slice
-from qruntime._quant.transform import NO_TRANSFORM, Transform
-from qruntime._tensor.arrangement import BY_TAPS, Arrangement
+from qruntime._quant.transform import Transform
+from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
 
 METHOD = "qruntime"
 VERSIONS = (1, 2)
-_VERSION_KEY = "qruntime_format_version"
+"""Those that are read. The last is written."""
+VERSION_KEY = "qruntime_format_version"
 _BUFFERS_KEY = "qruntime_buffer_dtypes"
 _BIASES_KEY = "qruntime_added_biases"
 _PARTS = ("data", "scale", "offset", "zero_point", "global_scale", "sub_scale")
 _TRANSFORM_PARTS = {"channel_scale": "channel_scale", **IN_WEIGHT}
-"""The parts that version 2 adds to a weight, each with its name in a `Transform`."""
+"""The optional parts of a weight, each with its name in a `Transform`."""
 _MAX_RECORD_BYTES = 1 << 16
-_NO_EXTRAS = Extras()
-
-
 FLOAT_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in SHOWN_DTYPES}
 
 
@@ -82,11 +79,8 @@ def _record(**fields: Any) -> Tensor:
     return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8, device="cpu")
 
 
-def _named(transform: Transform) -> dict[str, Tensor]:
-    return {name: transform.tensors[own] for name, own in _TRANSFORM_PARTS.items() if own in transform.tensors}
-
-
-def _quantized_bundle(name: str, q: QTensor, transform: Transform) -> Bundle:
+def _quantized_bundle(name: str, q: QTensor) -> Bundle:
+    transform = q._contents.transform
     record = _record(
         format=q.format.name,
         shape=list(q.shape),
@@ -98,28 +92,18 @@ def _quantized_bundle(name: str, q: QTensor, transform: Transform) -> Bundle:
     )
     packed = q._contents.packed
     specs = {f"{name}.{part}": spec for part, spec in packed.encoding.canonical_parts(packed.shape).items()}
-    rest = Bundle.of({name: record} | {f"{name}.{part}": tensor for part, tensor in _named(transform).items()})
+    tensors = transform.tensors
+    added = {f"{name}.{part}": tensors[own] for part, own in _TRANSFORM_PARTS.items() if own in tensors}
+    rest = Bundle.of({name: record} | added)
     return Bundle(rest.specs | specs, lambda: rest.make() | dict(zip(specs, canonical(q).parts, strict=True)))
 
 
-def _own_transform(slot: Slot) -> Transform:
-    """What is saved as parts of the weight: nothing, if the extras of version 1 can hold it for each of its layers."""
-    if not isinstance(q := slot.tensor, QTensor) or not (transform := q._contents.transform):
-        return NO_TRANSFORM
-    usual = slot.expected.arrangement
-    is_usual = q._arrangement == usual or (q._arrangement.is_convolution and usual.is_convolution)
-    abilities = (set(supported_extras(owner.module, owner.attribute)) for owner in slot.owners.values())
-    fits = is_usual and not transform.rotation and all(_named(transform).keys() <= each for each in abilities)
-    return NO_TRANSFORM if fits else transform
-
-
-def _extras_bundles(slot: Slot, q: QTensor) -> Iterator[Bundle]:
-    of_weight = {} if _own_transform(slot) else _named(q._contents.transform)
+def _extras_bundles(slot: Slot) -> Iterator[Bundle]:
+    """The static scales of each layer that holds the weight."""
     for name, owner in slot.owners.items():
         extras = getattr(owner.module, extras_name(owner.attribute), None)
-        extras = extras if isinstance(extras, Extras) else _NO_EXTRAS
-        if of_weight or rounds_statically(extras):
-            tensors = of_weight | {key: scale for key in SCALES if (scale := getattr(extras, key)) is not None}
+        if isinstance(extras, Extras) and rounds_statically(extras):
+            tensors = {key: scale for key in SCALES if (scale := getattr(extras, key)) is not None}
             record = _record(output_format=extras.output_format and Format.parse(extras.output_format).name)
             head = extras_name(name)
             yield Bundle.of({head: record} | {f"{head}.{key}": tensor for key, tensor in tensors.items()})
@@ -130,7 +114,7 @@ def _slot_bundles(slot: Slot) -> list[Bundle]:
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device or offloaded, so it has no values to save")
     if isinstance(tensor, QTensor):
-        return [_quantized_bundle(name, tensor, _own_transform(slot)), *_extras_bundles(slot, tensor)]
+        return [_quantized_bundle(name, tensor), *_extras_bundles(slot)]
     if tensor.dtype not in DTYPE_NAMES or tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
         raise TypeError(f"{name} cannot be saved: it is a {tensor.layout} {type(tensor).__name__} of {tensor.dtype}")
     return [Bundle.of({name: tensor.detach()})]
@@ -144,26 +128,12 @@ def bundles(model: nn.Module) -> list[Bundle]:
     return [bundle for slot in dict.fromkeys(find_slots(model).values()) for bundle in _slot_bundles(slot)]
 
 
-def _is_newer(q: QTensor) -> bool:
-    elements = {format.element for format in (q.format, q.input_format) if format}
-    is_newly_arranged = q._arrangement == BY_TAPS or q._arrangement.unstacked is not None
-    return "iq4" in elements or q._contents.packed.encoding.has_sub_scales or is_newly_arranged
-
-
-def _version(model: nn.Module) -> int:
-    """The lowest that can hold the model, so that older releases open all they can."""
-    tensors = (*model.parameters(), *model.buffers())
-    weights = [q for q in tensors if isinstance(q, QTensor)]
-    has_own = any(q._contents.transform for q in weights) and any(map(_own_transform, find_slots(model).values()))
-    return 2 if has_own or any(map(_is_newer, weights)) or added_bias_names(model) else 1
-
-
 def flat_state(bundles: Iterable[Bundle]) -> dict[str, Tensor]:
     return {name: tensor for bundle in bundles for name, tensor in bundle.make().items()}
 
 
 def header_metadata(model: nn.Module) -> dict[str, str]:
-    metadata = {"format": "pt", _VERSION_KEY: str(_version(model))}
+    metadata = {"format": "pt", VERSION_KEY: str(VERSIONS[-1])}
     # `model.bfloat16()` rounds rotary tables too. A reloaded model has to do the same to give the same results.
     dtypes = {name: owner.tensor.dtype for name, owner in derived_buffers(model).items()}
     if rounded := {name: dtype_name(d) for name, d in dtypes.items() if d in (torch.float16, torch.bfloat16)}:
@@ -176,7 +146,7 @@ def header_metadata(model: nn.Module) -> dict[str, str]:
 def quantization_config(model: nn.Module) -> dict[str, Any]:
     """What config.json says. The weights' own records hold the details."""
     formats = {weight.format.name for weight in model.parameters() if isinstance(weight, QTensor)}
-    return {"quant_method": METHOD, "format_version": _version(model), "formats": sorted(formats)}
+    return {"quant_method": METHOD, "format_version": VERSIONS[-1], "formats": sorted(formats)}
 
 
 def check_version(version: object, origin: object) -> None:
@@ -187,23 +157,27 @@ def check_version(version: object, origin: object) -> None:
         )
 
 
-def _is_record(source: Source, name: str) -> bool:
+def _is_record(tensors: Mapping[str, StoredTensor], name: str) -> bool:
     """In a state dict, the name of a tensor never continues into that of another."""
-    tensor = source.tensors[name]
-    has_parts = any(f"{name}.{part}" in source for part in _PARTS)
-    return tensor.dtype == torch.uint8 and len(tensor.shape) == 1 and has_parts
+    has_parts = any(f"{name}.{part}" in tensors for part in _PARTS)
+    return tensors[name].dtype == torch.uint8 and len(tensors[name].shape) == 1 and has_parts
+
+
+def has_records(tensors: Mapping[str, StoredTensor]) -> bool:
+    """Whether these tensors hold a quantized weight in our format."""
+    return any(_is_record(tensors, name) for name in tensors)
 
 
 def is_native(source: Source) -> bool:
     """Whether we wrote this. A version that we cannot read is refused here, before anything else is looked at."""
     for file, metadata in source.file_metadata.items():
-        check_version(metadata.get(_VERSION_KEY, 1), file)
+        check_version(metadata.get(VERSION_KEY, 1), file)
     config = source.config.get("quantization_config")
     is_named = isinstance(config, dict) and config.get("quant_method") == METHOD
     if is_named and isinstance(config, dict):
         check_version(config.get("format_version", 1), source.folder / "config.json")
     # Tools that rewrite a file often drop its metadata, and a float model may have been given our config.
-    return _VERSION_KEY in source.metadata or (is_named and any(_is_record(source, name) for name in source.tensors))
+    return VERSION_KEY in source.metadata or (is_named and has_records(source.tensors))
 
 
 def buffer_dtypes(source: Source) -> dict[str, torch.dtype]:

@@ -9,9 +9,9 @@ from torch import nn
 
 from qruntime._checkpoints.building import build_model
 from qruntime._checkpoints.files.gguf_paths import find_gguf
-from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.source import Source, locate
 from qruntime._checkpoints.loader import Checkpoint, Loader
-from qruntime._checkpoints.tokenizers import load_tokenizer
+from qruntime._checkpoints.tokenizers import read_folder_tokenizer
 
 
 def open_model(
@@ -37,8 +37,16 @@ def open_checkpoint(path: str | os.PathLike[str], model: nn.Module) -> Checkpoin
 def open_tokenizer(origin: Path) -> Any:
     """From a source's `origin`."""
     if origin.is_dir():
-        return load_tokenizer(origin)
-    from qruntime._checkpoints.gguf.container import read_header
+        return read_folder_tokenizer(origin)
+    from qruntime._checkpoints.gguf.source import read_splits
     from qruntime._checkpoints.gguf.tokenizer import read_tokenizer
 
-    return read_tokenizer(read_header(origin)[0])
+    return read_tokenizer(read_splits(origin)[0])
+
+
+def find_origin(path: str | os.PathLike[str], gguf_file: str | None = None) -> Path:
+    """The folder or the GGUF file that has a checkpoint's tokenizer. Of safetensors on the hub, none is fetched."""
+    if (file := find_gguf(path, gguf_file)) is not None:
+        return file
+    local = locate(path, with_weights=False)
+    return local if local.is_dir() else local.parent

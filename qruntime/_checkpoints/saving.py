@@ -5,7 +5,6 @@ import copy
 import json
 import os
 import re
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -17,23 +16,23 @@ from tqdm.auto import tqdm
 
 from qruntime._checkpoints import native
 from qruntime._checkpoints.compressed_tensors_export import compressed_tensors_contents
-from qruntime._checkpoints.files.atomic import staged
-from qruntime._checkpoints.files.source import INDEX_SUFFIX, locate
+from qruntime._checkpoints.files.atomic import last_complete, staged
+from qruntime._checkpoints.files.gguf_paths import has_gguf_name
+from qruntime._checkpoints.files.source import INDEX_SUFFIX
 from qruntime._checkpoints.files.tensor_files import write_file
 from qruntime._checkpoints.files.text import read_json
-from qruntime._checkpoints.opening import open_tokenizer
-from qruntime._checkpoints.tokenizers import TOKENIZER_FILES
+from qruntime._checkpoints.opening import find_origin, open_tokenizer
+from qruntime._checkpoints.origin import UnknownTokenizer, check_not_resized, local_origin, origin_of
+from qruntime._checkpoints.replacing import LICENCE_FILES, OldWeights, manifest, plan_small_files
+from qruntime._checkpoints.tokenizers import PROCESSOR_FILES, TOKENIZER_FILES, Files, names_in, read_files, write_files
 from qruntime._errors import CheckpointError
+from qruntime._model.added_bias import added_bias_names
 from qruntime._model.hosts import host_of
 from qruntime._quant.format import Format
+from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import unwrapped
 
-# A checkpoint's own files. The hosts keep variants side by side, such as `model.fp16.safetensors`.
-_CHECKPOINT_FILE = re.compile(
-    r"(?:model|diffusion_pytorch_model)(\.[\w.-]+?)??(?:-\d+-of-\d+)?\.safetensors(?:\.index(\.[\w.-]+)?\.json)?"
-    r"|quantize_config\.json|quanto_qmap\.json"
-)
-_COMPANIONS = re.compile(rf"{TOKENIZER_FILES.pattern}|(LICEN[CS]E|NOTICE)[\w.-]*")
+FORMATS = ("qruntime", "compressed-tensors", "gguf")
 _USUAL_SHARD_SIZE = 5 * 10**9
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -45,15 +44,29 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def _variant(name: str) -> str | None:
-    """Empty for a file of the usual checkpoint, and None for one that is of no checkpoint."""
-    found = _CHECKPOINT_FILE.fullmatch(name)
-    return (found[1] or found[2] or "") if found else None
+def choose_format(path: Path, format: str | None) -> str:
+    """A path that ends in .gguf means GGUF. Earlier releases made folders of such names, and those may be saved to."""
+    means_gguf = has_gguf_name(path) and not path.is_dir()
+    if format not in (None, *FORMATS):
+        raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime, compressed-tensors or gguf")
+    if means_gguf and format not in (None, "gguf"):
+        raise ValueError(f"{path} names a GGUF file, but the format {format} makes a folder; change one of them")
+    format = format or ("gguf" if has_gguf_name(path) else "qruntime")
+    if format == "gguf" and path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name the GGUF file to write")
+    return format
 
 
-def is_superseded(name: str, written: Iterable[str]) -> bool:
-    """Whether a file is of a previous checkpoint, and would be taken for part of the one that was just written."""
-    return (variant := _variant(name)) is not None and variant in map(_variant, written)
+def has_quantized_weights(model: nn.Module) -> bool:
+    return any(isinstance(tensor, QTensor) for tensor in (*model.parameters(), *model.buffers()))
+
+
+def refuse_disk_offload(model: nn.Module) -> None:
+    """diffusers leaves memory that was never written in the place of the weights that it has put on the disk."""
+    for name, module in model.named_modules():
+        hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values()
+        if any(getattr(getattr(hook, "group", None), "offload_to_disk_path", None) for hook in hooks):
+            raise ValueError(f"{name or 'the model'} is offloaded to the disk, so it has no values; save it earlier")
 
 
 def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle]]:
@@ -73,16 +86,15 @@ def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[
     if format == "compressed-tensors":
         bundles, config = compressed_tensors_contents(model)
         return bundles, {"format": "pt"}, config
-    if format != "qruntime":
-        raise ValueError(f"unknown checkpoint format {format!r}: expected qruntime, compressed-tensors or gguf")
     config = native.quantization_config(model)
     # Either library opens a float model by itself, unless it has added biases.
-    is_needed = config["formats"] or config["format_version"] > 1 or not host_of(model)
+    is_needed = config["formats"] or added_bias_names(model) or not host_of(model)
     return native.bundles(model), native.header_metadata(model), config if is_needed else None
 
 
-def _write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None, base: dict[str, Any]) -> None:
+def _configs(model: Any, quantization: dict[str, Any] | None, base: dict[str, Any]) -> Files:
     """config.json, and generation_config.json if there is one. A plain module's config only adds to `base`."""
+    files = {}
     host = host_of(model)
     if host == "transformers":
         config = copy.deepcopy(model.config)
@@ -91,13 +103,14 @@ def _write_configs(model: Any, folder: Path, quantization: dict[str, Any] | None
             vars(getattr(config, key) or config).pop("quantization_config", None)
         base = json.loads(config.to_json_string())
         if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+            text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+            files["generation_config.json"] = text.encode()
     elif host == "diffusers":
         base = json.loads(model.to_json_string())
     values = {key: value for key, value in base.items() if key not in ("quantization_config", "transformers_weights")}
     if quantization is not None:
         values["quantization_config"] = quantization
-    (folder / "config.json").write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    return files | {"config.json": (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()}
 
 
 def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], folder: Path, stem: str) -> None:
@@ -114,83 +127,161 @@ def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], 
         (folder / f"{stem}.safetensors{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
-@contextlib.contextmanager
-def _companions(origin: Path | None) -> Iterator[list[Path]]:
-    """The files of the tokenizer and the licence. For a GGUF file they have to be made."""
-    if origin is None or origin.is_dir():
-        yield [f for f in origin.iterdir() if f.is_file() and _COMPANIONS.fullmatch(f.name)] if origin else []
-        return
+def _copied_files(folder: Path, pattern: re.Pattern[str]) -> Files:
+    """A link in a stranger's checkpoint must not carry one of the user's private files into the new one."""
+
+    def leads_out(file: Path) -> bool:
+        return not file.resolve().is_relative_to(folder.resolve()) and file.resolve().name != file.name
+
+    if not leads_out(folder / "config.json"):  # In a cache such as the hub's, every file is a link to a hash.
+        for file in filter(leads_out, (folder / name for name in names_in(folder, pattern))):
+            raise CheckpointError(f"{file} is a link to {file.resolve()}, outside the checkpoint; replace or delete it")
+    return read_files(folder, pattern)
+
+
+def _companions(origin: Path | None, tokenizer: Path | None) -> Files:
+    """The licences and the processor of the model's origin, and the tokenizer. For a GGUF file that has to be made."""
+    files = {}
+    if origin is not None and origin.is_dir():
+        files = _copied_files(origin, re.compile(f"{LICENCE_FILES.pattern}|{PROCESSOR_FILES.pattern}"))
+    if tokenizer is None or tokenizer.is_dir():
+        return files | (_copied_files(tokenizer, TOKENIZER_FILES) if tokenizer else {})
     with tempfile.TemporaryDirectory() as folder:
         try:
-            open_tokenizer(origin).save_pretrained(folder, save_jinja_files=False)
+            open_tokenizer(tokenizer).save_pretrained(folder, save_jinja_files=False)
         except CheckpointError as error:
             warnings.warn(f"the model is saved without a tokenizer: {error}", stacklevel=2)
-        yield list(Path(folder).iterdir())
+        return files | read_files(Path(folder))
 
 
-def _save_folder(model: nn.Module, folder: Path, format: str, limit: int, companions: list[Path]) -> None:
+def _plan_folder(
+    model: nn.Module, folder: Path, format: str, files: Files, is_quantized: bool, is_tokenizer_given: bool
+) -> tuple[Files, set[str]]:
+    """The small files to write, and the names of all that they and the weights replace."""
+    origin, old = local_origin(model), OldWeights(folder)
+    is_source = origin is not None and origin.samefile(folder)
+    weights = old.replaced(format, is_quantized, is_source)
+    files, others = plan_small_files(old, files, is_source, is_tokenizer_given)
+    return files, weights | others
+
+
+def _base_config(model: nn.Module, folder: Path) -> dict[str, Any]:
+    """A plain module has no config, so one that the user keeps in the folder is theirs and stays."""
+    return {} if host_of(model) else read_json(folder / "config.json") or {}
+
+
+def _save_folder(model: nn.Module, folder: Path, format: str, limit: int, companions: Files, is_given: bool) -> None:
     bundles, metadata, quantization = _contents(model, format)
-
-    def is_obsolete(name: str) -> bool:
-        brings_tokenizer = any(TOKENIZER_FILES.fullmatch(file.name) for file in companions)
-        return _variant(name) == "" or bool(brings_tokenizer and TOKENIZER_FILES.fullmatch(name))
-
-    with staged(folder, is_obsolete) as new:
-        # A plain module has no config, so one that the user keeps in the folder is theirs and stays.
-        base = {} if host_of(model) else read_json(folder / "config.json") or {}
-        _write_configs(model, new, quantization, base)
+    obsolete: set[str] = set()
+    with staged(folder, obsolete.__contains__) as new:
+        files = companions | _configs(model, quantization, _base_config(model, folder))
+        files, replaced = _plan_folder(model, folder, format, files, has_quantized_weights(model), is_given)
+        obsolete.update(replaced)
+        write_files(new, files)
         stem = "diffusion_pytorch_model" if host_of(model) == "diffusers" else "model"
-        _write_weights(_shards(bundles, limit), metadata, new, stem)
-        for file in companions:
-            shutil.copyfile(file, new / file.name)
+        _write_weights(_shards(bundles, limit), metadata | manifest(files), new, stem)
 
 
-def check_gguf(model: nn.Module, origin: Path, formats: Iterable[Format]) -> None:
-    """Before a conversion to these formats, refuse what could then not be written."""
-    from qruntime._checkpoints.gguf.export import Export
+def check_save(model: nn.Module, path: Path, format: str, origin: Path, formats: Iterable[Format]) -> None:
+    """Before a conversion to these formats, refuse what could then not be written, or not be written there."""
+    if format == "gguf":
+        from qruntime._checkpoints.gguf.export import Export, replaced_files
 
-    Export.check_formats(formats)
-    Export(model, origin)
+        Export.check_formats(formats)
+        Export(model, origin, origin)
+        replaced_files(last_complete(path), is_quantized=True)
+    elif path.is_dir():
+        with warnings.catch_warnings(action="ignore"):  # The save itself gives them.
+            files = _companions(origin, origin) | _configs(model, None, {})
+        _plan_folder(model, last_complete(path), format, files, is_quantized=True, is_tokenizer_given=True)
 
 
-def save_with(model: nn.Module, path: Path, format: str, max_shard_size: int | str | None, origin: Path | None) -> Path:
-    """The tokenizer of the folder or GGUF file `origin` arrives together with the weights. Returns what to load."""
-    model, limit = unwrapped(model), None if max_shard_size is None else parse_size(max_shard_size)
+def save_with(
+    model: nn.Module,
+    path: Path,
+    format: str,
+    limit: int | None,
+    origin: Path | None,
+    tokenizer: Path | None,
+    is_tokenizer_given: bool = True,
+) -> Path:
+    """`origin` and `tokenizer` are each a folder or a GGUF file. Returns what to load.
+
+    A tokenizer that nobody asked for gives way to the user's own version of it, if the folder has one.
+    """
     if format == "gguf":
         from qruntime._checkpoints.gguf.export import Export
 
-        return Export(model, origin).write(path, limit)
-    with _companions(origin) as companions:
-        _save_folder(model, path, format, limit or _USUAL_SHARD_SIZE, companions)
+        return Export(model, origin, tokenizer).write(path, limit)
+    _save_folder(model, path, format, limit or _USUAL_SHARD_SIZE, _companions(origin, tokenizer), is_tokenizer_given)
     return path
 
 
-def _origin_of(model: nn.Module) -> Path | None:
-    """Where a transformers model was loaded from, if that can still be found."""
-    with contextlib.suppress(CheckpointError):
-        if name := getattr(model, "name_or_path", None):
-            return locate(name, with_weights=False)
-    return None
+@contextlib.contextmanager
+def _on_disk(tokenizer: Any) -> Iterator[Path]:
+    """The folder or the GGUF file of a tokenizer that the user gave."""
+    if isinstance(tokenizer, str | os.PathLike):
+        origin = find_origin(tokenizer)
+        if origin.is_dir() and not names_in(origin, TOKENIZER_FILES):
+            raise CheckpointError(f"{tokenizer} has no tokenizer files")
+        yield origin
+        return
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a tokenizer, a processor or a path; got {type(tokenizer).__name__}")
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        yield Path(folder)
+
+
+def _own_tokenizer(model: nn.Module, format: str) -> tuple[Path | None, Path | None]:
+    """The model's origin, and the same again if the tokenizer there is still the model's."""
+    origin = None
+    try:
+        if (origin := origin_of(model)) is not None:
+            check_not_resized(model, origin)
+        return origin, origin
+    except (FileNotFoundError, UnknownTokenizer) as error:
+        cause = f"{error}; give it as qruntime.save(..., tokenizer=tokenizer)"
+        if format != "gguf":  # A folder can be given its tokenizer afterwards, as many programs do.
+            warnings.warn(f"the model is saved without its tokenizer: {cause}", stacklevel=3)
+        elif isinstance(error, UnknownTokenizer):
+            raise CheckpointError(f"the model's tokenizer is not known: {cause}") from None
+        return origin, None
 
 
 def save(
     model: nn.Module,
     folder: str | os.PathLike[str],
     *,
-    format: str = "qruntime",
+    format: str | None = None,
     max_shard_size: int | str | None = None,
+    tokenizer: Any = None,
 ) -> None:
-    """Write a model as safetensors and JSON, or as a GGUF file, the same on every backend.
+    """Write a model and its tokenizer as safetensors and JSON, or as a GGUF file, the same on every backend.
 
-    A checkpoint already in the folder is replaced only once the new one is complete. Other files stay.
+    An earlier save at that path is replaced, once the new one is complete. Other files stay.
 
     Args:
         model: Any module. A transformers or diffusers model is saved with its config, so `load` can rebuild it.
         folder: Created if need be. For GGUF, the file.
-        format: "qruntime"; "compressed-tensors" for vLLM; or "gguf" for llama.cpp, with the tokenizer that is found at
-            `model.name_or_path`.
+        format: "qruntime"; "compressed-tensors" for vLLM; or "gguf" for llama.cpp. By default it is "gguf" for a path
+            that ends in .gguf, and otherwise "qruntime".
         max_shard_size: In bytes, or such as "500MB". A larger weight gets a file to itself. By default it is 5GB, and
             a GGUF file is not split.
+        tokenizer: A tokenizer or a processor, or the path of one. By default it is the one that was stored with the
+            model, so give yours if you have changed it.
+
+    Raises:
+        FileExistsError: The save would replace float weights with quantized ones, or a file that no save wrote.
     """
-    origin = _origin_of(unwrapped(model)) if format == "gguf" else None
-    save_with(model, Path(folder).expanduser(), format, max_shard_size, origin)
+    model, path = unwrapped(model), Path(folder).expanduser()
+    format, limit = choose_format(path, format), None if max_shard_size is None else parse_size(max_shard_size)
+    refuse_disk_offload(model)
+    if tokenizer is None:
+        save_with(model, path, format, limit, *_own_tokenizer(model, format), is_tokenizer_given=False)
+        return
+    origin = None
+    with contextlib.suppress(FileNotFoundError, UnknownTokenizer):
+        origin = origin_of(model)
+    with _on_disk(tokenizer) as given:
+        save_with(model, path, format, limit, origin, given)

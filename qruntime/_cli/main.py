@@ -5,12 +5,15 @@ import contextlib
 import importlib
 import io
 import json
+import logging
 import os
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import qruntime
+from qruntime._errors import printable
 
 COMMANDS = ("doctor", "generate", "chat", "quantize", "compare", "bench", "check-backend")
 
@@ -33,15 +36,35 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextlib.contextmanager
+def _printable_diagnostics() -> Iterator[None]:
+    """Warnings and libraries' logs quote files too. The stream itself is left alone, since progress bars need codes."""
+    format_warning, make_record = warnings.formatwarning, logging.getLogRecordFactory()
+
+    def printable_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        with contextlib.suppress(TypeError, ValueError):  # logging itself reports a message that does not format.
+            record.msg, record.args = printable(record.getMessage()), None
+        return record
+
+    warnings.formatwarning = lambda *arguments, **options: printable(format_warning(*arguments, **options))
+    logging.setLogRecordFactory(printable_record)
+    try:
+        yield
+    finally:
+        warnings.formatwarning = format_warning
+        logging.setLogRecordFactory(make_record)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """A subcommand's `run` returns a JSON-ready dict; `"ok": False` in it makes the exit status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe a code page, which lacks most characters.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
-        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), _printable_diagnostics():
             result = arguments.command.run(arguments)
-        print(json.dumps(result, indent=2) if arguments.json else arguments.command.show(result))
+        print(json.dumps(result, indent=2) if arguments.json else printable(arguments.command.show(result)))
     except KeyboardInterrupt:
         print("qruntime: interrupted", file=sys.stderr)
         return 130
@@ -51,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("QRUNTIME_TRACEBACK"):
             raise
-        print(f"qruntime: error: {' '.join(str(error).split()) or type(error).__name__}", file=sys.stderr)
+        cause = printable(" ".join(str(error).split())) or type(error).__name__
+        print(f"qruntime: error: {cause}", file=sys.stderr)
         return 1
     return 0 if result.get("ok", True) else 1

@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from qruntime._checkpoints.files.gguf_paths import splits_of
 from qruntime._checkpoints.files.source import Source
-from qruntime._checkpoints.saving import check_gguf, parse_size, save_with
+from qruntime._checkpoints.saving import FORMATS, check_save, choose_format, parse_size, save_with
 from qruntime._cli.common import DTYPES, device_and_dtype
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._model.recipe import Recipe
@@ -17,15 +18,13 @@ from qruntime._model.schemes import parse_scheme
 from qruntime._models import StoredModel
 from qruntime._tensor.qtensor import QTensor
 
-_FORMATS = ("qruntime", "compressed-tensors", "gguf")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a folder, a hub id or a GGUF file")
     add("--scheme", help="such as w4a8 or int4-g128; leave it out for a model that is already quantized")
     add("-o", "--output", type=Path, required=True, metavar="PATH", help="the folder, or the GGUF file, to write")
-    add("--format", choices=_FORMATS, default="qruntime", help="the second is for vLLM, and the third for llama.cpp")
+    add("--format", choices=FORMATS, help="for qruntime, vLLM or llama.cpp (default: gguf for a PATH.gguf)")
     add("--max-shard-size", metavar="SIZE", help="of each file (default: 5GB, and for GGUF no limit)")
     add("--dtype", choices=DTYPES, help="of the activations and of what stays float (default: the model's)")
     add("--device", default="cpu", help="where to do the work: cpu, cuda, npu, ... (default: cpu)")
@@ -34,10 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_output(output: Path, format: str) -> None:
     """Before the work, which may take long."""
-    if format == "gguf" and output.is_dir():
-        raise IsADirectoryError(f"{output} is a folder; name the GGUF file to write")
-    if format != "gguf" and output.suffix.lower() == ".gguf" and not output.is_dir():
-        raise ValueError(f"{output} would be a folder of safetensors; for a GGUF file, add --format gguf")
     folder = output.parent if format == "gguf" else output
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
@@ -46,12 +41,12 @@ def _check_output(output: Path, format: str) -> None:
         raise PermissionError(f"cannot write to {output}: no permission for {existing}")
 
 
-def _spare_the_model(output: Path, source: Source, is_split: bool) -> None:
+def _spare_the_model(output: Path, source: Source, is_gguf: bool) -> None:
     if output.exists() and output.samefile(source.origin if source.origin.is_dir() else source.path):
         kind = "folder" if output.is_dir() else "file"
         raise ValueError(f"{output} is the model's own {kind}, and writing there would destroy it; choose another")
-    own = [file for file in source.file_metadata if output.parent.exists() and output.parent.samefile(file.parent)]
-    if any(file.name == output.name or (is_split and file.name.startswith(f"{output.stem}-0")) for file in own):
+    replaced = [file for file in (output, *(splits_of(output) if is_gguf else ())) if file.exists()]
+    if any(file.samefile(own) for file in replaced for own in source.file_metadata):
         raise ValueError(f"writing {output} would destroy the model's own files; choose another name")
 
 
@@ -60,10 +55,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     limit = None if arguments.max_shard_size is None else parse_size(arguments.max_shard_size)
     scheme = None if arguments.scheme is None else parse_scheme(arguments.scheme)
     device, _ = device_and_dtype(arguments)
-    _check_output(output, arguments.format)
+    format = choose_format(output, arguments.format)
+    _check_output(output, format)
     stored = StoredModel(arguments.model, DTYPES.get(arguments.dtype), device)
     source = stored.source
-    _spare_the_model(output, source, is_split=arguments.format == "gguf" and limit is not None)
+    _spare_the_model(output, source, is_gguf=format == "gguf")
     notes: tuple[str, ...] = ()
     distance = None
     if stored.is_quantized:
@@ -72,19 +68,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     elif scheme is None:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
-        is_for_vllm = arguments.format == "compressed-tensors"
+        is_for_vllm = format == "compressed-tensors"
         options = conversion_options(arguments, stored)
-        recipe = Recipe(scheme, **options, zero_points=is_for_vllm, exportable=arguments.format != "qruntime")
-        if arguments.format == "gguf":
-            check_gguf(stored.model, source.origin, [each.weights for each in (scheme, *recipe.overrides.values())])
+        recipe = Recipe(scheme, **options, zero_points=is_for_vllm, exportable=format != "qruntime")
+        formats = [each.weights for each in (scheme, *recipe.overrides.values())]
+        check_save(stored.model, output, format, source.origin, formats)
         report = stored.load_converting(recipe)
         notes, distance = report.notes, report.distance
-    output = save_with(stored.model, output, arguments.format, limit, source.origin)
+    output = save_with(stored.model, output, format, limit, source.origin, source.origin)
     weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
     return {
         "model": arguments.model,
         "output": str(output),
-        "format": arguments.format,
+        "format": format,
         "weights": dict(collections.Counter(weight.format.name for weight in weights)),
         "bytes_before": sum(tensor.nbytes for tensor in source.tensors.values()),
         "bytes_after": parameter_bytes(stored.model),

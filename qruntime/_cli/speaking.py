@@ -11,11 +11,13 @@ import torch
 from qruntime._blocks.optimizing import Optimization
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
+from qruntime._errors import printable
 from qruntime._generation import Speaker
 from qruntime._model.offload import find_experts, layer_of
 from qruntime._model.recipe import Recipe
 from qruntime._model.schemes import parse_scheme
 from qruntime._models import offload_experts, open_language_model, optimize
+from qruntime._text.templates import start_worker
 
 _DEFAULT_SCHEME = "w4a8"
 _ALL_LAYERS = sys.maxsize
@@ -42,9 +44,9 @@ def add_speaking_arguments(parser: argparse.ArgumentParser, max_new_tokens: int)
     add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file, float or already quantized")
     add("--scheme", help=f"a preset or a format for a float model (default: {_DEFAULT_SCHEME})")
     add("--system", metavar="TEXT", help="a system prompt")
-    add(
-        "--max-new-tokens", type=common.positive_int, default=max_new_tokens, metavar="N", help="(default: %(default)s)"
-    )
+    limit = f"(default: that of the model's generation config, or else {max_new_tokens})"
+    add("--max-new-tokens", type=common.positive_int, metavar="N", help=limit)
+    parser.set_defaults(usual_max_new_tokens=max_new_tokens)
     add(
         "--stop",
         action="append",
@@ -60,7 +62,7 @@ def add_speaking_arguments(parser: argparse.ArgumentParser, max_new_tokens: int)
     common.add_optimize_argument(parser)
     common.add_device_arguments(parser)
     add = parser.add_argument_group(
-        "sampling", "The likeliest token is taken, unless one of the first four is given."
+        "sampling", "These overrule the model's generation config. If neither samples, the likeliest token is taken."
     ).add_argument
     add("--temperature", type=_number(0), metavar="T", help="0 takes the likeliest token")
     add("--top-k", type=common.positive_int, metavar="K")
@@ -75,7 +77,8 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name) for name in _SAMPLING if getattr(arguments, name) is not None}
     if given.get("temperature") == 0 and len(given) > 1:
         raise ValueError("--temperature 0 takes the likeliest token; leave out --top-k, --top-p and --min-p")
-    options = {"do_sample": True, **given} if given and given.get("temperature") != 0 else {}
+    options: dict[str, Any] = {"do_sample": False} if given.get("temperature") == 0 else {"do_sample": True, **given}
+    options = options | {"num_beams": 1} if given else {}
     return options | ({"repetition_penalty": arguments.repetition_penalty} if arguments.repetition_penalty else {})
 
 
@@ -90,13 +93,17 @@ class Opened:
         if arguments.threads:
             torch.set_num_threads(arguments.threads)
         common.require_transformers()
+        if not getattr(arguments, "raw", False):
+            start_worker()
         self.stored = stored = open_language_model(arguments.model, dtype, device)
         if stored.is_quantized:
             refuse_conversion_flags(arguments)
         if arguments.cpu_experts:
             first = [name for name in find_experts(stored.model) if (layer_of(name) or 0) < arguments.cpu_experts]
             offload_experts(stored.model, first)
-        self.speaker = Speaker(stored.model, stored.tokenizer(), arguments.max_new_tokens, arguments.stop, **options)
+        most = arguments.max_new_tokens or stored.model.generation_config.max_new_tokens
+        most = most or arguments.usual_max_new_tokens
+        self.speaker = Speaker(stored.model, stored.tokenizer(), most, arguments.stop, **options)
 
     def load(self, compile: bool = False) -> Optimization:
         arguments, stored = self.arguments, self.stored
@@ -131,4 +138,4 @@ def read_input(limit: int, by_line: bool = False) -> str:
 
 
 def write(text: str) -> None:
-    print(text, end="", flush=True)
+    print(printable(text), end="", flush=True)

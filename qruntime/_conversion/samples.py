@@ -40,11 +40,17 @@ class Call:
         return ", ".join(f"{dtype_name(t.dtype)} {list(t.shape)}" for t in self.tensors())
 
 
+def _with_dicts(tree: Any) -> Any:
+    """torch does not look into a mapping of a class that it does not know, such as a tokenizer's output."""
+    return tree_map_only(lambda leaf: isinstance(leaf, Mapping), lambda mapping: _with_dicts(dict(mapping)), tree)
+
+
 def _as_call(index: int, item: Any) -> Call:
     if isinstance(item, Mapping):
         call = Call((), {key: value for key, value in item.items() if key not in _DROPPED_KEYWORDS})
     else:
         call = Call(tuple(item) if isinstance(item, tuple | list) else (item,), {})
+    call = Call(*_with_dicts((call.args, call.kwargs)))
     tensors = call.tensors()
     if not tensors:
         hint = "; tokenize text first" if isinstance(item, str) else ""

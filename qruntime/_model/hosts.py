@@ -35,10 +35,21 @@ def is_causal_language_model(model: Any) -> bool:
     return reads_tokens and model.can_generate() and not model.config.is_encoder_decoder
 
 
+def _stretched_length(config: Any, length: int) -> int:
+    """Model cards have users add YaRN or dynamic scaling to a config, and leave its length as it was."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for each in by_layer_type or [rope]:
+        if each.get("rope_type") in ("yarn", "dynamic") and each.get("factor"):
+            return max(length, int((each.get("original_max_position_embeddings") or length) * each["factor"]))
+    return length
+
+
 def context_length(model: Any) -> int | None:
     """The most tokens that a transformers model takes, if its config says."""
     config = model.config.get_text_config()
     length = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), 0)
+    length = _stretched_length(config, length)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions start after this one.
         length -= padding + 1

@@ -28,6 +28,8 @@ def _attach(model: nn.Module) -> None:
         host = host_of(module)
         if host and any(isinstance(w, QTensor) for w in module.parameters()) and (hooks := _hooks(host, host)):
             hooks._attach(module)
+    if "sentence_transformers" in sys.modules:
+        importlib.import_module(f"{__name__}._sentence_transformers").attach(model)
     if "diffusers" in sys.modules:  # It offloads any module, such as a text encoder from transformers.
         _hooks("_group_offload", "diffusers")
 

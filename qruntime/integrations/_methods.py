@@ -12,7 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from qruntime._checkpoints.files.atomic import staged
-from qruntime._checkpoints.saving import is_superseded
+from qruntime._checkpoints.origin import local_origin
+from qruntime._checkpoints.replacing import OldWeights
+from qruntime._checkpoints.saving import has_quantized_weights, refuse_disk_offload
+from qruntime._model.hosts import saves_only_an_adapter
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -28,6 +31,16 @@ def report_real_bytes(model_class: Any) -> None:
     model_class.get_memory_footprint = get_memory_footprint
 
 
+def _add_missing(old: Path, new: Path) -> None:
+    """Copy into `new` what only `old` has, so that it survives the swap. No link is followed."""
+    for entry in old.iterdir() if old.is_dir() and not old.is_symlink() else ():
+        if entry.is_dir() and not entry.is_symlink():
+            (new / entry.name).mkdir(exist_ok=True)
+            _add_missing(entry, new / entry.name)
+        elif not (new / entry.name).exists():
+            shutil.copy2(entry, new / entry.name, follow_symlinks=False)
+
+
 def save_all_or_nothing(model_class: Any, applies: Callable[[Any, dict[str, Any]], bool]) -> None:
     """Where `applies(model, arguments)`, the library writes to an empty folder, whose files are then swapped in."""
     original = model_class.save_pretrained
@@ -39,18 +52,20 @@ def save_all_or_nothing(model_class: Any, applies: Callable[[Any, dict[str, Any]
         call.apply_defaults()
         if not applies(self, call.arguments):
             return original(self, *arguments, **options)
-        folder, written = Path(call.arguments["save_directory"]), set[str]()
+        folder, obsolete = Path(call.arguments["save_directory"]), set[str]()
         if call.arguments["push_to_hub"]:
             call.arguments["kwargs"].setdefault("repo_id", folder.name)
-        with staged(folder, lambda name: is_superseded(name, written)) as new:
+        with staged(folder, obsolete.__contains__) as new:
+            old, origin = OldWeights(folder, call.arguments["variant"]), local_origin(self)
+            is_source = origin is not None and origin.samefile(folder)
+            if not saves_only_an_adapter(self):
+                refuse_disk_offload(self)
+                obsolete.update(old.replaced("qruntime", has_quantized_weights(self), is_source))
             call.arguments["save_directory"] = str(new)
             result = original(*call.args, **call.kwargs)
-            for path in list(new.iterdir()):
-                if path.is_dir():  # The packages of a model with code of its own. Only files are swapped.
-                    shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-                    shutil.rmtree(path)
-                else:
-                    written.add(path.name)
+            for package in filter(Path.is_dir, list(new.iterdir())):  # Of a model with code of its own.
+                _add_missing(folder / package.name, package)
+                obsolete.add(package.name)
         return result
 
     model_class.save_pretrained = save_pretrained

@@ -1,6 +1,7 @@
 """`QRuntimeConfig` for transformers. Importing this also lets `from_pretrained` open our checkpoints."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qruntime import integrations
 from qruntime._checkpoints import native
+from qruntime._checkpoints.origin import remember_origin
 from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
 from qruntime._model.install import restore_floats
 from qruntime.integrations import _methods
@@ -86,6 +88,7 @@ class _Quantizer(HfQuantizer):
         widen_fp32_layers(model, model.config.dtype)  # transformers does so only for the tensors that it reads itself.
         if checkpoint_files:
             warn_if_stale(checkpoint_files[0])
+            remember_origin(model, Path(checkpoint_files[0]).parent)
         if not self.pre_quantized:
             recipe = self.quantization_config.recipe()
             self._supply = Quantizing(model, recipe)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import qruntime as qr
+from qruntime._checkpoints.files.atomic import staged
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from tests.checkpoints.helpers import Plain, files, output, quantized_model
@@ -75,7 +76,8 @@ def test_an_interrupt_at_any_step(folder, monkeypatch):
 @posix_only
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_kill_at_any_step(folder, monkeypatch):
-    model, _ = quantized_model("plain", "int8-tensor")
+    model, inputs = quantized_model("plain", "int8-tensor")
+    before = output(qr.load_into(Plain(), folder), inputs)
     old, new = files(folder), finished_save(model, folder)
     for step in itertools.count(step=3):
         if (child := os.fork()) == 0:
@@ -85,9 +87,14 @@ def test_a_kill_at_any_step(folder, monkeypatch):
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
-        qr.load_into(Plain(), folder)
-        if visible(folder) != old:
+        left = files(folder)
+        found = output(qr.load_into(Plain(), folder), inputs)
+        assert files(folder) == left
+        if not torch.equal(found, before):
             break
+        with pytest.raises(ZeroDivisionError), staged(folder, lambda name: False):
+            raise ZeroDivisionError
+        assert files(folder) == old  # Even a save that fails moves the previous files back.
     assert step > len(old) + len(new) and visible(folder) == new
     qr.save(model, folder, max_shard_size=1500)
     assert files(folder) == new

@@ -70,25 +70,25 @@ def test_each_expert_has_its_own_activation_order(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kinds", "version"),
+    ("name", "kinds"),
     [
-        ("mixtral", "order", 1),
-        ("mixtral", "factors", 2),  # Version 1 has no factors for a stack,
-        ("gpt2", "order", 2),  # and nothing for an embedding.
-        ("gpt_oss", ALL, 2),
-        ("dit", "order factors", 1),
-        ("dit", "rotation", 2),
+        ("mixtral", "order"),
+        ("mixtral", "factors"),
+        ("gpt2", "order"),
+        ("gpt_oss", ALL),
+        ("dit", "order factors"),
+        ("dit", "rotation"),
     ],
 )
-def test_a_file_has_the_lowest_version_that_holds_its_transforms(name, kinds, version, tmp_path):
+def test_a_file_holds_its_transforms(name, kinds, tmp_path):
     model, inputs = quantized_model(name, "w4a16")
     result = output(transform_weights(model, kinds), inputs)
     qr.save(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs")
     for folder in tmp_path.iterdir():
-        assert json.loads((folder / "config.json").read_text())["quantization_config"]["format_version"] == version
+        assert json.loads((folder / "config.json").read_text())["quantization_config"]["format_version"] == 2
         with safe_open(next(folder.glob("*.safetensors")), "pt") as file:
-            assert file.metadata()["qruntime_format_version"] == str(version)
+            assert file.metadata()["qruntime_format_version"] == "2"
         for loaded in (qr.load(folder), type(model).from_pretrained(folder)):
             assert len(list(loaded.parameters())) == len(list(model.parameters()))
             assert torch.equal(output(loaded, inputs), result)

@@ -143,17 +143,17 @@ def test_a_model_of_another_shape(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("input_permutation", torch.zeros(21, dtype=torch.int64), "not a permutation"),
-        ("low_rank_up", torch.ones(7, 3), "do not fit"),
-        ("output_scale", torch.ones(()).to(torch.float8_e4m3fn), "not one float"),
-        ("input_scale", torch.ones(()), "no input format"),
+        ("weight.input_permutation", torch.zeros(21, dtype=torch.int64), "not a permutation"),
+        ("weight.low_rank_up", torch.ones(7, 3), "do not fit"),
+        ("extras.output_scale", torch.ones(()).to(torch.float8_e4m3fn), "not one float"),
+        ("extras.input_scale", torch.ones(()), "no input format"),
     ],
 )
 def test_faults_that_show_only_when_a_layer_is_read(name, value, cause, tmp_path):
     model, _ = quantized_model("plain", "w4a16")
     add_extras(model.last)
     qr.save(model, tmp_path)
-    rewrite(tmp_path / "model.safetensors", lambda tensors: tensors.update({f"last.extras.{name}": value}))
+    rewrite(tmp_path / "model.safetensors", lambda tensors: tensors.update({f"last.{name}": value}))
     other = Plain()
     before = snapshot(other)
     with pytest.raises(qr.CheckpointError, match=rf"last\.weight: .*{cause}"):

@@ -238,5 +238,5 @@ def test_a_plain_modules_folder_keeps_the_users_config(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     assert config == {
         "width": 21,
-        "quantization_config": {"quant_method": "qruntime", "format_version": 1, "formats": ["uint4-g64"]},
+        "quantization_config": {"quant_method": "qruntime", "format_version": 2, "formats": ["uint4-g64"]},
     }

@@ -28,16 +28,11 @@ def test_it_opens():
     torch.testing.assert_close(output(model, {"x": expected["x"]}), expected["y"], atol=0.01, rtol=0)
 
 
-def test_saving_it_again_writes_the_same_tensors(tmp_path):
-    qr.save(qr.load_into(Plain(), FOLDER), tmp_path)
-    old, new = (load_file(folder / "model.safetensors") for folder in (FOLDER, tmp_path))
-    old |= {name.replace("first", "tied"): tensor for name, tensor in old.items() if name.startswith("first.weight")}
-    assert {name: (t.dtype, t.shape) for name, t in old.items()} == {
-        name: (t.dtype, t.shape) for name, t in new.items()
-    }
-    assert all(
-        torch.equal(old[name].flatten().view(torch.uint8), new[name].flatten().view(torch.uint8)) for name in old
-    )
+def test_saving_it_again_loses_nothing(tmp_path):
+    model, inputs = qr.load_into(Plain(), FOLDER), {"x": load_file(FOLDER / "expected.safetensors")["x"]}
+    qr.save(model, tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format_version"] == 2
+    assert torch.equal(output(qr.load_into(Plain(), tmp_path), inputs), output(model, inputs))
 
 
 @pytest.mark.parametrize("format", ["int8", "int3-g8", "uint4-g8", "uint8-g8", "int7"])

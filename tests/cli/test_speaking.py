@@ -2,8 +2,11 @@
 
 import io
 import json
+import logging
+import shutil
 import string
 import sys
+import warnings
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ import transformers as tf
 from tokenizers import Tokenizer, decoders, models
 
 import qruntime as qr
+from qruntime._cli import doctor
 from qruntime._cli.main import main
 from tests.optimize.families import CONFIGS, SIZES, randomized
 
@@ -102,6 +106,70 @@ def test_chat_keeps_its_cache_and_forgets_old_turns(run):
 )
 def test_refusals(run, flags, piped, message):
     assert message in run("generate", *flags, piped=piped, status=1)
+
+
+@pytest.fixture
+def configured(model, tmp_path):
+    def configured(**settings):
+        folder = shutil.copytree(model, tmp_path / "configured", dirs_exist_ok=True)
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return str(folder)
+
+    return configured
+
+
+def test_the_generation_config_is_followed_and_flags_overrule_it(run, configured):
+    greedy = run("generate")["text"]
+    folder = configured(do_sample=True, temperature=2.0)
+    sampled = run("generate", "--seed", "1", folder=folder)["text"]
+    assert sampled == run("generate", "--seed", "1", "--temperature", "2")["text"] != greedy
+    assert run("generate", "--temperature", "0", folder=folder)["text"] == greedy
+    stop = greedy[4:6]
+    assert run("generate", folder=configured(stop_strings=stop))["text"] == greedy[: greedy.index(stop)]
+    idle = dict(use_cache=False, cache_implementation="static", return_dict_in_generate=True, max_length=5)
+    turns = run("chat", piped=b"a\nb\n", folder=configured(**idle))["turns"]
+    assert turns[1]["cached_tokens"] > 0 and turns[1]["text"] == run("chat", piped=b"a\nb\n")["turns"][1]["text"]
+
+
+def test_beams_give_what_transformers_gives(run, configured):
+    folder = configured(num_beams=3, num_return_sequences=2)
+    tokenizer, ids = qr.load_tokenizer(folder), torch.tensor([[5, 6]])
+    right = tokenizer.decode(qr.load(folder).generate(ids, max_new_tokens=12)[0, 2:])
+    assert run("generate", "--raw", "--prompt", tokenizer.decode(ids[0]), folder=folder)["text"] == right
+    assert len(run("chat", piped=b"a\nb\n", folder=folder)["turns"]) == 2
+
+
+def test_yarn_stretches_the_context(run, tmp_path):
+    rope = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=16)
+    folder = saved(tmp_path, tf.Qwen3Config(**SIZES | dict(max_position_embeddings=16, rope_parameters=rope)))
+    assert run("generate", "--raw", "--prompt", "a" * 60, folder=folder)["prompt_tokens"] == 60
+    assert "context holds 64" in run("generate", "--raw", "--prompt", "a" * 64, folder=folder, status=1)
+
+
+def test_control_codes_do_not_reach_the_terminal(run, model, tmp_path):
+    folder, code = shutil.copytree(model, tmp_path / "model"), "\x1b]0;title\x07\x9b"
+    letter = run("generate")["text"][0]
+    values = json.loads((folder / "tokenizer.json").read_text())
+    values["model"]["vocab"][code] = values["model"]["vocab"].pop(letter)
+    (folder / "tokenizer.json").write_text(json.dumps(values))
+    flags = ("--prompt", "What is the capital of France?")
+    assert run("generate", *flags, folder=str(folder))["text"].startswith(code)  # JSON has the text as it is.
+    assert run("generate", *flags, folder=str(folder), as_json=False).startswith(r"\x1b]0;title\x07\x9b")
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('" + code + "') }}", encoding="utf-8")
+    assert r"\x1b]0;title\x07\x9b" in run("generate", folder=str(folder), status=1)
+
+
+def test_nor_do_those_in_warnings_and_logs(monkeypatch, caplog):
+    def complain(arguments):
+        logging.getLogger("a library").warning("the key %s", "\x1b[2J")
+        return {"warning": warnings.formatwarning("\x1b[2J", UserWarning, "file", 1)}
+
+    monkeypatch.setattr(doctor, "run", complain)
+    monkeypatch.setattr(doctor, "show", lambda result: seen.append(result["warning"]) or "")
+    seen = []
+    assert main(["doctor"]) == 0
+    assert r"\x1b[2J" in seen[0] and caplog.messages == [r"the key \x1b[2J"]
+    assert str(qr.CheckpointError("\x1b[2J")) == r"\x1b[2J"
 
 
 @pytest.mark.full

@@ -87,6 +87,7 @@ def test_during_a_load(tmp_path):
 
 def test_during_a_save(tmp_path):
     old, new = make_model(), make_model()
+    qr.quantize_model(old, "w8a16")
     qr.quantize_model(new, "w8a8")
 
     def save_over_the_old(moment=None):

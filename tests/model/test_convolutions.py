@@ -66,7 +66,7 @@ def test_inputs_stay_float_where_that_is_faster(layer, scheme, native_calls, tmp
     model(torch.randn(1, layer.in_channels, 5, 5))
     assert layer.weight.input_format is None and not native_calls
     qr.save(model, tmp_path)
-    assert safe_open(tmp_path / "model.safetensors", "pt").metadata()["qruntime_format_version"] == "1"
+    assert safe_open(tmp_path / "model.safetensors", "pt").metadata()["qruntime_format_version"] == "2"
 
 
 def test_gradients_pass_straight_through():

@@ -1,20 +1,24 @@
 """Replace some of a folder's files, all or none.
 
 New files are written to `.qruntime-save/new`. Then a journal is written, the old files move to `.qruntime-save/old`,
-the new ones take their places, and deleting the journal commits. Whoever finds a journal undoes the moves.
+the new ones take their places, and deleting the journal commits. A save that finds a journal undoes the moves, and a
+load reads the old files where they lie. Entries are only ever renamed, so a link is replaced and never followed.
 The folder itself stays where it is, so it may be a mount point or the working directory, and hold other files.
 """
 
+import atexit
 import contextlib
 import json
 import os
 import shutil
 import sys
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from qruntime._checkpoints.files.text import read_json
 from qruntime._errors import CheckpointError
 from qruntime._model.interrupts import uninterrupted
 
@@ -29,7 +33,9 @@ def _locked(folder: Path) -> Iterator[None]:
     if sys.platform == "win32":  # It cannot lock a folder, so a file stands in.
         from filelock import FileLock
 
-        with FileLock(folder / f"{WORK}.lock"):
+        if (lock := folder / f"{WORK}.lock").is_symlink():
+            raise PermissionError(f"{lock} is a link; delete it")
+        with FileLock(lock):
             yield
         return
     import fcntl
@@ -66,52 +72,92 @@ def _move(file: Path, target: Path) -> None:
     return os.replace(file, target)
 
 
+def _is_real_folder(path: Path) -> bool:
+    """Neither a link nor one of Windows' junctions."""
+    return path.is_dir() and path.resolve() == path.parent.resolve() / path.name
+
+
+def _unfinished_swap(folder: Path) -> tuple[list[str], list[Path]] | None:
+    """The names that it adds to the folder, and the old entries that it has moved away. No save of ours makes links."""
+    work = folder / WORK
+    if not ((work / "journal.json").is_file() and _is_real_folder(work) and _is_real_folder(work / "old")):
+        return None
+    added = (read_json(work / "journal.json") or {}).get("added")
+    if not (isinstance(added, list) and all(isinstance(name, str) for name in added)):
+        raise CheckpointError(f"{work}: the journal of an interrupted save is damaged; the previous files are in old")
+    return [name for name in os.listdir(folder) if name in added and name != WORK], list((work / "old").iterdir())
+
+
+def _set_aside(entry: Path, work: Path) -> None:
+    _move(entry, work / f"{uuid.uuid4().hex}.replaced")
+
+
 def _roll_back(folder: Path) -> None:
     """Undo an unfinished swap, if there is one, and clear up. Safe to interrupt and to repeat."""
     work = folder / WORK
-    if (journal := work / "journal.json").exists():
-        for name in json.loads(journal.read_bytes())["added"]:
-            (folder / Path(name).name).unlink(missing_ok=True)
-        for file in list((work / "old").iterdir()):
-            _move(file, folder / file.name)
+    if not _is_real_folder(work):
+        if os.path.lexists(work):
+            work.unlink()
+        return
+    if swap := _unfinished_swap(folder):
+        added, moved = swap
+        for name in (*added, *(entry.name for entry in moved)):
+            if os.path.lexists(folder / name):
+                _set_aside(folder / name, work)
+        for entry in moved:
+            _move(entry, folder / entry.name)
         _sync_folder(folder)
-        journal.unlink()
+        (work / "journal.json").unlink()
     # Windows and NFS cannot delete a file that is mapped. Set aside, it is in no later save's way.
     with contextlib.suppress(OSError):
-        for file in list((work / "old").iterdir()):
-            file.rename(work / f"{uuid.uuid4().hex}.replaced")
+        for entry in list((work / "old").iterdir()) if _is_real_folder(work / "old") else ():
+            entry.rename(work / f"{uuid.uuid4().hex}.replaced")
     shutil.rmtree(work, ignore_errors=True)
 
 
-def recover(folder: Path) -> None:
-    """Bring back the previous checkpoint, if a process died while it was swapping files."""
-    if (folder / WORK / "journal.json").exists():
-        try:
-            with _locked(folder):
-                _roll_back(folder)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise CheckpointError(
-                f"{folder}: a save was interrupted, and the files in {WORK}/old cannot be moved back: {error}"
-            ) from error
+def last_complete(path: Path) -> Path:
+    """Where to read a checkpoint's folder or file. It is `path`, unless a process died while it was swapping files.
+
+    Then the previous checkpoint lies in two places, and a temporary folder of links shows it whole.
+    """
+    folder = path if path.is_dir() else path.parent
+    if not os.path.exists(folder / WORK / "journal.json"):
+        return path
+    try:
+        with _locked(folder):  # A save that is still alive finishes first.
+            if (swap := _unfinished_swap(folder)) is None:
+                return path
+            added, moved = swap
+            entries = {entry.name: entry for entry in (*folder.iterdir(), *moved) if entry.name not in (WORK, *added)}
+            view = Path(tempfile.mkdtemp(prefix="qruntime-"))
+            atexit.register(shutil.rmtree, view, ignore_errors=True)
+            for name, entry in entries.items():
+                # A relative link that was moved still means a place beside the folder.
+                (view / name).symlink_to((folder / entry.readlink() if entry.is_symlink() else entry).absolute())
+    except OSError as error:
+        cause = f"a save was interrupted ({error}); save there again, or move the files in {WORK}/old back"
+        raise CheckpointError(f"{folder}: {cause}") from error
+    return view / path.relative_to(folder)
 
 
 def _swap(folder: Path, is_obsolete: Callable[[str], bool]) -> None:
     work = folder / WORK
-    new = {file.name: file for file in sorted((work / "new").iterdir())}
-    old = {file.name: file for file in folder.iterdir() if is_obsolete(file.name)}
+    new = {entry.name: entry for entry in sorted((work / "new").iterdir())}
+    old = {entry.name: entry for entry in folder.iterdir() if is_obsolete(entry.name)}
     old |= {name: folder / name for name in new if os.path.lexists(folder / name)}  # Perhaps in another letter case.
-    if folders := [file for file in old.values() if file.is_dir()]:
+    if folders := [entry for name, entry in old.items() if _is_real_folder(entry) and not is_obsolete(name)]:
         raise IsADirectoryError(f"{folders[0]} is a folder, and is in the way of the checkpoint")
     (draft := work / "draft.json").write_text(json.dumps({"added": sorted(new.keys() - old.keys())}))
-    for file in (*new.values(), draft):
-        _sync_file(file)
+    for file in (*(work / "new").rglob("*"), draft):
+        if file.is_file() and not file.is_symlink():
+            _sync_file(file)
     _move(draft, work / "journal.json")
     _sync_folder(work)
     # All of the old files leave first, so that no other program ever finds a mixture.
-    for name, file in old.items():
-        _move(file, work / "old" / name)
-    for name, file in new.items():
-        _move(file, folder / name)
+    for name, entry in old.items():
+        _move(entry, work / "old" / name)
+    for name, entry in new.items():
+        _move(entry, folder / name)
     _sync_folder(folder)
     (work / "journal.json").unlink()
     _sync_folder(work)
@@ -119,7 +165,10 @@ def _swap(folder: Path, is_obsolete: Callable[[str], bool]) -> None:
 
 @contextlib.contextmanager
 def staged(folder: Path, is_obsolete: Callable[[str], bool]) -> Iterator[Path]:
-    """Give an empty folder to write to. On success its files replace their namesakes, and the obsolete ones go."""
+    """Give an empty folder to write to. On success its entries replace their namesakes, and the obsolete ones go.
+
+    The block holds the folder's lock, so what it finds there is what will be replaced.
+    """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint is saved to a folder")
     is_new = not folder.exists()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from qruntime._errors import CheckpointError
 
@@ -10,7 +11,7 @@ SMALL_FILES = """
     config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
     vocab.json vocab.txt merges.txt tokenizer.model spiece.model sentencepiece.bpe.model chat_template.jinja
     preprocessor_config.json quantization_config.json quantize_config.json quant_config.json hf_quant_config.json
-    quanto_qmap.json quantization_map.json
+    quanto_qmap.json quantization_map.json chat_template.json processor_config.json normalizer.json
 """.split()  # noqa: SIM905
 
 Fetch = Callable[[str], Path | None]
@@ -23,12 +24,12 @@ def _is_not_found(error: BaseException) -> bool:
     return any(getattr(response, "status_code", None) == 404 for response in responses)
 
 
-def _by_name(repository: str, names: Callable[[Fetch], Iterable[str]]) -> Path | None:
+def _by_name(repository: str, names: Callable[[Fetch], Iterable[str]], at: dict[str, Any]) -> Path | None:
     from huggingface_hub import hf_hub_download
 
     def fetch(name: str) -> Path | None:
         try:
-            return Path(hf_hub_download(repository, name))
+            return Path(hf_hub_download(repository, name, **at))
         except Exception as error:
             if _is_not_found(error):
                 return None
@@ -38,12 +39,20 @@ def _by_name(repository: str, names: Callable[[Fetch], Iterable[str]]) -> Path |
     return folders[0] if folders else None
 
 
+def cached_snapshots(repository: str) -> list[Path]:
+    """The folder of each revision in the local cache. Its name is the commit."""
+    from huggingface_hub import constants
+
+    return sorted(Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").glob("snapshots/*"))
+
+
 def download(
     repository: str,
     asked_for: str,
     patterns: list[str],
     names: Callable[[Fetch], Iterable[str]],
     ignored: list[str] | None = None,
+    revision: str | None = None,
 ) -> Path:
     """The local folder of a repository, with the files that match.
 
@@ -53,11 +62,12 @@ def download(
         from huggingface_hub import snapshot_download
     except ImportError:
         raise CheckpointError(f"{asked_for}: no such file or folder, and a hub id needs huggingface_hub") from None
+    at: dict[str, Any] = {} if revision is None else {"revision": revision}
     try:
         try:
-            return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
+            return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored, **at))
         except FileNotFoundError as error:
-            if _is_not_found(error) and (folder := _by_name(repository, names)):
+            if _is_not_found(error) and (folder := _by_name(repository, names, at)):
                 return folder
             raise
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qruntime._checkpoints.files.atomic import recover
+from qruntime._checkpoints.files.atomic import last_complete
 from qruntime._checkpoints.files.hub import SMALL_FILES, Fetch, download
 from qruntime._checkpoints.files.tensor_files import StoredTensor, read_header
 from qruntime._checkpoints.files.text import read_json
@@ -45,20 +45,33 @@ def _weight_names(fetch: Fetch) -> list[str]:
     return []
 
 
-def locate(path: str | os.PathLike[str], with_weights: bool = True) -> Path:
+def is_hub_id(path: str | os.PathLike[str]) -> bool:
+    is_file_name = Path(path).suffix in (".safetensors", ".json", *_REFUSED_SUFFIXES)
+    return isinstance(path, str) and bool(HUB_ID.fullmatch(path)) and not is_file_name
+
+
+def locate(path: str | os.PathLike[str], with_weights: bool = True, revision: str | None = None) -> Path:
     """The local file or folder for a path or a hub id."""
-    local = Path(path).expanduser()
+    local = last_complete(Path(path).expanduser())
     if local.exists():
         return local
-    is_hub_id = isinstance(path, str) and HUB_ID.fullmatch(path)
-    if not is_hub_id or local.suffix in (".safetensors", ".json", *_REFUSED_SUFFIXES):
+    if not is_hub_id(path):
         raise CheckpointError(f"{path}: no such file or folder")
-    patterns = ["*.json", "*.txt", "*.model", "*.jinja", *["*.safetensors"] * with_weights]
+    needed = ["*.json", "*.txt", "*.model", "*.jinja", *["*.safetensors"] * with_weights]
 
     def names(fetch: Fetch) -> list[str]:
         return [*SMALL_FILES, *(_weight_names(fetch) if with_weights else ())]
 
-    return download(str(path), str(path), patterns, names, ["*/*", "consolidated*"])
+    try:
+        wanted = [*needed, "*.spm", "*.tiktoken", "*.codes", "LICEN[CS]E*", "NOTICE*"]
+        # A pattern matches across folders. Of the subfolders, only that of the chat templates is wanted.
+        ignored = ["consolidated*", *(f"*/{pattern}" for pattern in wanted if pattern != "*.jinja")]
+        return download(str(path), str(path), wanted, names, ignored, revision)
+    except CheckpointError as error:
+        if not hasattr(error.__cause__, "snapshot_path"):
+            raise
+    # The hub is out of reach, and the cache lacks some of those files. A missing licence must not stop the load.
+    return download(str(path), str(path), needed, names, ["consolidated*", "*/*"], revision)
 
 
 def rival_index(file: Path) -> Path | None:
@@ -134,7 +147,6 @@ class Source:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = locate(path)
         self.folder = self.path if self.path.is_dir() else self.path.parent
-        recover(self.folder)
         files = _entry_points(self.path) if self.path.is_dir() else [self.path]
         listed = read_weight_map(files[0]) if files[0].name.endswith(INDEX_SUFFIX) else {}
         self.tensors, self.metadata, self.file_metadata = {}, {}, {}

@@ -48,7 +48,7 @@ _MAX_NAME_LENGTH = 1024
 _MAX_AXES = 32
 _MAX_ELEMENTS = 2**40
 _OTHER_FILES = {
-    b"GGUF": "this is a GGUF file, which is not supported",
+    b"GGUF": "this is a GGUF file and not safetensors; open it with qruntime.load or qruntime.load_into",
     b"PK\x03\x04": "this is a pickled checkpoint; those can run code, so only safetensors files are read",
     b"\x80\x02\x8a\x0a": "this is a pickled checkpoint; those can run code, so only safetensors files are read",
     b"version https://git-lfs": "this is a Git LFS pointer and not the weights; run `git lfs pull`",

@@ -7,6 +7,7 @@
 | `unpacking`, `packing` | From blocks to our canonical parts, and back |
 | `families`, `configs`, `rope` | What llama.cpp calls a model's tensors and settings |
 | `splitting`, `tokenizer`, `vocabulary` | A tokenizer from metadata, and metadata from a tokenizer |
+| `special_tokens`, `templates`, `generation` | End tokens, chat templates and sampling defaults, both ways |
 | `weights`, `language`, `encoders`, `diffusion` | A file's tensors as entries for the loader |
 | `source` | The way in |
 | `planning`, `export` | The way out |

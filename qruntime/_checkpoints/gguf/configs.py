@@ -182,6 +182,11 @@ def _write_windows(config: Any, family: Family) -> tuple[dict[str, Any], list[st
     """Also what llama.cpp ignores of them."""
     window, types = getattr(config, "sliding_window", None), getattr(config, "layer_types", [])
     if family.window_period:
+        # llama.cpp aborts on a window with no layer that slides. Only Gemma 3 can do without one.
+        if _SLIDING not in types and family.model_type != "gemma3_text":
+            raise ValueError(f"its {family.architecture} needs a layer with a sliding window")
+        if _SLIDING not in types:
+            return {_WINDOW: 0}, []
         is_usual = types == _layer_types(family.window_period, len(types))
         return {_WINDOW: window or 0} | ({} if is_usual else {_PATTERN: np.array(types) == _SLIDING}), []
     if not window or window >= config.max_position_embeddings or (types and _SLIDING not in types):

@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import math
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
@@ -16,14 +17,17 @@ from tqdm.auto import tqdm
 
 from qruntime._checkpoints.files.atomic import staged
 from qruntime._checkpoints.files.entries import QuantizedEntry
+from qruntime._checkpoints.files.gguf_paths import has_gguf_name, splits_of, whole_name
 from qruntime._checkpoints.gguf.blocks import LAYOUTS
 from qruntime._checkpoints.gguf.configs import read_sizes, write_config
-from qruntime._checkpoints.gguf.container import NUMBER_DTYPES
+from qruntime._checkpoints.gguf.container import NUMBER_DTYPES, PLAIN_DTYPES, Metadata, read_header
 from qruntime._checkpoints.gguf.families import FAMILIES, Family, Place
+from qruntime._checkpoints.gguf.generation import write_generation
 from qruntime._checkpoints.gguf.language import language_entries
 from qruntime._checkpoints.gguf.packing import plain_type
 from qruntime._checkpoints.gguf.planning import ALWAYS_F32, Planned, is_unchanged, plan_copy, plan_float, plan_quantized
-from qruntime._checkpoints.gguf.source import GgufSource
+from qruntime._checkpoints.gguf.source import GgufSource, read_splits
+from qruntime._checkpoints.gguf.special_tokens import end_keys
 from qruntime._checkpoints.gguf.vocabulary import write_tokenizer
 from qruntime._checkpoints.slots import find_slots
 from qruntime._checkpoints.tokenizers import has_tokenizer
@@ -55,17 +59,52 @@ def _family_of(model: Any) -> Family:
     raise ValueError(f"only these models are: {', '.join(family.model_class for family in FAMILIES.values())}")
 
 
-def _vocabulary(model: Any, origin: Path | GgufSource | None, size: int) -> dict[str, Any]:
+def _vocabulary(origin: Path | None, size: int, ends: list[int]) -> dict[str, Any]:
     """Empty if there is no tokenizer."""
-    if isinstance(origin, GgufSource):
-        if len(tokens := origin.keys.strings("tokenizer.ggml.tokens", [])) not in (0, size):
-            raise ValueError(f"the tokenizer in {origin.path} has {len(tokens)} tokens, and the model {size}")
+    if origin is not None and origin.is_file():
+        keys = read_splits(origin)[0]
+        if len(tokens := keys.strings("tokenizer.ggml.tokens", [])) not in (0, size):
+            raise ValueError(f"the tokenizer in {origin} has {len(tokens)} tokens, and the model {size}")
         kept = ("tokenizer.", "general.name", "general.license") if tokens else ()
-        return {key: value for key, value in origin.keys.values.items() if key.startswith(kept)}
-    if origin is None or not has_tokenizer(origin):
-        return {}
-    ends = model.generation_config.eos_token_id
-    return write_tokenizer(origin, size, [ends] if isinstance(ends, int) else list(ends or ()))
+        return {key: value for key, value in keys.values.items() if key.startswith(kept)}
+    return write_tokenizer(origin, size, ends) if origin is not None and has_tokenizer(origin) else {}
+
+
+def _with_ends(vocabulary: dict[str, Any], size: int, ends: list[int]) -> dict[str, Any]:
+    added = end_keys(Metadata(vocabulary, Path()).under("tokenizer.ggml"), size, ends)
+    return vocabulary | {f"tokenizer.ggml.{key}": index for key, index in added.items()}
+
+
+def replaced_files(file: Path, is_quantized: bool) -> set[str]:
+    """The names of the earlier save at this path, whole or in splits. Raises if one of them must not be replaced."""
+    whole = file.with_name(whole_name(file.name))
+    sets: dict[str, list[Path]] = collections.defaultdict(list)  # By the count in their names.
+    for each in splits_of(file):
+        sets[each.stem[-5:]].append(each)
+    sets[""] = [whole] if os.path.lexists(whole) else []
+    if folders := [each for files in sets.values() for each in files if each.is_dir()]:
+        raise IsADirectoryError(f"{folders[0]} is a folder, and is in the way of the GGUF file")
+    for files in filter(None, sets.values()):
+        try:
+            types = {tensor.type for each in files for tensor in read_header(each)[1].values()}
+        except CheckpointError:  # A damaged GGUF file is no loss.
+            if has_gguf_name(files[0]) or not files[0].exists() or files[0].stat().st_size == 0:
+                continue
+            raise FileExistsError(f"{files[0]} is not a GGUF file; move it away, or choose another name") from None
+        if is_quantized and types and types <= PLAIN_DTYPES.keys():
+            cause = "holds float weights, which a quantized model never replaces"
+            raise FileExistsError(f"{files[0]} {cause}; move it away, or choose another name")
+    return {each.name for files in sets.values() for each in files}
+
+
+class _Data:
+    """Stands in for an array in the writer. numpy's own `tofile` says nothing if its last bytes cannot be written."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.nbytes = np.ascontiguousarray(array), array.nbytes
+
+    def tofile(self, stream: BinaryIO) -> None:
+        stream.write(self.array.reshape(-1).view(np.uint8).data)
 
 
 def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
@@ -84,18 +123,24 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
 class Export:
     """Making one checks all that does not depend on the weights, so they may still be on the meta device.
 
-    `origin` is the folder or the GGUF file that has the model's tokenizer.
+    `origin` is the folder or the GGUF file that the model came from, and `tokenizer` the one that has its tokenizer.
     """
 
-    def __init__(self, model: Any, origin: Path | None) -> None:
+    def __init__(self, model: Any, origin: Path | None, tokenizer: Path | None) -> None:
         self.model = model
         with _refusing(f"a {type(model).__name__}"):
             self.family = _family_of(model)
             self.settings = write_config(model.config, self.family)
             self.source = GgufSource(origin) if origin is not None and origin.is_file() else None
-            self.vocabulary = _vocabulary(model, self.source or origin, self.settings.keys["vocab_size"])
+            size, ends = self.settings.keys["vocab_size"], model.generation_config.eos_token_id
+            ends = [ends] if isinstance(ends, int) else list(ends or ())
+            vocabulary = _vocabulary(tokenizer, size, ends)
+            self.vocabulary = _with_ends(vocabulary or {"tokenizer.ggml.model": "none"}, size, ends)
+        self.generation, ignored = write_generation(model.generation_config, self.source.keys if self.source else None)
         self.notes = [f"llama.cpp ignores {what}" for what in self.settings.ignored]
-        if not self.vocabulary:
+        if ignored:
+            self.notes.append(f"llama.cpp ignores the generation config's {', '.join(ignored)}")
+        if not vocabulary:
             self.notes.append(f"no tokenizer was found at {model.name_or_path!r}, so the file takes only token ids")
 
     @staticmethod
@@ -168,20 +213,21 @@ class Export:
             "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             **{f"{self.family.architecture}.{key}": value for key, value in self.settings.keys.items()},
-            **(self.vocabulary or {"tokenizer.ggml.model": "none"}),
+            **self.vocabulary,
+            **self.generation,
         }
 
     @torch.no_grad()
     def write(self, file: Path, split_size: int | None) -> Path:
         """Returns the file, or the first of its splits."""
-        if file.is_dir():
-            raise IsADirectoryError(f"{file} is a folder; a GGUF model is saved to a file")
-        plans = self._plan()
-        with staged(file.parent, lambda name: False) as new:
+        plans, obsolete = self._plan(), set[str]()
+        is_split = split_size is not None and sum(plan.nbytes * len(plan.names) for plan in plans) > split_size
+        file = file.with_name(whole_name(file.name)) if is_split else file
+        with staged(file.parent, obsolete.__contains__) as new:
+            obsolete.update(replaced_files(file, any(plan.type not in PLAIN_DTYPES for plan in plans)))
             writer = gguf.GGUFWriter(new / file.name, self.family.architecture)
             for key, value in self._metadata(plans).items():
                 _add_key(writer, key, value)
-            is_split = split_size is not None and sum(plan.nbytes * len(plan.names) for plan in plans) > split_size
             writer.split_max_size = split_size if split_size and is_split else 0
             for plan in plans:
                 type = gguf.GGMLQuantizationType[plan.type]
@@ -194,7 +240,7 @@ class Export:
                 writer.write_ti_data_to_file()
                 for plan in tqdm(plans, f"writing {file.name}", unit="weight", delay=2, leave=False, disable=None):
                     for data in plan.make():
-                        writer.write_tensor_data(data)
+                        writer.write_tensor_data(_Data(data))
         for note in self.notes:
             warnings.warn(f"{first}: {note}", stacklevel=2)
         return first

@@ -18,8 +18,8 @@ from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, Metad
 from qruntime._checkpoints.gguf.diffusion import diffusion_entries
 from qruntime._checkpoints.gguf.encoders import bert_config, bert_entries, t5_encoder_entries
 from qruntime._checkpoints.gguf.families import FAMILIES
+from qruntime._checkpoints.gguf.generation import read_generation, token_ids
 from qruntime._checkpoints.gguf.language import language_entries
-from qruntime._checkpoints.gguf.tokenizer import generation_ids
 from qruntime._checkpoints.gguf.unpacking import widened_bytes
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
@@ -121,7 +121,7 @@ class GgufSource(Source):
         if dtype is not None and dtype not in SHOWN_DTYPES:
             raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
         values, dtype = self._config(), dtype or self._usual_dtype()
-        model = self._meta_model(values | generation_ids(self.keys, values["vocab_size"]), dtype)
+        model = self._meta_model(values | token_ids(self.keys, values["vocab_size"]), dtype)
         loader = Loader(model, self.checkpoint(model))  # Only now are the sizes known to be those of the tensors.
         restore_buffers(model)
         for owner in derived_buffers(model).values():
@@ -135,12 +135,15 @@ class GgufSource(Source):
             cls = getattr(transformers, values["architectures"][0])
             try:
                 config = config_from_json(cls.config_class, values)
-                config.name_or_path = str(self.path)
+                config.name_or_path = str(self.path.absolute())
                 with torch.device("meta"):
-                    model: nn.Module = new_model(cls, config, dtype)
+                    model: Any = new_model(cls, config, dtype)
+                if model.can_generate():
+                    model.generation_config.update(**read_generation(self.keys))
             except Exception as error:  # Whatever a model's constructor makes of bad values.
                 cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
                 raise self.error(f"no model can be built from its metadata: {cause}") from error
         drop_unstored_pooler(model, ())
         widen_fp32_layers(model, dtype)
-        return model.eval()
+        built: nn.Module = model.eval()
+        return built

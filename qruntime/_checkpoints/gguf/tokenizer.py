@@ -12,44 +12,14 @@ from gguf import TokenType
 
 from qruntime._checkpoints.gguf import splitting
 from qruntime._checkpoints.gguf.container import Metadata
+from qruntime._checkpoints.gguf.special_tokens import control_ids, special_ids
+from qruntime._checkpoints.gguf.templates import read_templates
+from qruntime._checkpoints.tokenizers import FROM_GGUF
 
 SPACE = "▁"
-SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 # llama.cpp has the special tokens of a model with this name swallow the spaces after them, but for these.
 STRIPPING_NAMES, NOT_STRIPPING = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
-_ENCODER_KEYS = {"sep": "seperator_token_id", "cls": "cls_token_id", "mask": "mask_token_id"}
-_DEFAULT_IDS = {
-    "llama": {"unk": 0, "bos": 1, "eos": 2},
-    "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
-    "t5": {"pad": 0, "eos": 1, "unk": 2},
-}
-# Many files name only one of the tokens that end an answer. llama.cpp knows the others by their text.
-_ENDINGS = {
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>"),
-    *("<|call|>", "<end_of_turn>", "<eos>"),
-}
 _MAX_MERGED_LENGTH = 256
-
-
-def _special_ids(keys: Metadata, vocabulary_size: int) -> dict[str, int]:
-    """As in llama.cpp, an id outside the vocabulary stands for none."""
-    ids = _DEFAULT_IDS.get(keys.text("model", ""), {}) if "tokens" in keys else {}
-    given = {name: keys.get(key) for name, key in (SPECIAL_KEYS | _ENCODER_KEYS).items()}
-    ids = ids | {name: index for name, index in given.items() if type(index) is int}
-    return {name: index for name, index in ids.items() if 0 <= index < vocabulary_size}
-
-
-def generation_ids(metadata: Metadata, vocabulary_size: int) -> dict[str, Any]:
-    """For a config, and for a generation config."""
-    keys = metadata.under("tokenizer.ggml")
-    ids, tokens = _special_ids(keys, vocabulary_size), keys.strings("tokens", [])
-    endings = {token: index for index, token in enumerate(tokens) if token in _ENDINGS}
-    if "<|return|>" in endings:  # gpt-oss goes on to the next message of its answer.
-        endings.pop("<|end|>", None)
-    ends = [ids.get("eos"), keys.get("eot_token_id"), keys.get("eom_token_id"), *endings.values()]
-    ends = list(dict.fromkeys(index for index in ends if type(index) is int and 0 <= index < vocabulary_size))
-    eos = ends[0] if len(ends) == 1 else ends or None
-    return {"bos_token_id": ids.get("bos"), "eos_token_id": eos, "pad_token_id": ids.get("pad")}
 
 
 def _vocabulary(tokens: list[str]) -> dict[str, int]:
@@ -163,11 +133,19 @@ def _frame_as_an_encoder(tokenizer: Any, is_wordpiece: bool) -> None:
         tokenizer.backend_tokenizer.post_processor = framing(closing, opening)
 
 
-def _added_tokens(metadata: Metadata, tokens: list[str]) -> list[Any]:
+def _types(keys: Metadata) -> list[int]:
+    """Of each token, as llama.cpp corrects them."""
+    count = len(keys.strings("tokens"))
+    types: list[int] = keys.numbers("token_type", count, [TokenType.NORMAL] * count)
+    for index in control_ids(keys):
+        types[index] = TokenType.CONTROL
+    return types
+
+
+def _added_tokens(metadata: Metadata, tokens: list[str], types: list[int]) -> list[Any]:
     """Those that are found in the text before it is split."""
     from tokenizers import AddedToken
 
-    types = metadata.numbers("tokenizer.ggml.token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
     strips = any(name in str(metadata.get("general.name")).lower() for name in STRIPPING_NAMES)
     return [
         AddedToken(
@@ -177,15 +155,28 @@ def _added_tokens(metadata: Metadata, tokens: list[str]) -> list[Any]:
             rstrip=strips and token not in NOT_STRIPPING,
         )
         for token, kind in zip(tokens, types, strict=True)
-        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN) or token in _ENDINGS
+        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
     ]
 
 
-def _chat_template(keys: Metadata) -> str | dict[str, str] | None:
-    default = keys.text("chat_template", None)
-    names = [name for name in keys.strings("chat_templates", []) if name.isidentifier()]  # They may name files.
-    named = {name: keys.text(f"chat_template.{name}") for name in names}
-    return named | ({"default": default} if default else {}) if named else default
+def _correct_decoding(backend: Any, tokens: list[str], types: list[int], is_byte_level: bool) -> None:
+    """An unused token prints nothing. An added one prints as it is, though some of its letters may stand for bytes."""
+    from tokenizers import Regex, decoders, pre_tokenizers
+
+    def whole(texts: list[str]) -> Any:
+        spelled = ("".join(f"\\x{{{ord(letter):x}}}" for letter in text) for text in texts)
+        return Regex(rf"\A(?:{'|'.join(spelled)})\z")
+
+    unused = [token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.UNUSED]
+    steps = [decoders.Replace(whole(unused), "")] if unused else []
+    if is_byte_level:
+        alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+        for token, kind in zip(tokens, types, strict=True):
+            if kind == TokenType.USER_DEFINED and not token.isascii() and set(token) <= alphabet:
+                steps.append(decoders.Replace(whole([token]), as_bytes(token)[0][0]))
+    if steps:
+        backend.decoder = decoders.Sequence([*steps, backend.decoder])
 
 
 _BACKENDS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
@@ -200,15 +191,22 @@ def read_tokenizer(metadata: Metadata) -> Any:
         known = f"and only {', '.join(_BACKENDS)} are read"
         cause = "so the file has no tokenizer" if kind in ("none", "no_vocab") else known
         raise keys.error("model", f"is {kind!r}, {cause}")
-    vocabulary = _vocabulary(_word_pieces(keys) if kind == "bert" else keys.strings("tokens"))
+    texts, types = _word_pieces(keys) if kind == "bert" else keys.strings("tokens"), _types(keys)
+    ids = special_ids(keys, len(texts))
+    # The unused tokens at the end only pad the embedding. The tokenizer that the file was made from lacks them too.
+    size = 1 + max((*ids.values(), *(index for index, each in enumerate(types) if each != TokenType.UNUSED)), default=0)
+    vocabulary, types = _vocabulary(texts[:size]), types[:size]
     tokens = list(vocabulary)
-    special = {f"{name}_token": tokens[index] for name, index in _special_ids(keys, len(tokens)).items()}
+    special = {f"{name}_token": tokens[index] for name, index in ids.items()}
     backend, adds_first = _BACKENDS[kind](keys, vocabulary, special.get("unk_token"))
-    backend.add_tokens(_added_tokens(metadata, tokens))
+    backend.add_tokens(_added_tokens(metadata, tokens, types))
+    if kind in ("gpt2", "llama"):
+        _correct_decoding(backend, tokens, types, is_byte_level=kind == "gpt2")
     options = {
         "add_bos_token": keys.flag("add_bos_token", adds_first),
         "add_eos_token": keys.flag("add_eos_token", False),
-        "chat_template": _chat_template(metadata.under("tokenizer")),
+        "chat_template": read_templates(metadata.under("tokenizer")),
+        FROM_GGUF: True,
         "clean_up_tokenization_spaces": False,
     }
     if is_encoder := metadata.text("general.architecture", "") == "bert":

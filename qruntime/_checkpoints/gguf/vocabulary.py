@@ -10,8 +10,10 @@ from gguf import TokenType
 
 from qruntime._checkpoints.files.text import read_text
 from qruntime._checkpoints.gguf import splitting
-from qruntime._checkpoints.gguf.tokenizer import NOT_STRIPPING, SPACE, SPECIAL_KEYS, STRIPPING_NAMES
-from qruntime._checkpoints.tokenizers import load_tokenizer
+from qruntime._checkpoints.gguf.special_tokens import SPECIAL_KEYS
+from qruntime._checkpoints.gguf.templates import write_templates
+from qruntime._checkpoints.gguf.tokenizer import NOT_STRIPPING, SPACE, STRIPPING_NAMES
+from qruntime._checkpoints.tokenizers import read_folder_tokenizer
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
@@ -71,8 +73,7 @@ def _sentencepiece(backend: Any, model: dict[str, Any], tokens: list[str]) -> di
 
 def _special_tokens(tokenizer: Any, size: int, ends: list[int]) -> dict[str, Any]:
     ids = {key: getattr(tokenizer, f"{name}_token_id") for name, key in SPECIAL_KEYS.items()}
-    ends = list(dict.fromkeys(index for index in (tokenizer.eos_token_id, *ends) if index is not None))
-    ids |= dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False))
+    ids["eos_token_id"] = next(iter(ends), None) if ids["eos_token_id"] is None else ids["eos_token_id"]
     bare, whole = (tokenizer("a", add_special_tokens=flag).input_ids for flag in (False, True))
     flags = {"add_bos_token": whole[: len(bare)] != bare, "add_eos_token": whole[len(whole) - len(bare) :] != bare}
     ids |= {key: whole[at] for key, at in (("bos_token_id", 0), ("eos_token_id", -1)) if flags[f"add_{key[:-3]}"]}
@@ -80,18 +81,11 @@ def _special_tokens(tokenizer: Any, size: int, ends: list[int]) -> dict[str, Any
     return {key: index for key, index in ids.items() if index is not None and index < size} | flags
 
 
-def _chat_templates(templates: str | dict[str, str] | None) -> dict[str, Any]:
-    named = dict(templates) if isinstance(templates, dict) else {"default": templates}
-    keys: dict[str, Any] = {"chat_template": named.pop("default", None), "chat_templates": list(named)}
-    keys |= {f"chat_template.{name}": template for name, template in named.items()}
-    return {f"tokenizer.{key}": value for key, value in keys.items() if value}
-
-
 def write_tokenizer(folder: Path, size: int, ends: list[int]) -> dict[str, Any]:
     """For the tokenizer in `folder`, an embedding of `size` rows, and the ids that end an answer."""
     from tokenizers import Tokenizer
 
-    tokenizer = load_tokenizer(folder)
+    tokenizer = read_folder_tokenizer(folder)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if (folder / "tokenizer.json").exists():  # Some of transformers' classes put their own splitting in its place.
         backend = Tokenizer.from_str(read_text(folder / "tokenizer.json"))
@@ -108,4 +102,4 @@ def write_tokenizer(folder: Path, size: int, ends: list[int]) -> dict[str, Any]:
     strips = [token.rstrip for token in tokenizer.added_tokens_decoder.values() if token.content not in NOT_STRIPPING]
     if strips and all(strips) and {*NOT_STRIPPING, "</s>"} <= {*tokens}:
         metadata["general.name"] = STRIPPING_NAMES[0]
-    return metadata | _chat_templates(tokenizer.chat_template)
+    return metadata | write_templates(tokenizer.chat_template)

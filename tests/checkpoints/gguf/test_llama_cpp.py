@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import qruntime as qr
+from qruntime._checkpoints.gguf.templates import NAMED_TEMPLATES
 from qruntime._models import StoredModel
+from qruntime._text.templates import render
 from tests.checkpoints.gguf.models import IDS, OPTIONS, TEXT, WIDE, divergence, exported, logits, tiny, tokenizer
 
 llama_cpp = pytest.importorskip("llama_cpp")
@@ -104,3 +106,27 @@ def test_it_tokenizes_as_the_model_did_and_as_we_do(kind, tmp_path):
         assert (
             their_tokens(file, text) == tokenizer(kind)(text).input_ids == StoredModel(file).tokenizer()(text).input_ids
         )
+
+
+@pytest.mark.parametrize("name", NAMED_TEMPLATES)
+@pytest.mark.parametrize("roles", ["user", "system user", "system user assistant user", "user assistant user"])
+def test_a_named_template_gives_its_prompt(name, roles):
+    messages = [{"role": role, "content": f" text {number}\n"} for number, role in enumerate(roles.split())]
+    theirs = (llama_cpp.llama_chat_message * len(messages))(
+        *((m["role"].encode(), m["content"].encode()) for m in messages)
+    )
+    text = ctypes.create_string_buffer(4096)
+    length = llama_cpp.llama_chat_apply_template(name.encode(), theirs, len(messages), True, text, len(text))
+    assert render(NAMED_TEMPLATES[name], messages, add_generation_prompt=True) == text.raw[:length].decode()
+
+
+@pytest.mark.parametrize("types", [["full_attention"] * 2, ["sliding_attention"] * 2])
+@pytest.mark.parametrize("name", ["gemma3", "gpt_oss"])
+def test_it_runs_layers_of_one_kind(name, types, tmp_path):
+    model = tiny(name, layer_types=types)
+    if (name, types[0]) == ("gpt_oss", "full_attention"):
+        with pytest.raises(qr.CheckpointError, match="needs a layer with a sliding window"):
+            exported(model, tmp_path / "model.gguf")
+        return
+    found, expected = their_logits(exported(model, tmp_path / "model.gguf")), logits(model)
+    assert (found - expected).norm() < 2**-8 * expected.norm()

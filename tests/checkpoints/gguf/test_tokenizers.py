@@ -5,11 +5,13 @@ import copy
 import numpy as np
 import pytest
 import transformers as tf
+from gguf import TokenType
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import qruntime as qr
 from qruntime._checkpoints.gguf.splitting import SPLITTINGS, name_of
 from qruntime._models import StoredModel
+from qruntime._text.detokenizer import Detokenizer, Vocabulary
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.models import TEXT, VOCABULARY, exported, tiny, tokenizer
 
@@ -27,7 +29,7 @@ def test_a_tokenizer_comes_back(kind, tmp_path):
     original = tokenizer(kind)
     found, keys = through_a_file(original, tmp_path)
     assert keys["tokenizer.ggml.model"] == {"bytes": "gpt2", "pieces": "llama"}[kind]
-    assert len(found) == VOCABULARY
+    assert len(found) == len(original) < VOCABULARY
     for text in (TEXT, f" {TEXT}  ", f"<|user|>{TEXT}</s> fox<think>\n"):
         assert found(text).input_ids == original(text).input_ids
     assert found.decode(found(TEXT).input_ids, skip_special_tokens=True) == TEXT
@@ -95,3 +97,58 @@ def test_a_template_runs_only_in_the_sandbox(tmp_path):
     )
     with pytest.raises(Exception, match="unsafe"):
         stored.tokenizer().apply_chat_template([{"role": "user", "content": "a"}])
+
+
+def with_last_tokens(file, tokens, **keys):
+    """`tokens` maps the texts of the vocabulary's last rows to their types."""
+    old = files.read(file)[1]
+    texts, types = old["tokenizer.ggml.tokens"], old["tokenizer.ggml.token_type"].copy()
+    texts[-len(tokens) :], types[-len(tokens) :] = tokens, list(tokens.values())
+    return files.changed(file, file, keys={"tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": types} | keys)
+
+
+def test_the_marks_of_a_code_model_end_an_answer_too(tmp_path):
+    marks = dict.fromkeys(("<|fim_prefix|>", "<|fim_pad|>", "<|file_sep|>", "<EOT>", "odd"), TokenType.NORMAL)
+    file = exported(tiny(), tmp_path / "model.gguf", "bytes")
+    with_last_tokens(file, marks, **{"tokenizer.ggml.fim_rep_token_id": VOCABULARY - 1})
+    assert set(qr.load(file).generation_config.eos_token_id) == {2, *range(VOCABULARY - 4, VOCABULARY)}
+    assert qr.load_tokenizer(file)("<|fim_prefix|>").input_ids == [VOCABULARY - 5]
+
+
+def test_unused_tokens_print_nothing_and_added_ones_keep_their_accents(tmp_path):
+    tokens = {"[un.used]": TokenType.UNUSED, "Zürich": TokenType.USER_DEFINED, "[PAD]x": TokenType.UNUSED}
+    file = with_last_tokens(exported(tiny("qwen2"), tmp_path / "model.gguf", "bytes"), tokens)
+    qr.save(qr.load(file), tmp_path / "folder")
+    for found in map(qr.load_tokenizer, (file, tmp_path / "folder")):
+        ids, detokenizer = range(VOCABULARY - 3, VOCABULARY), Detokenizer(Vocabulary(found))
+        assert found.decode(list(ids)) == "".join(map(detokenizer.feed, ids)) == "Zürich"
+        assert found(TEXT).input_ids == tokenizer()(TEXT).input_ids  # Not split in the way of Qwen2's class.
+
+
+def test_end_tokens_that_llama_cpp_knows_by_their_text_take_no_key(tmp_path):
+    own, model = copy.deepcopy(tokenizer()), tiny()
+    own.add_tokens(names := ["<|im_end|>", "<|eot_id|>", "<one>", "<two>", "<three>"], special_tokens=True)
+    ends = model.generation_config.eos_token_id = [2, *own.convert_tokens_to_ids(names)]
+    with pytest.raises(qr.CheckpointError, match=r"leaves out \d+ \(<three>\)"):
+        qr.save(model, tmp_path / "model.gguf", tokenizer=own)
+    ends.pop()
+    qr.save(model, tmp_path / "model.gguf", tokenizer=own)
+    assert sorted(qr.load(tmp_path / "model.gguf").generation_config.eos_token_id) == ends
+
+
+def test_the_generation_config_comes_back(tmp_path):
+    model = tiny()
+    settings = dict(do_sample=True, temperature=0.6, top_k=20, top_p=0.95, min_p=0.1, repetition_penalty=1.05)
+    settings |= dict(suppress_tokens=[7, 9], stop_strings=["User:"])
+    model.generation_config.update(**settings)
+    with pytest.warns(UserWarning, match="llama.cpp ignores the generation config's stop_strings"):
+        file = exported(model, tmp_path / "model.gguf", "bytes")
+    assert files.read(file)[1]["general.sampling.temp"] == 0.6
+    assert qr.load(file).generation_config.to_dict().items() >= settings.items()
+    assert not qr.load(files.changed(file, file, keys={"general.sampling.temp": 0.0})).generation_config.do_sample
+
+
+def test_a_template_may_be_a_name(tmp_path):
+    file = exported(tiny(), tmp_path / "model.gguf", "bytes")
+    found = qr.load_tokenizer(files.changed(file, file, keys={"tokenizer.chat_template": "mistral-v7-tekken"}))
+    assert found.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "[INST]Hi[/INST]"

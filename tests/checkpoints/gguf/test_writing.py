@@ -183,7 +183,10 @@ def test_the_command_refuses_before_it_works(folder, run, tmp_path, monkeypatch)
     flags = ("--format", "gguf", "-o")
     assert "nf4" in run("quantize", folder, "--scheme", "nf4", *flags, tmp_path / "new.gguf", status=1)
     assert "is a folder" in run("quantize", folder, "--scheme", "w4a8", *flags, tmp_path, status=1)
-    assert "add --format gguf" in run("quantize", folder, "--scheme", "w4a8", "-o", tmp_path / "new.gguf", status=1)
+    flags_for_a_folder = ("--scheme", "w4a8", "--format", "qruntime", "-o")
+    assert "names a GGUF file" in run("quantize", folder, *flags_for_a_folder, tmp_path / "new.gguf", status=1)
+    floats = exported(tiny(), tmp_path / "float.gguf")
+    assert "holds float weights" in run("quantize", folder, "--scheme", "w4a8", "-o", floats, status=1)
     assert "would destroy" in run("quantize", file, *flags, file, status=1)
 
 

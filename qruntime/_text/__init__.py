@@ -1,0 +1,9 @@
+"""From a user's text to token ids, and from a model's tokens back to text. Nothing here runs a model.
+
+| Module | Its one job |
+|---|---|
+| `prompts` | A text or a conversation as token ids |
+| `templates`, `template_worker` | Rendering a chat template within limits on time, memory and size |
+| `endings` | The tokens and strings that end an answer |
+| `detokenizer` | Tokens, one at a time, as whole characters up to a stop string |
+"""
