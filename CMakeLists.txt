@@ -40,8 +40,8 @@ set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/backends/qruntime_cpu/csrc)
 include_directories(${csrc})
 
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
-set(drivers attention conv isa layout moe openmp plan processor product projection quant_gmm quantize threads
-            transformer trial)
+set(drivers conv isa layout moe openmp plan processor product projection quant_gmm quantize threads
+            trial executor/attention executor/executor executor/matmuls executor/recurrent executor/row_ops)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)
@@ -127,7 +127,7 @@ else()
     set(QRUNTIME_PYTHON_HEADERS ${Python_INCLUDE_DIRS})
     set(QRUNTIME_PYTHON_LIBS ${Python_LIBRARY_DIRS})
   endif()
-  add_library(binding OBJECT ${csrc}/python/module.cpp ${csrc}/python/blocks.cpp)
+  add_library(binding OBJECT ${csrc}/python/module.cpp ${csrc}/python/program.cpp)
   target_include_directories(binding SYSTEM PRIVATE ${QRUNTIME_PYTHON_HEADERS})
   target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030B0000)
   add_library(_native MODULE $<TARGET_OBJECTS:binding> ${objects})

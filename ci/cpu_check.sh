@@ -27,7 +27,7 @@ case $kind in
   threads) # Threads are the drivers' business, so one instruction set will do.
     flags="-O1 -fsanitize=thread"
     options=(-DQRUNTIME_ISAS=scalar)
-    only=(blocks)
+    only=(plan)
     runner=(setarch -R) # Older sanitizers fail where addresses are randomized too widely.
     ;;
   emulated) # With a model of AMX's tiles.

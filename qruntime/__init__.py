@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qruntime import _moved  # noqa: F401  It gives pickles the modules that they name.
 from qruntime._api import conv as _conv  # noqa: F401  It teaches QTensors to convolve.
 from qruntime._api import layers as _layers  # noqa: F401  And this, to pass through attention and weight norms.
 from qruntime._api.convert import dequantize, quantize

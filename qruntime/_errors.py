@@ -25,6 +25,6 @@ class CheckpointError(ValueError):
 
 
 class FallbackWarning(UserWarning):
-    """The device's backend declined a call, so the much slower reference ran it."""
+    """A call ran on a much slower path: on the reference backend, or in an optimized model's own forward."""
 
     __module__ = "qruntime"

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qruntime._blocks.options import cache_name
-from qruntime._model.hosts import context_length
+from qruntime._model.hosts import cache_name, context_length
 from qruntime._text.detokenizer import Detokenizer, Vocabulary
 from qruntime._text.endings import end_tokens, stop_strings
 from qruntime._text.prompts import Message, encode_chat, encode_text

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import nn
 
-from qruntime._blocks.optimizing import Optimization, optimize_model
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.loader import Loader
 from qruntime._checkpoints.opening import find_origin, open_checkpoint, open_model, open_tokenizer
@@ -22,6 +21,7 @@ from qruntime._model.offload import choose_experts, keep_on_host
 from qruntime._model.recipe import Method, Recipe
 from qruntime._model.report import Report
 from qruntime._model.snapshot import Snapshot
+from qruntime._optimize.optimizing import Optimization, optimize_model
 from qruntime._quant.format import Format
 from qruntime._torch_internals import unwrapped
 from qruntime.integrations import _attach, _detach

@@ -194,6 +194,10 @@ def count_of_hooks() -> int:
     return RemovableHandle.next_id
 
 
+def count_of_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

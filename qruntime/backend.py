@@ -1,20 +1,8 @@
 """Everything that a backend may import. docs/backends.md is the guide."""
 
-from qruntime._dispatch.blocks import (
-    Attention,
-    BlocksKernel,
-    FeedForward,
-    Norm,
-    Projection,
-    Residual,
-    RunStep,
-    Step,
-    Transformer,
-)
 from qruntime._dispatch.convolution import Convolution, Finish
 from qruntime._dispatch.hooks import hookimpl
 from qruntime._dispatch.interface import API_VERSION, Backend, Kernel, Layout, Op, Precision, Problem, Run, Unavailable
-from qruntime._dispatch.tiles import Tiles
 from qruntime._ops.activations import ACTIVATIONS
 from qruntime._ops.groups import group_ends, sort_by_expert
 from qruntime._ops.registration import IMPLEMENTATIONS
@@ -29,31 +17,21 @@ __all__ = [
     "API_VERSION",
     "CANONICAL",
     "IMPLEMENTATIONS",
-    "Attention",
     "Backend",
-    "BlocksKernel",
     "Convolution",
     "Encoding",
-    "FeedForward",
     "Finish",
     "Format",
     "Kernel",
     "Layout",
-    "Norm",
     "Op",
     "Packed",
     "PartSpec",
     "Precision",
     "Problem",
-    "Projection",
     "Quantized",
-    "Residual",
     "Run",
-    "RunStep",
     "Shape",
-    "Step",
-    "Tiles",
-    "Transformer",
     "Unavailable",
     "group_ends",
     "has_integer_levels",

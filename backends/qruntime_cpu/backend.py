@@ -2,8 +2,8 @@
 
 from qruntime.backend import Backend
 from qruntime_cpu import _native
-from qruntime_cpu.blocks import Blocks
 from qruntime_cpu.conv import Conv
+from qruntime_cpu.executor import NativeExecutor
 from qruntime_cpu.handoff import Bf16Linear
 from qruntime_cpu.kernels import Dequantize, Moe, Product, QuantGmm, Quantize
 from qruntime_cpu.layout import Panels
@@ -36,6 +36,6 @@ def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
         note=note,
         advice=_WITHOUT_VNNI if isa in ("avx2", "avx512") else "",
         sub_scales=True,
-        blocks=Blocks(isa, native),
+        executor=NativeExecutor(isa, native),
         compile_options={"options": {"size_asserts": False}},
     )

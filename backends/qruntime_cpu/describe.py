@@ -24,7 +24,7 @@ _DTYPES = (
     None,
 )
 _KINDS = ("int", "uint", "float8", "table")
-_ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu")
+_ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "relu2", "sigmoid", "softplus", "tanh")
 
 
 def dtype_number(dtype: torch.dtype | None) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from qruntime._program import TorchExecutor
 from qruntime.backend import Backend, Kernel, Op, Problem, Run, hookimpl
-from qruntime_reference.blocks import Blocks
 from qruntime_reference.products import conv, dequantize, grouped_gemm, linear, moe, quant_gmm
 from qruntime_reference.rounding import quantize
 
@@ -42,6 +42,6 @@ def qruntime_backend() -> Backend:
         device_type=None,
         kernels=kernels,
         note="plain torch, on any device",
-        blocks=Blocks(),
+        executor=TorchExecutor(),
         sub_scales=True,
     )

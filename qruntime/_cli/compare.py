@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 import qruntime as qr
-from qruntime._blocks.replacement import twin_of
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._comparison import OutputTrial, TextTrial, worst_layers
@@ -20,6 +19,7 @@ from qruntime._model.hosts import is_causal_language_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._models import StoredModel
+from qruntime._optimize.replacement import twin_of
 from qruntime._quant.elements import dtype_name
 
 _SCHEMES = ("w8a8", "w4a8")

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from qruntime._blocks.optimizing import optimize_model
-from qruntime._blocks.replacement import twin_of
 from qruntime._conversion.samples import Call, calibration_samples, random_tokens
 from qruntime._conversion.stages import Read, borrowed, device_of
 from qruntime._conversion.weights import quantize_weight
@@ -18,6 +16,8 @@ from qruntime._model.install import set_weight
 from qruntime._model.recipe import OWN_TEXT
 from qruntime._model.schemes import parse_scheme
 from qruntime._model.targets import Target
+from qruntime._optimize.optimizing import optimize_model
+from qruntime._optimize.replacement import twin_of
 
 # A step costs little more for this many sequences than for one. More would only grow the cache.
 _BATCH = 32

@@ -7,14 +7,13 @@ from typing import Any, Literal
 
 import torch
 
-from qruntime._dispatch.blocks import BlocksKernel
 from qruntime._dispatch.convolution import Convolution
 from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed, PartSpec, Shape
 
 API_VERSION = 1
 
-Op = Literal["quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "conv", "blocks"]
+Op = Literal["quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "conv", "program"]
 Run = Callable[..., Any]
 
 
@@ -72,7 +71,7 @@ class Precision:
 
 
 class Kernel(ABC):
-    """One implementation of one op, other than "blocks", which has a `BlocksKernel`.
+    """One implementation of one op.
 
     The function that `bind` returns is called with checked, contiguous tensors on `problem.device`, none of them
     empty except in quantize and dequantize, and returns new memory:
@@ -181,8 +180,8 @@ class Backend:
     """One line for `qruntime doctor`."""
     advice: str = ""
     """What `doctor` tells this machine's users to choose."""
-    blocks: BlocksKernel | None = None
-    """The optional op behind `optimize`, which runs a whole transformer."""
+    executor: Any = None
+    """What runs a whole model for `optimize`. Its interface is private, so only the built-in backends have one."""
     compile_options: Mapping[str, Any] = field(default_factory=dict)
     """Keywords for `torch.compile`, when `optimize` compiles a step on this device. Use "options", and not "mode"."""
     sub_scales: bool = False

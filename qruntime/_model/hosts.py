@@ -4,6 +4,7 @@ Every private name of theirs that we use is here, but for the methods that our q
 """
 
 import copy
+import inspect
 import re
 from typing import Any, Literal
 
@@ -43,6 +44,11 @@ def _stretched_length(config: Any, length: int) -> int:
         if each.get("rope_type") in ("yarn", "dynamic") and each.get("factor"):
             return max(length, int((each.get("original_max_position_embeddings") or length) * each["factor"]))
     return length
+
+
+def cache_name(model: Any) -> str:
+    """What this version of transformers calls the cache, among a forward's arguments and among its results."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def context_length(model: Any) -> int | None:

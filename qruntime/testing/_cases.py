@@ -10,6 +10,7 @@ import torch
 
 from qruntime._dispatch.convolution import Convolution
 from qruntime._dispatch.interface import Op
+from qruntime._program import FUNCTIONS
 from qruntime._quant.elements import ELEMENTS
 from qruntime._quant.format import Format
 
@@ -44,7 +45,7 @@ _ROWS = (1, 2, 3, 7, 16, 33, 70)
 
 @dataclass(frozen=True)
 class Case:
-    """One call. For moe and blocks, `k` is the hidden size and `n` the inner one; for quantize, x is `[n, k]`."""
+    """One call. For moe and program, `k` is the hidden size and `n` the inner one; for quantize, x is `[n, k]`."""
 
     op: Op
     format: str
@@ -68,8 +69,8 @@ class Case:
     out_dtype: torch.dtype | None = None
     hard_values: bool = False
     """Zeros, NaN, Inf and extreme magnitudes among the inputs."""
-    block: str | None = None
-    """For blocks: the kind, and perhaps "+float" weights or "+transforms". Its cache has the `out_dtype`."""
+    program: str | None = None
+    """For program: an op or "random", and features such as "+float" weights. Its KV caches have the `out_dtype`."""
     convolution: Convolution | None = None
     """For conv: `k` is one group's channels, and `rows` the input's width. With an `activation`, it has a `Finish`."""
 
@@ -188,27 +189,30 @@ def _convolutions(draw: random.Random, full: bool) -> Iterator[Case]:
         yield Case("conv", format, rows, n, k, draw.choice(_DTYPES), input_format, convolution=conv, **options)
 
 
-def _blocks(draw: random.Random, full: bool) -> Iterator[Case]:
-    kinds = ("llama", "gemma", "gpt2", "gpt-oss", "encoder")
-    pairs = (("uint4-g64", "int8-g64"), ("int8", None), ("int8", "int8"), ("fp8", "fp8-tensor"), ("nvfp4", "nvfp4"))
-    for kind, features, _ in itertools.product(kinds, ("", "+float", "+transforms"), range(8 if full else 1)):
-        format, input_format = ("int8", None) if features == "+float" else draw.choice(pairs)
-        n, k = draw.choice(((64, 128), (37, 203), (130, 72)))
-        yield Case(
-            "blocks",
-            format,
-            draw.choice((1, 9, 70, 150, 270) if full else (70, 150)),
-            n,
-            k,
-            draw.choice(_DTYPES),
-            input_format,
-            input_mode=draw.choice(("dynamic", "dynamic", "static")) if input_format == "int8" else "dynamic",
-            bias=draw.random() < 0.5,
-            experts=draw.choice((0, 5)) if kind in ("llama", "gpt-oss") else 0,
-            activation=draw.choice(("silu", "gelu", "gelu_tanh", "quick_gelu", "relu")),
-            out_dtype=draw.choice((*_DTYPES, torch.int8)),
-            block=kind + features,
-        )
+PROGRAM_OPS = (
+    *("embedding", "linear", "moe", "route", "norm", "add", "mul", "affine", "activation", "clamp", "slice", "take"),
+    *("rope", "attention", "causal_conv1d", "recurrence"),
+)
+"""The methods of `ProgramMaker`."""
+
+
+def _programs(draw: random.Random, full: bool) -> Iterator[Case]:
+    def case(program: str, format: str = "int8", input_format: str | None = None, **options: Any) -> Case:
+        rows, sizes = draw.choice((9, 70, 150, 270)), draw.choice(((64, 128), (37, 203), (130, 72)))
+        return Case("program", format, rows, *sizes, draw.choice(_DTYPES), input_format, program=program, **options)
+
+    pairs = (("uint4-g64", "int8-g64"), ("int8", None), ("int8", "int8"), ("fp8", "fp8"), ("nvfp4", "mxfp4"))
+    for _ in range(8 if full else 1):
+        yield from (case(op) for op in (*PROGRAM_OPS, "route", "route", "norm", "recurrence", "causal_conv1d"))
+        yield from (case("activation", activation=name) for name in FUNCTIONS)
+        yield from (case(f"{op}+float") for op in ("embedding", "linear", "linear+heads", "moe"))
+        yield from (case(op, *draw.choice(pairs)) for op in ("linear+transforms", "moe", "moe+transforms"))
+        yield from (case("linear", *pair) for pair in (*pairs, ("fp8", "fp8-tensor"), ("nvfp4", "nvfp4")))
+        yield from (case("linear", "int8", "int8", input_mode="static"), case("linear+heads", *pairs[0]))
+        yield from (case("embedding", draw.choice(pairs)[0]), case("attention+ahead"))
+        yield from (case("attention", out_dtype=dtype) for dtype in (torch.float16, torch.int8) * 2)
+        yield from (case("attention+uncached") for _ in range(4))
+        yield from (case(f"random{more}", draw.choice(pairs)[0]) for more in ("", "+float", "+transforms") * 2)
 
 
 def cases(full: bool = False) -> list[Case]:
@@ -221,7 +225,7 @@ def cases(full: bool = False) -> list[Case]:
         *_products(draw, "grouped_gemm", full),
         *_products(draw, "moe", full),
         *_quant_gmms(draw, full),
-        *_blocks(draw, full),
+        *_programs(random.Random(0), full),
         *_convolutions(draw, full),
         *_sub_scaled(draw, full),
     ]

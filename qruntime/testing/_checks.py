@@ -26,11 +26,11 @@ from qruntime._tensor.qtensor import wrap
 from qruntime._torch_internals import tree_map_only
 from qruntime.testing import _exact as exact
 from qruntime.testing import _oracle as oracle
-from qruntime.testing._blocks import check_blocks
 from qruntime.testing._bounds import Bounded, assert_result, assert_within
 from qruntime.testing._cases import Case
 from qruntime.testing._conv import convolved
 from qruntime.testing._data import Operands, SubScaled
+from qruntime.testing._programs import check_program
 
 _TOP_K = 2
 _ACT_TYPES = {None: 0, "relu": 1, "gelu_tanh": 2, "quick_gelu": 4, "silu": 5}
@@ -132,9 +132,9 @@ class _Run:
 
         self.compare(call, convolved(x, oracle.weight(values), bias, format, conv, finish, self.precision), case.dtype)
 
-    def blocks(self) -> None:
-        self.kernel = self.backend.blocks.name if self.backend.blocks else ""
-        if reason := check_blocks(self.case, self.backend, torch.empty(0, device=self.device).device):
+    def program(self) -> None:
+        self.kernel = self.backend.executor.name if self.backend.executor else ""
+        if reason := check_program(self.case, self.backend, torch.empty(0, device=self.device).device):
             raise _NotOfferedError(reason)
 
     def quantize(self) -> None:

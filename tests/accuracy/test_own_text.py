@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from qruntime._blocks.replacement import twin_of
 from qruntime._conversion import own_text
+from qruntime._optimize.replacement import twin_of
 from tests.accuracy.models import FAMILIES, language_model, methods, output_error, quantized, same_weights, whisper
 
 

@@ -8,7 +8,7 @@ from qruntime.testing import Case, cases, check
 from qruntime_cpu.backend import make_backend
 from qruntime_cpu.handoff import MIN_ROWS
 
-OPS = ("quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "conv", "blocks")
+OPS = ("quantize", "dequantize", "linear", "grouped_gemm", "moe", "quant_gmm", "conv", "program")
 PAIRS = [
     ("uint4-g64", "int8-g64"),
     ("int4-g128", None),

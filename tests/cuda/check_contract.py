@@ -79,7 +79,9 @@ def left_to_the_reference(case):
     format = Format.parse(case.format)
     as_for_inputs = format.bits == 8 and format.kind != "uint" and format.granularity not in ("block", "expert")
     return (
-        case.op in ("blocks", "conv") or case.scale_dtype == torch.int8 or (case.op == "quantize" and not as_for_inputs)
+        case.op in ("program", "conv")
+        or case.scale_dtype == torch.int8
+        or (case.op == "quantize" and not as_for_inputs)
     )
 
 

@@ -158,6 +158,7 @@ def test_optimize_folds_norms_sums_and_activations(networks, monkeypatch):
         lambda model: model.train(),
     ],
 )
+@pytest.mark.filterwarnings("ignore::qruntime.FallbackWarning")
 @torch.no_grad()
 def test_a_folded_network_is_never_stale(networks, change):
     x = torch.randn(2, 3, 8, 8)

@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+import traceback
 
+import pytest
 import torch
 import transformers as tf
 
 import qruntime as qr
+from qruntime._optimize import self_check
 from qruntime_cpu import _native
 
 WINDOW = 12
@@ -26,6 +29,15 @@ SIZES = dict(
 MIXED_LAYERS = dict(sliding_window=WINDOW, layer_types=["sliding_attention", "full_attention"])
 MULTIPLIERS = dict(embedding_multiplier=3.0, residual_multiplier=0.5, attention_multiplier=0.2, logits_scaling=2.0)
 FACTORS = dict(short_factor=[1.0, 1.2, 1.5, 2.0], long_factor=[2.0, 3.0, 5.0, 8.0], partial_rotary_factor=0.5)
+DELTA = dict(
+    head_dim=32,
+    layer_types=["linear_attention", "full_attention"],
+    linear_key_head_dim=16,
+    linear_value_head_dim=40,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    rope_parameters=dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5, mrope_section=[3, 3, 2]),
+)
 
 
 def llama(rope_type="default", positions=2048, **rope):
@@ -71,6 +83,14 @@ CONFIGS = {
         **SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=40, mlp_only_layers=[0]
     ),
     "olmoe": lambda: tf.OlmoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, clip_qkv=1.5),
+    "qwen3_5": lambda: tf.Qwen3_5TextConfig(**SIZES | DELTA),
+    "qwen3_5_moe": lambda: tf.Qwen3_5MoeTextConfig(
+        **SIZES | DELTA,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=40,
+        shared_expert_intermediate_size=24,
+    ),
     "gpt_oss": lambda: tf.GptOssConfig(
         **SIZES | {"max_position_embeddings": 131072},
         **MIXED_LAYERS,
@@ -87,6 +107,8 @@ def randomized(model):
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1 or name.endswith("bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # As they start, most heads forget everything at each token.
+                parameter -= 4
     return model.eval()
 
 
@@ -100,19 +122,35 @@ def language_model(name="llama", scheme="w4a16", dtype=torch.float32, **options)
 def optimized_and_plain(model, **options):
     plain = copy.deepcopy(model)
     report = qr.optimize(model, **options)
-    assert (report.path, report.reason) == ("native", "")
+    assert (report.path, report.reason) == ("native", ""), report
     return model, plain
 
 
 @contextlib.contextmanager
 def native_calls():
-    """Yields a list that gains an item at each call of the native op."""
-    calls, real = [], _native.blocks
-    _native.blocks = lambda *arguments: calls.append(real(*arguments))
+    """Yields a list that gains an item at each native call, but for those of the self-check."""
+    calls, real = [], _native.run_plan
+
+    def counted(*arguments):
+        real(*arguments)
+        callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
+        if self_check.__name__ not in callers:
+            calls.append(arguments)
+
+    _native.run_plan = counted
     try:
         yield calls
     finally:
-        _native.blocks = real
+        _native.run_plan = real
+
+
+def falls_back(does=True, match=None):
+    return pytest.warns(qr.FallbackWarning, match=match) if does else contextlib.nullcontext()
+
+
+def bytes_of(cache, layer):
+    memories = cache.layers[layer].view.store.memories
+    return sum(memory.tensor.nbytes for state, memory in memories.items() if state.layer == layer)
 
 
 def errors(found, expected):

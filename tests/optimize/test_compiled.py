@@ -10,7 +10,7 @@ import transformers as tf
 
 import qruntime as qr
 from qruntime_cpu.backend import make_backend
-from tests.optimize.families import SIZES, WINDOW, language_model, padded_batch, randomized, tokens
+from tests.optimize.families import SIZES, WINDOW, falls_back, language_model, padded_batch, randomized, tokens
 
 
 def starcoder(layers=2):
@@ -34,7 +34,7 @@ def graphs():
         found.append(graph)
         return graph.forward
 
-    with qr.use_backend(dataclasses.replace(make_backend(), blocks=None, compile_options={"backend": compiler})):
+    with qr.use_backend(dataclasses.replace(make_backend(), executor=None, compile_options={"backend": compiler})):
         yield found
 
 
@@ -61,7 +61,8 @@ def test_other_calls_copies_and_changes(graphs):
     assert len(graphs) == 1
     for each in (model, plain):
         each.model.layers[0].mlp.register_forward_hook(lambda *call: call[2] * -3)
-    assert torch.equal(generated(model, inputs=ids), generated(plain, inputs=ids))
+    with falls_back(match="has a hook"):
+        assert torch.equal(generated(model, inputs=ids), generated(plain, inputs=ids))
 
 
 def test_what_cannot_be_compiled_says_why(graphs):
@@ -80,3 +81,15 @@ def test_inductor():
     expected = generated(model, inputs=ids)
     assert qr.optimize(model, compile=True).path == "graph"
     assert torch.equal(generated(model, inputs=ids), expected)
+
+
+def test_guidance_and_a_cache_that_grows(graphs, monkeypatch):
+    model, ids = starcoder(1), tokens(1, 5)
+    plain = copy.deepcopy(model)
+    assert qr.optimize(model, compile=True).path == "graph"
+    assert torch.equal(*(generated(each, inputs=ids, guidance_scale=1.5) for each in (model, plain)))
+    monkeypatch.setattr("qruntime._optimize.compiled._SHORTEST_CACHE", 8)
+    monkeypatch.setattr("qruntime._optimize.compiled._LONGEST_GUESS", 1)
+    expected = generated(plain, inputs=ids)
+    stop = [lambda written, _: torch.tensor([written.shape[1] == expected.shape[1]])]
+    assert torch.equal(model.generate(ids, max_new_tokens=10**9, stopping_criteria=stop), expected)

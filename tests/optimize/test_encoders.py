@@ -5,7 +5,7 @@ import torch
 import transformers as tf
 
 import qruntime as qr
-from tests.optimize.families import errors, native_calls, optimized_and_plain, randomized, tokens
+from tests.optimize.families import errors, falls_back, native_calls, optimized_and_plain, randomized, tokens
 
 SIZES = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.12)
 TEXT = SIZES | dict(vocab_size=96, intermediate_size=96, max_position_embeddings=400)
@@ -47,7 +47,7 @@ def pair(model, scheme="w8a16"):
 
 
 def largest_error(model, plain, inputs, native=True):
-    with native_calls() as calls:
+    with native_calls() as calls, falls_back(not native):
         found, expected = model(**inputs), plain(**inputs)
     assert bool(calls) == native and found.keys() == expected.keys() and type(found) is type(expected)
     return max(errors(found[key], value).max() for key, value in expected.items() if isinstance(value, torch.Tensor))
@@ -57,7 +57,10 @@ def largest_error(model, plain, inputs, native=True):
 def test_matches_its_own_forward(name):
     model, plain = pair(MODELS[name]())
     assert largest_error(model, plain, inputs_for(model)) < FP32_ERROR
-    assert largest_error(model, plain, inputs_for(model) | {"output_hidden_states": True}, native=False) == 0
+    inputs = inputs_for(model) | {"output_hidden_states": True}
+    assert largest_error(model, plain, inputs) < FP32_ERROR
+    for found, expected in zip(model(**inputs).hidden_states, plain(**inputs).hidden_states, strict=True):
+        assert errors(found, expected).max() < FP32_ERROR
 
 
 def test_quantized_inputs_16_bits_and_a_large_batch():

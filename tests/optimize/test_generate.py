@@ -10,9 +10,12 @@ import torch
 import transformers as tf
 
 import qruntime as qr
+from qruntime._program import Batch, LinearOp, Node, Program, Projection, Value
 from qruntime_cpu import _native
+from qruntime_cpu.backend import make_backend
 from tests.optimize.families import (
     assert_close,
+    bytes_of,
     language_model,
     native_calls,
     optimized_and_plain,
@@ -31,11 +34,11 @@ MODES = {
 
 def generated(model, **options):
     torch.manual_seed(1)
-    return model.generate(max_new_tokens=16, **options)
+    return model.generate(max_new_tokens=16, suppress_tokens=[0], **options)
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
 def test_generates_the_same_tokens(name, mode):
     (model, plain), options = optimized_and_plain(language_model(name)), padded_batch(20) | MODES[mode]
     with native_calls() as calls:
@@ -43,7 +46,7 @@ def test_generates_the_same_tokens(name, mode):
     assert len(calls) >= 16
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
 def test_speculative_decoding(name):
     (model, plain), ids = optimized_and_plain(language_model(name)), tokens(1, 6).repeat(1, 4)
     expected, (assistant, _) = generated(plain, inputs=ids), optimized_and_plain(language_model("mistral"))
@@ -53,7 +56,7 @@ def test_speculative_decoding(name):
         assert calls
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
 def test_a_cache_passes_between_turns_copies_and_models(name):
     (model, plain), ids = optimized_and_plain(language_model(name)), tokens(1, 500)
     expected, cache = plain(ids).logits, tf.DynamicCache(config=model.config)
@@ -61,7 +64,7 @@ def test_a_cache_passes_between_turns_copies_and_models(name):
     for runner, begin, end in zip(turns, (0, 20, 90, 91, 480, 481), (20, 90, 91, 480, 481, 500), strict=True):
         cache = pickle.loads(pickle.dumps(copy.deepcopy(cache)))
         with torch.inference_mode(begin == 90), torch.no_grad():
-            assert_close(runner(ids[:, begin:end], past_key_values=cache).logits, expected[:, begin:end])
+            assert_close(runner(ids[:, begin:end], cache=cache).logits, expected[:, begin:end])
     assert isinstance(cache, tf.Cache) and cache.get_seq_length() == 500
 
 
@@ -69,21 +72,21 @@ def test_a_cache_can_be_cropped_reordered_read_and_reset():
     (model, plain), ids = optimized_and_plain(language_model()), tokens(3, 70)
     results = []
     for runner in (model, plain):
-        cache = runner(ids).past_key_values
+        cache = runner(ids).cache
         cache.crop(-10)
         cache.batch_repeat_interleave(2)
         cache.reorder_cache(torch.tensor([5, 0, 0]))
-        logits, keys = runner(ids[:, :5], past_key_values=cache).logits, cache.layers[1].keys
+        logits, keys = runner(ids[:, :5], cache=cache).logits, cache.layers[1].keys
         cache.reset()
-        results.append((logits, keys, runner(ids[:1], past_key_values=cache).logits))
+        results.append((logits, keys, runner(ids[:1], cache=cache).logits))
     for found, expected in zip(*results, strict=True):
         assert_close(found, expected)
 
 
 def test_a_sliding_window_lets_go_of_old_positions():
     model, _ = optimized_and_plain(language_model("gemma3"))
-    cache = model(tokens(1, 2000), logits_to_keep=1).past_key_values
-    sliding, full = (layer.tiles.memory.nbytes for layer in cache.layers)
+    cache = model(tokens(1, 4000), logits_to_keep=1).cache
+    sliding, full = (bytes_of(cache, layer) for layer in (0, 1))
     assert sliding < full / 2
     with pytest.raises(RuntimeError, match="let go"):
         cache.crop(-1500)
@@ -92,11 +95,11 @@ def test_a_sliding_window_lets_go_of_old_positions():
 @pytest.mark.parametrize("bad", [-1, 96, 2**40])
 def test_a_bad_id_is_refused_and_leaves_the_cache(bad):
     (model, plain), ids = optimized_and_plain(language_model("gemma3")), tokens(1, 1300)
-    cache, spoiled = model(ids[:, :30]).past_key_values, ids[:, 30:].clone()
+    cache, spoiled = model(ids[:, :30]).cache, ids[:, 30:].clone()
     spoiled[0, -1] = bad
     with pytest.raises(IndexError, match=f"the id {bad} is outside an embedding of 96 rows"):
-        model(spoiled, past_key_values=cache)
-    assert_close(model(ids[:, 30:33], past_key_values=cache).logits, plain(ids[:, :33]).logits[:, 30:])
+        model(spoiled, cache=cache)
+    assert_close(model(ids[:, 30:33], cache=cache).logits, plain(ids[:, :33]).logits[:, 30:])
 
 
 def test_gpt2_refuses_positions_past_its_table():
@@ -111,13 +114,13 @@ def test_the_cache_of_another_model_or_batch_is_refused(is_native):
     if is_native:
         qr.optimize(other)
     with pytest.raises(ValueError, match="another model's"):
-        model(tokens(1, 1), past_key_values=other(tokens(1, 5)).past_key_values)
-    cache = model(tokens(2, 5)).past_key_values
+        model(tokens(1, 1), cache=other(tokens(1, 5)).cache)
+    cache = model(tokens(2, 5)).cache
     with pytest.raises(ValueError, match="holds 2 sequences"):
-        model(tokens(3, 1), past_key_values=cache)
+        model(tokens(3, 1), cache=cache)
     cache.layers.pop()
     with pytest.raises(ValueError, match="it has 1 layers"):
-        model(tokens(2, 1), past_key_values=cache)
+        model(tokens(2, 1), cache=cache)
 
 
 def test_threads_share_a_model():
@@ -133,23 +136,102 @@ def test_threads_share_a_model():
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
 def test_a_signal_ends_a_long_native_call(monkeypatch):
-    model, _ = optimized_and_plain(language_model(scheme=None))
-    model.model.layers = torch.nn.ModuleList(list(model.model.layers) * 2000)
-    model.config.num_hidden_layers, real, lengths = 4000, _native.blocks, []
+    x = Value(4096)
+    nodes, weight = [], Projection(torch.eye(4096))
+    for _ in range(3000):
+        nodes.append(Node.of(LinearOp(nodes[-1].outputs[0] if nodes else x, weight)))
+    run = make_backend().executor.bind(Program({"x": x}, tuple(nodes), {"y": nodes[-1].outputs[0]}))
+    real, written = _native.run_plan, []
 
-    def timed(plan, step):
-        step[-1].fill_(torch.nan)
+    def timed(*arguments):
+        output = arguments[-1][-1].fill_(torch.nan)
         signal.setitimer(signal.ITIMER_REAL, 0.01)
         try:
-            real(plan, step)
+            real(*arguments)
         finally:
-            lengths.append(step[-1].isfinite().sum())
+            written.append(output.isfinite().sum())
 
-    monkeypatch.setattr(_native, "blocks", timed)
-    previous, cache = signal.signal(signal.SIGALRM, signal.default_int_handler), tf.DynamicCache()
+    monkeypatch.setattr(_native, "run_plan", timed)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            model(tokens(1, 570), past_key_values=cache)
+            run({"x": torch.ones(1, 4096)}, Batch({"tokens": (1,)}))
     finally:
         signal.signal(signal.SIGALRM, previous)
-    assert lengths == [0] and cache.get_seq_length() == 0
+    assert written == [0]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize(("length", "finished_calls"), [(1, 1), (1300, 2)])
+def test_an_interrupted_call_leaves_the_cache_as_it_was(monkeypatch, name, length, finished_calls):
+    (model, plain), ids = optimized_and_plain(language_model(name)), tokens(1, 33)
+    cache, real, calls = model(ids[:, :30]).cache, _native.run_plan, []
+
+    def interrupted(*arguments):
+        calls.append(real(*arguments))
+        if len(calls) == finished_calls:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(_native, "run_plan", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model(tokens(1, length), cache=cache)
+    assert_close(model(ids[:, 30:], cache=cache).logits, plain(ids).logits[:, 30:])
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
+def test_copies_of_a_cache_go_their_own_ways(name):
+    (model, plain), ids = optimized_and_plain(language_model(name)), tokens(1, 90)
+    first = model(ids[:, :70]).cache
+    shallow, deep = copy.copy(first), copy.deepcopy(first)
+    shallow.layers = [copy.copy(layer) for layer in first.layers]
+    branches = [(cache, torch.cat([ids[:, :70], tokens(1, 8)], 1)) for cache in (first, shallow, deep)]
+    for begin, end in ((70, 75), (75, 78)):
+        for cache, own in branches:
+            assert_close(model(own[:, begin:end], cache=cache).logits, plain(own).logits[:, begin:end])
+
+
+def test_a_saved_cache_holds_only_what_was_written():
+    (model, plain), ids = optimized_and_plain(language_model("qwen3_5")), tokens(1, 3)
+    ours, own = (len(pickle.dumps(each(ids).cache)) for each in (model, plain))
+    assert ours <= own * 1.1
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_recording_cache_can_be_cropped(name, is_read):
+    (model, plain), ids = optimized_and_plain(language_model(name)), tokens(2, 90)
+    cache = model(ids[:, :80]).cache
+    cache.activate_past_recording(recurrent_states_to_keep=4)
+    model(torch.cat([ids[:, 80:82], tokens(2, 2)], 1), cache=cache)
+    model(tokens(2, 1), cache=cache)
+    cache = pickle.loads(pickle.dumps(cache)) if is_read else cache
+    cache.crop(-3)
+    assert_close(model(ids[:, 82:], cache=cache).logits, plain(ids).logits[:, 82:])
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_5"])
+def test_a_padded_cache_passes_between_the_two_paths(name):
+    (model, plain), batch = optimized_and_plain(language_model(name)), padded_batch()
+    ids, mask = batch.values()
+    expected, cache = plain(**batch).logits, None
+    for runner, begin, end in zip((plain, model, plain, model), (0, 27, 30, 31), (27, 30, 31, 40), strict=True):
+        output = runner(ids[:, begin:end], attention_mask=mask[:, :end], cache=cache)
+        cache = output.cache
+        assert_close(output.logits[:, -1], expected[:, end - 1])
+
+
+def test_tokens_that_a_mask_hides_for_a_while_come_back():
+    pair, ids, results = optimized_and_plain(language_model()), tokens(1, 22), []
+    for model in pair:
+        cache = model(ids[:, :20]).cache
+        hiding = model(ids[:, 20:21], attention_mask=(torch.arange(21) % 3 != 0).long()[None], cache=cache).logits
+        results.append(torch.cat([hiding, model(ids[:, 21:], cache=cache).logits], 1))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("options", [{}, dict(num_beams=2), dict(prompt_lookup_num_tokens=3)], ids=str)
+def test_generate_never_copies_the_cache_out(monkeypatch, name, options):
+    model, _ = optimized_and_plain(language_model(name))
+    monkeypatch.setattr("qruntime._optimize.cache.export_layer", None)
+    assert generated(model, inputs=tokens(1, 6).repeat(1, 4), **options).shape == (1, 40)

@@ -1,8 +1,11 @@
 """Whatever is done to an optimized model, it gives what the unoptimized one gives."""
 
 import copy
+import functools
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -13,12 +16,16 @@ from torch.nn.utils import parametrize, prune
 import qruntime as qr
 from tests.optimize.families import (
     CLOSE,
+    CONFIGS,
+    DELTA,
     SIZES,
     assert_close,
     errors,
+    falls_back,
     language_model,
     native_calls,
     optimized_and_plain,
+    randomized,
     tokens,
 )
 
@@ -60,6 +67,7 @@ STAY_NATIVE = {
     "no bias": lambda m: setattr(mlp(m).down_proj, "bias", None),
     "new layer": lambda m: setattr(mlp(m), "down_proj", nn.Linear(96, 64)),
     "swap": swap_projections,
+    "lora": add_lora,
     "shared memory": write_after_sharing,
     "attribute": lambda m: setattr(m.model.layers[0].self_attn, "scaling", 1.0),
     "activation": lambda m: setattr(mlp(m), "act_fn", nn.ReLU()),
@@ -73,9 +81,9 @@ LEAVE_NATIVE = {
     "pre-hook": lambda m: mlp(m).register_forward_pre_hook(lambda _, arguments: arguments[0] * 2),
     "forward": lambda m: setattr(mlp(m), "forward", torch.tanh),
     "class": lambda m: setattr(mlp(m).up_proj, "__class__", Doubled),
-    "lora": add_lora,
     "parametrization": lambda m: parametrize.register_parametrization(m.model.norm, "weight", nn.Tanh()),
     "pruning": lambda m: prune.l1_unstructured(m.model.norm, "weight", 0.5),
+    "not causal": lambda m: [setattr(layer.self_attn, "is_causal", False) for layer in m.model.layers],
     "fewer layers": lambda m: setattr(m.config, "num_hidden_layers", 1),
     "dropout": lambda m: [setattr(layer.self_attn, "attention_dropout", 0.5) for layer in m.train().model.layers],
 }
@@ -85,7 +93,7 @@ LEAVE_NATIVE = {
 def test_a_change_takes_effect(name):
     pair, ids, results = optimized_and_plain(language_model()), tokens(2, 9), []
     before = pair[0](ids).logits
-    with native_calls() as calls:
+    with native_calls() as calls, falls_back(name in LEAVE_NATIVE and name != "dropout"):
         for model in pair:
             torch.manual_seed(1)
             (STAY_NATIVE | LEAVE_NATIVE)[name](model)
@@ -102,14 +110,15 @@ def test_casting(dtype):
         tokens(2, 9),
     )
     model(ids)
-    assert errors(model.to(dtype)(ids).logits, plain.to(dtype)(ids).logits).max() <= 8 * torch.finfo(dtype).eps
+    with falls_back(dtype == torch.float64):
+        assert errors(model.to(dtype)(ids).logits, plain.to(dtype)(ids).logits).max() <= 8 * torch.finfo(dtype).eps
 
 
 def test_the_native_path_returns_when_a_hook_goes():
     (model, _), ids, seen = optimized_and_plain(language_model()), tokens(1, 9), []
     for add in (mlp(model).register_forward_hook, nn.modules.module.register_module_forward_hook):
         with native_calls() as calls:
-            with add(lambda module, *_: seen.append(module)):
+            with add(lambda module, *_: seen.append(module)), falls_back(match="hook"):
                 model(ids)
             assert not calls and seen.count(mlp(model)) == 1
             model(ids)
@@ -120,16 +129,18 @@ def test_the_native_path_returns_when_a_hook_goes():
 @pytest.mark.parametrize(
     "options",
     [
-        dict(output_hidden_states=True),
+        dict(output_router_logits=True),
         dict(attention_mask=torch.ones(1, 1, 9, 9, dtype=torch.bool)),
         dict(position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]), use_cache=False),
         dict(is_causal=False),
     ],
-    ids=["hidden states", "own mask", "packed", "not causal"],
+    ids=["recording", "own mask", "packed", "not causal"],
 )
 def test_calls_that_need_the_models_own_forward(options):
     (model, plain), ids = optimized_and_plain(language_model()), tokens(1, 9)
-    found, expected = model(ids, **options), plain(ids, **options)
+    with falls_back():
+        found, expected = model(ids, **options), plain(ids, **options)
+    model(ids, **options)  # It warns only once.
     assert torch.equal(found.logits, expected.logits) and found.keys() == expected.keys()
     with native_calls() as calls:
         assert type(model(ids, return_dict=False)) is tuple
@@ -142,7 +153,7 @@ def test_gradients_and_autocast():
         for model in pair:
             model(ids, labels=ids).loss.backward()
     assert torch.equal(*(model.model.layers[0].input_layernorm.weight.grad for model in pair))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16), falls_back(match="autocast"):
         assert torch.equal(*(model(ids).logits for model in pair))
 
 
@@ -190,3 +201,62 @@ def test_reasons_and_bad_arguments():
         qr.optimize(model, cache_format="int4")
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         qr.optimize("model")
+
+
+def test_the_self_check_sees_a_builder_that_misreads(monkeypatch):
+    from qruntime._lowering import blocks, recurrent
+
+    def reason(name, **settings):
+        config = CONFIGS[name]()
+        vars(config).update(settings)
+        return qr.optimize(randomized(tf.AutoModelForCausalLM.from_config(config))).reason
+
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks, "window_of", lambda config, layer: config.sliding_window + 8)
+        assert "other layers or windows" in reason("mistral", sliding_window=200)
+        patch.setattr("qruntime._optimize.cache.CacheAdapter._fits", lambda *arguments: True)
+        assert "differs from its own forward" in reason("mistral", sliding_window=200)
+    assert reason("mistral", sliding_window=200) == ""
+    # This shows only in a step from the cache.
+    monkeypatch.setitem(DELTA, "linear_value_head_dim", 16)
+    monkeypatch.setattr(recurrent, "MatrixState", functools.partial(recurrent.MatrixState, shown_transposed=True))
+    assert "differs from its own forward" in reason("qwen3_5")
+
+
+def test_a_class_that_is_patched_later_and_a_list_that_changes(monkeypatch):
+    (model, plain), ids = optimized_and_plain(language_model("gemma3")), tokens(1, 300)
+    rotary, before = type(model.model.rotary_emb), model(ids).logits
+    with monkeypatch.context() as patch, falls_back(match="has been patched"):
+        patch.setattr(
+            rotary, "forward", lambda self, x, at, kind, own=rotary.forward: own(self, x, at.clamp(max=99), kind)
+        )
+        assert torch.equal(model(ids).logits, plain(ids).logits)
+    with native_calls() as calls:
+        for each in (model, plain):
+            each.config.layer_types[0] = "full_attention"
+        found = model(ids).logits
+    assert calls and errors(found, before).max() > 4 * CLOSE
+    assert_close(found, plain(ids).logits)
+
+
+@pytest.mark.parametrize("kind", ["language", "encoder"])
+def test_a_deleted_model_is_freed_at_once(kind):
+    model = language_model() if kind == "language" else tf.BertModel(tf.BertConfig(**SIZES)).eval()
+    assert qr.optimize(model).path == "native"
+    ids, forward = tokens(1, 9), model.forward
+    expected, weight = model(ids)[0], weakref.ref(next(model.parameters()))
+    gc.disable()
+    try:
+        del model
+        assert torch.equal(forward(ids)[0], expected)  # As a bound method would, it goes on working.
+        del forward
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_an_argument_that_the_model_ignores_costs_nothing():
+    (model, _), ids = optimized_and_plain(language_model()), tokens(1, 9)
+    with native_calls() as calls:
+        assert torch.equal(model(ids, tokenizer=object(), token_type_ids=ids).logits, model(ids).logits)
+    assert len(calls) == 2

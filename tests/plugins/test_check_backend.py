@@ -26,7 +26,7 @@ def test_the_table_has_each_op_and_element(install_backend, capsys):
         "grouped_gemm",
         "moe",
         "quant_gmm",
-        "blocks",
+        "program",
         "conv",
     ]
     assert int8.startswith("int8") and int8.count("passed") == 1

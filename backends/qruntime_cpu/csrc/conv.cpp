@@ -97,9 +97,9 @@ class Convolution {
     if (norm.weight) kernels_.scale_channels(factor, norm.weight, factor, outputs_);
     call_.bias ? widened(call_.bias, shift) : void(std::fill_n(shift, outputs_, 0.0f));
     widened(norm.mean, other);
-    kernels_.add_scaled(shift, other, -1, outputs_);
+    kernels_.add_scaled(shift, other, -1, shift, outputs_);
     kernels_.scale_channels(shift, {reinterpret_cast<uint8_t*>(factor), DType::kFloat32}, shift, outputs_);
-    if (norm.bias) widened(norm.bias, other), kernels_.add_scaled(shift, other, 1, outputs_);
+    if (norm.bias) widened(norm.bias, other), kernels_.add_scaled(shift, other, 1, shift, outputs_);
   }
 
   // For each tap and each of these outputs, the pixel that it reads. It takes a line of the output at a time.

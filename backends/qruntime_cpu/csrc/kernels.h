@@ -9,8 +9,8 @@
 
 namespace qruntime {
 
-// Numbered as in describe.py.
-enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kSilu };
+// Numbered as in describe.py. Only `Kernels::gate` takes those after kSilu.
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu2, kSigmoid, kSoftplus, kTanh };
 
 // How products are summed. Each 32-bit lane belongs to one output, and takes one word of x at a step.
 enum class Arithmetic {
@@ -123,42 +123,60 @@ struct GmmStrip {
 // Columns that `dequantize_panel` takes at once.
 constexpr int64_t kDequantizeColumns = 256;
 
-// (x - mean) / sqrt(variance + epsilon) * (weight + weight_offset) + bias, over `size` values.
+// (x - mean) / sqrt(variance + epsilon) * scale * (weight + weight_offset) + bias, over `size` values.
 struct Norm {
   int64_t size;
-  Values weight, bias;  // Of one type.
-  float epsilon, weight_offset;
+  Values weight, bias;  // Of one type. Without a weight there is no bias.
+  float epsilon, weight_offset, scale;
   bool centered;  // Otherwise the mean is taken as zero.
-
-  explicit operator bool() const { return size; }
 };
 
-constexpr int64_t kTilePositions = 64, kHeadPadding = 16;
+constexpr int64_t kPagePositions = 64, kHeadPadding = 16;
 constexpr float kLog2E = 1.44269504f;
 
-// The cache of one KV head is a sequence of tiles. Each has keys [padded size][kTilePositions], so that a vector holds
-// scores; then values [kTilePositions][padded size]; and for int8, the fp32 scales of the keys and of the values.
-struct TileLayout {
-  DType type;
-  int64_t head_size;
+// One KV head's share of a page. It has keys [padded key_dim][kPagePositions], so that a vector holds scores; then
+// values [kPagePositions][padded value_dim]; and unless it is fp32, an fp32 scale for each key and for each value.
+struct PageLayout {
+  DType type;  // fp32, fp16 or int8.
+  int64_t key_dim, value_dim;
 
-  int64_t padded_size() const { return round_up(head_size, kHeadPadding); }
-  int64_t values_offset() const { return padded_size() * kTilePositions * size_of(type); }
-  int64_t scales_offset() const { return 2 * values_offset(); }
-  int64_t bytes() const { return scales_offset() + (type == DType::kInt8 ? 2 * kTilePositions * sizeof(float) : 0); }
-  // Floats in a query's result for a span: weighted sums of values, the greatest score, and the sum of the weights.
-  int64_t partial_size() const { return padded_size() + kHeadPadding; }
+  int64_t value_width() const { return round_up(value_dim, kHeadPadding); }
+  int64_t values_offset() const { return round_up(key_dim, kHeadPadding) * kPagePositions * size_of(type); }
+  int64_t scales_offset() const { return values_offset() + value_width() * kPagePositions * size_of(type); }
+  int64_t bytes() const { return scales_offset() + (type == DType::kFloat32 ? 0 : 2 * kPagePositions * sizeof(float)); }
+  // Floats in a query's partial result: weighted sums of values, the greatest score, and the sum of the weights.
+  int64_t partial_size() const { return value_width() + kHeadPadding; }
 };
 
-// The limits of one call of `attend`, and of `merge_spans`.
-constexpr int64_t kQueryRows = 48, kMostSpans = 64;
+// One KV head of one sequence.
+struct HeadCache {
+  PageLayout layout;
+  uint8_t* memory;       // [page][layout.bytes()]
+  const int32_t* table;  // The page of each kPagePositions.
 
-// One head of one token. Positions count from the first tile.
+  uint8_t* page_of(int64_t position) const { return memory + table[position / kPagePositions] * layout.bytes(); }
+};
+
+// The limit of one call of `attend`.
+constexpr int64_t kQueryRows = 48;
+
+// One head of one token.
 struct Query {
   const float* values;
   const float* bias;   // For each position, or null.
   int64_t begin, end;  // The positions that it sees.
   float* partial;
+};
+
+// A recurrent state lies as [head][block][key_dim][kStateColumns], so that a block stays in the first-level cache.
+constexpr int64_t kStateColumns = 32;
+
+// One token's inputs to one block of one head.
+struct RecurrentToken {
+  const float *q, *k, *v;
+  float decay, beta;
+  float* y;
+  float* state;  // Where the block goes after this token. It may be where the block is.
 };
 
 constexpr int64_t kGatheredPixels = 16;
@@ -189,14 +207,11 @@ struct Kernels {
   void (*multiply_strip)(const Strip& strip);
   void (*multiply_gmm_strip)(const GmmStrip& strip);
 
-  // gate = activation(gate) * up. `up` may be null.
-  void (*gate)(Activation activation, float* gate, const float* up, int64_t count);
-  // sums += values * factor
-  void (*add_scaled)(float* sums, const float* values, float factor, int64_t count);
-  // values *= factor, and then cap * tanh(values / cap) unless the cap is zero.
-  void (*scale_and_cap)(float* values, int64_t count, float factor, float cap);
-
-  // These three may work in place.
+  // These may all work in place.
+  // to = activation(gate) * up. `up` may be null.
+  void (*gate)(Activation activation, const float* gate, const float* up, float* to, int64_t count);
+  // to = base + values * factor. `base` may be null.
+  void (*add_scaled)(const float* base, const float* values, float factor, float* to, int64_t count);
   void (*normalize)(const Norm& norm, const float* from, float* to);
   void (*scale_channels)(const float* from, Values scales, float* to, int64_t count);
   void (*rotate)(const float* from, float* to, int64_t count, int64_t block_size);
@@ -207,15 +222,22 @@ struct Kernels {
   void (*gather_pixels)(const void* from, DType type, int64_t stride, int64_t channels, int64_t pixels, float* to,
                         int64_t to_stride);
 
-  // The rotary embedding, then a factor. Values i and `pairs + i` of a head make a pair; `angles` has the cosines
-  // first.
-  void (*turn_heads)(float* values, int64_t heads, int64_t head_size, const float* angles, int64_t pairs, float factor);
-  void (*store_position)(const float* key, const float* value, const TileLayout& layout, uint8_t* tiles,
-                         int64_t position);
-  // Scores are powers of two. `mask` is zero for padding, or null.
-  void (*attend)(const Query* queries, int count, const TileLayout& layout, const uint8_t* tiles, const uint8_t* mask);
-  // From [heads][spans] partial results to [heads][head_size].
-  void (*merge_spans)(const float* partials, int64_t heads, int64_t spans, int64_t head_size, Values sinks, float* out);
+  // Values i and `pairs + i` of a head make a pair. The table has the cosines, and then the sines.
+  void (*apply_rope)(const float* from, float* to, int64_t heads, int64_t head_dim, const float* table, int64_t pairs);
+  void (*store_position)(const float* key, const float* value, const HeadCache& cache, int64_t position);
+  // Writes each query's partial result. `mask` is zero for each hidden position, or null.
+  void (*attend)(const Query* queries, int count, float scale, const HeadCache& cache, const uint8_t* mask);
+  // Adds the partial result of the next positions to `sum`.
+  void (*merge_partial)(float* sum, const float* next, const PageLayout& layout);
+  // A sink is one more score, which takes its share of the softmax and gives no value. It may be null.
+  void (*finish_partial)(const float* partial, const PageLayout& layout, const float* sink, float* out);
+
+  // to = bias + the sum over the taps of rows[tap] * weights[tap], where the weights are [taps][stride].
+  void (*convolve_row)(const float* const* rows, const float* weights, int64_t taps, int64_t stride, const float* bias,
+                       float* to, int64_t count);
+  // Takes one block of a state, which has `columns` in use, through some tokens.
+  void (*recur)(const float* state, const RecurrentToken* tokens, int64_t count, int64_t key_dim, int64_t columns,
+                bool delta);
 };
 
 // Every instruction set in this build that the processor can run, best first. A matrix unit has to pass its trial.

@@ -1,6 +1,5 @@
 #include "moe.h"
 
-#include <cmath>
 #include <cstring>
 
 namespace qruntime {
@@ -46,10 +45,10 @@ class Layer {
         hidden_size_(down.outputs()),
         inner_size_(down.inputs()),
         wide_size_(gate_up.outputs()),
-        token_bytes_(hidden_size_ * size_of(gate_up.plan.input.source)),
+        token_bytes_(call.x_stride ? call.x_stride : hidden_size_ * size_of(gate_up.plan.input.source)),
         shares_tokens_(gate_up.prepares_rows_alone()),
-        inputs_(kernels, gate_up, shares_tokens_ ? call.tokens : wave_rows, most_rows),
-        gated_(kernels, down, wave_rows, most_rows),
+        inputs_(kernels, &gate_up, 1, shares_tokens_ ? call.tokens : wave_rows, most_rows),
+        gated_(kernels, &down, 1, wave_rows, most_rows),
         owners_(2 * wave_rows),
         products_(wave_rows * std::max(wide_size_, hidden_size_)) {
     if (shares_tokens_) inputs_.fill(call.tokens, 0, nullptr, [&](int64_t row, float*) { return token(row); });
@@ -72,8 +71,8 @@ class Layer {
     parallel_for(threads, threads, [&](int64_t share, int) {
       for (int64_t row = 0; row < rows; ++row) {
         if (tokens[row] % threads != share) continue;
-        kernels_.add_scaled(sums + tokens[row] * hidden_size_, &products_[row * hidden_size_],
-                            call_.weights[slots[row]], hidden_size_);
+        float* sum = sums + tokens[row] * hidden_size_;
+        kernels_.add_scaled(sum, &products_[row * hidden_size_], call_.weights[slots[row]], sum, hidden_size_);
       }
     });
   }
@@ -95,34 +94,15 @@ class Layer {
 
 const float* Gate::apply(const Kernels& kernels, float* y, int64_t width, float* scratch) const {
   if (gating != Gating::kPairs) {
-    kernels.gate(activation, y, gating == Gating::kHalves ? y + width : nullptr, width);
+    kernels.gate(activation, y, gating == Gating::kHalves ? y + width : nullptr, y, width);
     return y;
   }
   for (int64_t i = 0; i < width; ++i) {
     scratch[i] = std::min(y[2 * i], limit);
     y[i] = std::clamp(y[2 * i + 1], -limit, limit) + 1;
   }
-  kernels.gate(activation, scratch, y, width);
+  kernels.gate(activation, scratch, y, scratch, width);
   return scratch;
-}
-
-void choose_experts(const float* scores, int64_t count, int64_t top_k, bool renormalizes, int64_t* ids,
-                    float* weights) {
-  for (int64_t expert = 0; expert < count; ++expert) {  // Keeps the best so far in order.
-    int64_t place = std::min(expert, top_k);
-    for (; place > 0 && !(scores[expert] <= weights[place - 1]); --place) {
-      if (place < top_k) ids[place] = ids[place - 1], weights[place] = weights[place - 1];
-    }
-    if (place < top_k) ids[place] = expert, weights[place] = scores[expert];
-  }
-  const float greatest = weights[0];
-  float total = 0;
-  for (int64_t i = 0; !renormalizes && i < count; ++i) total += std::exp(scores[i] - greatest);
-  for (int64_t i = 0; i < top_k; ++i) {
-    weights[i] = std::exp(weights[i] - greatest);
-    if (renormalizes) total += weights[i];
-  }
-  for (int64_t i = 0; i < top_k; ++i) weights[i] /= total;
 }
 
 void moe(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,

@@ -1,4 +1,4 @@
-// A whole mixture-of-experts layer in one call, and the gate that it shares with a dense feed-forward layer.
+// A whole mixture-of-experts layer in one call.
 #pragma once
 
 #include "projection.h"
@@ -21,9 +21,6 @@ struct Gate {
   const float* apply(const Kernels& kernels, float* y, int64_t width, float* scratch) const;
 };
 
-// The `top_k` greatest scores, weighted by a softmax over those alone if it `renormalizes`, and otherwise over all.
-void choose_experts(const float* scores, int64_t count, int64_t top_k, bool renormalizes, int64_t* ids, float* weights);
-
 struct MoeCall {
   const void* x;  // [tokens, H]
   int64_t tokens, top_k;
@@ -31,6 +28,7 @@ struct MoeCall {
   const float* weights;  // [tokens, top_k]
   void* out;             // [tokens, H]
   DType out_type;
+  int64_t x_stride = 0;  // In bytes, if x is not dense.
 };
 
 // `down` takes fp32. A scale that spans rows spans those of one wave.

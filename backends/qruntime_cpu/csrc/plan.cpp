@@ -44,7 +44,9 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
 // AVX2. That of VNNI, whose direct kernel for 8-bit weights runs at half its rate, comes from counting instructions.
 int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
   const Encoding& weight = plan.weight;
-  if (weight.transposed) return 0;
+  // The direct kernel adds up the lanes of each output, which takes longer than a LoRA factor's few columns do.
+  constexpr int64_t kNarrowColumns = 64;
+  if (weight.transposed || (weight.element.code == DType::kFloat32 && weight.columns <= kNarrowColumns)) return 0;
   if (plan.arithmetic == Arithmetic::kFloat) {
     const int64_t unit = weight.in_panels ? kBlockColumns / 2 : kBlockColumns;
     if (aligned_run(weight.group, weight.columns, unit) < unit) return 0;

@@ -36,20 +36,14 @@ void round_outputs(const Kernels& kernels, const Rounding& rounding, float* out,
 
 }  // namespace
 
-int64_t Projections::outputs() const {
-  int64_t total = 0;
-  for (const Projection& projection : *this) total += projection.outputs();
-  return total;
-}
-
-Operand::Operand(const Kernels& kernels, Projections projections, int64_t rows, int64_t tokens)
-    : kernels_(kernels), projections_(projections), columns_(projections.first->inputs()), tokens_(tokens) {
+Operand::Operand(const Kernels& kernels, const Projection* projections, int count, int64_t rows, int64_t tokens)
+    : kernels_(kernels), projections_(projections), columns_(projections->inputs()), tokens_(tokens) {
   const auto add_form = [&](const Projection& p) {
     if (!form_for(p)) forms_.push_back({&p, {plan_of(p), rows}, Buffer<float>(p.input_rounding ? rows * columns_ : 0)});
   };
-  for (const Projection& projection : projections) {
-    add_form(projection);
-    if (!projection.low_rank.empty()) add_form(projection.low_rank[0]);
+  for (const Projection* p = projections; p < projections + count; ++p) {
+    add_form(*p);
+    if (!p->low_rank.empty()) add_form(p->low_rank[0]);
   }
 }
 
@@ -63,8 +57,8 @@ const Operand::Form* Operand::form_for(const Projection& projection) const {
 }
 
 // Only x in fp32 may meet a transform or a rounding.
-void Operand::set(int64_t row, int64_t matrix, const void* x, float* scratch, int64_t stride) const {
-  float *moved = scratch, *spare = scratch + stride;
+void Operand::set(int64_t row, int64_t matrix, const void* x, float* scratch) const {
+  float *moved = scratch, *spare = scratch + scratch_floats() / 2;
   for (const Form& form : forms_) {
     const Projection& p = *form.projection;
     const float* values = static_cast<const float*>(x);
@@ -88,7 +82,7 @@ void Operand::set(int64_t row, int64_t matrix, const void* x, float* scratch, in
   }
 }
 
-void Operand::round_together(int64_t rows) const {
+void Operand::finish_rows(int64_t rows) const {
   for (const Form& form : forms_) {
     const Projection& p = *form.projection;
     if (!p.input_rounding) continue;
@@ -102,36 +96,41 @@ void Operand::round_together(int64_t rows) const {
   }
 }
 
-void Operand::multiply(const std::vector<RowGroup>& groups, const int64_t* picks, float* out) const {
-  const int64_t rows = rows_in(groups), stride = projections_.outputs();
-  const Buffer<const uint8_t*> picked(picks ? projections_.count * rows : 0);
-  const Buffer<Product> products(projections_.count);
-  for (int64_t i = 0, column = 0; i < projections_.count; column += projections_.first[i++].outputs()) {
-    const Projection& p = projections_.first[i];
-    const uint8_t* const* x = form_for(p)->prepared.rows();
-    for (int64_t row = 0; picks && row < rows; ++row) picked[i * rows + row] = x[picks[row]];
-    products[i] = {
-        &plan_of(p), p.weight(), picks ? &picked[i * rows] : x, {out + column, DType::kFloat32, stride, p.bias}};
-  }
-  qruntime::multiply(kernels_, products.get(), projections_.count, groups);
-
-  for (const Projection& p : projections_) {
-    if (!p.low_rank.empty()) add_low_rank(p, groups, out);
-    if (p.output_rounding) round_outputs(kernels_, *p.output_rounding, out, rows, stride);
-    out += p.outputs();
-  }
+Product Operand::matmul(int index, Destination to) const {
+  const Projection& p = projections_[index];
+  return {&plan_of(p), p.weight(), form_for(p)->prepared.rows(), {to.values, DType::kFloat32, to.stride, p.bias}};
 }
 
-void Operand::add_low_rank(const Projection& projection, const std::vector<RowGroup>& groups, float* out) const {
+void Operand::finish_outputs(int index, const std::vector<RowGroup>& groups, Destination to) const {
+  const Projection& p = projections_[index];
+  if (!p.low_rank.empty()) add_low_rank(p, groups, to);
+  if (p.output_rounding) round_outputs(kernels_, *p.output_rounding, to.values, rows_in(groups), to.stride);
+}
+
+void Operand::multiply(const std::vector<RowGroup>& groups, const int64_t* picks, float* out) const {
+  const Destination to = {out, projections_->outputs()};
+  const int64_t rows = picks ? rows_in(groups) : 0;
+  const Buffer<const uint8_t*> picked(rows);
+  Product product = matmul(0, to);
+  for (int64_t row = 0; row < rows; ++row) picked[row] = product.x[picks[row]];
+  if (picks) product.x = picked.get();
+  qruntime::multiply(kernels_, &product, 1, groups);
+  finish_outputs(0, groups, to);
+}
+
+void Operand::add_low_rank(const Projection& projection, const std::vector<RowGroup>& groups, Destination to) const {
   const Projection &down = projection.low_rank[0], &up = projection.low_rank[1];
-  const int64_t rows = rows_in(groups), rank = down.outputs(), width = up.outputs(), stride = projections_.outputs();
+  const int64_t rows = rows_in(groups), rank = down.outputs(), width = up.outputs();
   const Buffer<float> narrow(rows * rank), wide(rows * width);
   const Product first = {
       &down.plan, down.weight(), form_for(down)->prepared.rows(), {narrow.get(), DType::kFloat32, rank, {}}};
   qruntime::multiply(kernels_, &first, 1, groups);
   grouped_gemm(kernels_, up.plan, up.weight(), narrow.get(), rows, nullptr, groups,
                {wide.get(), DType::kFloat32, width, {}});
-  for (int64_t row = 0; row < rows; ++row) kernels_.add_scaled(out + row * stride, &wide[row * width], 1, width);
+  for (int64_t row = 0; row < rows; ++row) {
+    float* out = to.values + row * to.stride;
+    kernels_.add_scaled(out, &wide[row * width], 1, out, width);
+  }
 }
 
 }  // namespace qruntime

@@ -36,39 +36,40 @@ struct Projection {
   bool prepares_rows_alone() const { return !channel_scale && !permutation && !input_rounding && low_rank.empty(); }
 };
 
-// Projections of one input, whose outputs lie side by side.
-struct Projections {
-  const Projection* first;
-  int count;
-
-  Projections(const Projection& one) : first(&one), count(1) {}
-  Projections(const std::vector<Projection>& all) : first(all.data()), count(all.size()) {}
-
-  const Projection* begin() const { return first; }
-  const Projection* end() const { return first + count; }
-  int64_t outputs() const;
+// Where a projection's results go: fp32 rows, `stride` floats apart.
+struct Destination {
+  float* values;
+  int64_t stride;
 };
 
 // Rows of x on their way to some projections. Those that prepare them alike share the work.
 class Operand {
  public:
   // No matrix will get more than `tokens` of the rows.
-  Operand(const Kernels& kernels, Projections projections, int64_t rows, int64_t tokens);
+  Operand(const Kernels& kernels, const Projection* projections, int count, int64_t rows, int64_t tokens);
+
+  int64_t scratch_floats() const { return 2 * round_up(columns_, kBlockColumns); }
+  // Takes one row, for one matrix of a stack. Once all are set, call `finish_rows`.
+  void set(int64_t row, int64_t matrix, const void* x, float* scratch) const;
+  void finish_rows(int64_t rows) const;
 
   // Takes the first `rows` rows from row(index, scratch), which gives a pointer to the row and may use `scratch` for
   // it. `nanoseconds` is about what that takes, and `matrices` is each row's matrix, or null for the first.
   template <class Row>
-  void fill(int64_t rows, double nanoseconds, const int64_t* matrices, const Row& row) {
+  void fill(int64_t rows, double nanoseconds, const int64_t* matrices, const Row& row) const {
     const int threads = std::min<int64_t>(rows, threads_for(rows * (nanoseconds + 0.3 * columns_)));
-    const int64_t stride = round_up(columns_, kBlockColumns);
-    const ThreadBuffers<float> scratch(threads, 3 * stride);
+    const ThreadBuffers<float> scratch(threads, scratch_floats() + columns_);
     parallel_for(threads, rows, [&](int64_t index, int thread) {
-      set(index, matrices ? matrices[index] : 0, row(index, scratch[thread]), scratch[thread] + stride, stride);
+      set(index, matrices ? matrices[index] : 0, row(index, scratch[thread] + scratch_floats()), scratch[thread]);
     });
-    round_together(rows);
+    finish_rows(rows);
   }
 
-  // out[rows of the groups][outputs] in fp32. Row i of it comes from row `picks[i]`, or row i if `picks` is null.
+  // The matmul of one projection. Once it has been multiplied, call `finish_outputs`.
+  Product matmul(int index, Destination to) const;
+  void finish_outputs(int index, const std::vector<RowGroup>& groups, Destination to) const;
+
+  // Both steps for the first projection. Row i of `out` comes from row `picks[i]`, or row i if `picks` is null.
   void multiply(const std::vector<RowGroup>& groups, const int64_t* picks, float* out) const;
 
  private:
@@ -80,12 +81,10 @@ class Operand {
 
   const Plan& plan_of(const Projection& p) const { return plan_for(tokens_, p.plan, p.in_digits); }
   const Form* form_for(const Projection& projection) const;
-  void set(int64_t row, int64_t matrix, const void* x, float* scratch, int64_t stride) const;
-  void round_together(int64_t rows) const;
-  void add_low_rank(const Projection& projection, const std::vector<RowGroup>& groups, float* out) const;
+  void add_low_rank(const Projection& projection, const std::vector<RowGroup>& groups, Destination to) const;
 
   const Kernels& kernels_;
-  const Projections projections_;
+  const Projection* const projections_;
   const int64_t columns_, tokens_;
   std::vector<Form> forms_;
 };

@@ -211,8 +211,8 @@ void read_row(const Kernels& kernels, const Weight& matrix, int64_t row, float* 
     std::copy_n(values[row % kPanelRows], std::min(kDequantizeColumns, e.columns - column), to + column);
   }
   if (matrix.global_scale) {
-    kernels.scale_and_cap(to, e.columns,
-                          reinterpret_cast<const float*>(matrix.global_scale)[e.row_global_scale ? row : 0], 0);
+    const float scale = reinterpret_cast<const float*>(matrix.global_scale)[e.row_global_scale ? row : 0];
+    kernels.add_scaled(nullptr, to, scale, to, e.columns);
   }
 }
 

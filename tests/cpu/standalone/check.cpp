@@ -2,8 +2,8 @@
 // Usage: check [ROUNDS [CHECK]]
 #include <cstdio>
 
-#include "blocks_check.h"
 #include "conv_check.h"
+#include "executor_check.h"
 #include "harness.h"
 #include "matrix_check.h"
 #include "moe.h"
@@ -149,7 +149,7 @@ void check_moe(const Kernels& kernels) {
       grouped_gemm(kernels, first_plan, gate_up.weight(), &x[token * hidden * size_of(input.source)], 1, nullptr,
                    {{ids[slot], 0, 1}}, {first.data(), DType::kFloat32, 2 * inner, {first_bias.data(), bias_type}});
       const std::vector<float> before = first;
-      kernels.gate(activation, first.data(), &first[inner], inner);
+      kernels.gate(activation, first.data(), &first[inner], first.data(), inner);
       for (int64_t i = 0; i < inner; ++i) {
         const double gate = before[i], up = before[inner + i];
         require_close(first[i], activated(activation, gate) * up, kActivationError * std::abs(gate * up),
@@ -209,11 +209,11 @@ struct Check {
   int per_matrix_round = 0;  // A matrix unit shares all other kernels with the instruction set below it.
 };
 
-constexpr Check kChecks[] = {{"product", check_product, 8, 2},  {"dequantize", check_dequantize, 1},
-                             {"quantize", check_quantize, 1},   {"moe", check_moe, 1},
-                             {"quant_gmm", check_quant_gmm, 1}, {"conv", check_conv, 1, 1},
-                             {"attention", check_attention, 1}, {"rotation", check_rotation, 1},
-                             {"blocks", check_blocks, 1}};
+constexpr Check kChecks[] = {{"product", check_product, 8, 2},    {"dequantize", check_dequantize, 1},
+                             {"quantize", check_quantize, 1},     {"moe", check_moe, 1},
+                             {"quant_gmm", check_quant_gmm, 1},   {"conv", check_conv, 1, 1},
+                             {"attention", check_attention, 1},   {"rotation", check_rotation, 1},
+                             {"recurrence", check_recurrence, 1}, {"plan", check_plan, 1}};
 
 int count_failures(const Kernels& kernels, int rounds, const std::string& only) {
   int failures = 0, cases = 0, on_unit = 0;

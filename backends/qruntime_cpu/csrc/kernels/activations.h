@@ -59,7 +59,36 @@ INLINE void with_activation(Activation activation, Function function) {
                 Activation::kNone>(activation, function);
 }
 
-NOINLINE inline void gate(Activation activation, float* gate, const float* up, int64_t count) {
+// log(1 + t) for t in [0, 1], from the series of 2 * atanh(s), where s = t / (2 + t) is at most 1/3.
+INLINE Floats log1p(Floats t) {
+  constexpr float kSeries[] = {2 / 13.f, 2 / 11.f, 2 / 9.f, 2 / 7.f, 2 / 5.f, 2 / 3.f, 2};
+  const Floats s = t / (2 + t);
+  return s * polynomial(s * s, kSeries);
+}
+
+INLINE Floats tanh(Floats x) {
+  // Near zero, the quotient would lose its leading bits.
+  constexpr float kTaylor[] = {62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+  return max(x, -x) < 0.25f ? x * polynomial(x * x, kTaylor) : 1 - 2 / (1 + exp(x + x));
+}
+
+// With those that no matmul's epilogue takes.
+INLINE Floats activate_any(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::kRelu2:
+      return max(x, Floats{}) * max(x, Floats{});
+    case Activation::kSigmoid:
+      return 1 / (1 + exp(-x));
+    case Activation::kSoftplus:
+      return max(x, Floats{}) + log1p(exp(min(x, -x)));
+    case Activation::kTanh:
+      return tanh(x);
+    default:
+      return activate(activation, x);
+  }
+}
+
+NOINLINE inline void gate(Activation activation, const float* gate, const float* up, float* to, int64_t count) {
   constexpr int kTogether = 4;  // Each vector is one long chain of steps.
   int64_t i = 0;
   with_activation(activation, [&](auto known) {
@@ -69,27 +98,23 @@ NOINLINE inline void gate(Activation activation, float* gate, const float* up, i
       for (int v = 0; v < kTogether; ++v) active[v] = activate(known, load<Floats>(gate + i + v * kLanes));
       UNROLL
       for (int v = 0; v < kTogether; ++v) {
-        store(gate + i + v * kLanes, up ? active[v] * load<Floats>(up + i + v * kLanes) : active[v]);
+        store(to + i + v * kLanes, up ? active[v] * load<Floats>(up + i + v * kLanes) : active[v]);
       }
     }
   });
   for (; i < count; i += kLanes) {
-    const Floats active = activate(activation, load_some(gate + i, count - i));
-    store_some(gate + i, up ? active * load_some(up + i, count - i) : active, count - i);
+    const Floats active = activate_any(activation, load_some(gate + i, count - i));
+    store_some(to + i, up ? active * load_some(up + i, count - i) : active, count - i);
   }
 }
 
-inline void scale_and_cap(float* values, int64_t count, float factor, float cap) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats scaled = load_some(values + i, count - i) * factor;
-    store_some(values + i, cap ? cap - 2 * cap / (1 + exp(scaled * (2 / cap))) : scaled, count - i);
-  }
-}
-
-inline void add_scaled(float* sums, const float* values, float factor, int64_t count) {
+inline void add_scaled(const float* base, const float* values, float factor, float* to, int64_t count) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(sums + i, load<Floats>(sums + i) + load<Floats>(values + i) * factor);
-  for (; i < count; ++i) sums[i] += values[i] * factor;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Floats scaled = load<Floats>(values + i) * factor;
+    store(to + i, base ? load<Floats>(base + i) + scaled : scaled);
+  }
+  for (; i < count; ++i) to[i] = base ? base[i] + values[i] * factor : values[i] * factor;
 }
 
 }  // namespace qruntime::ISA

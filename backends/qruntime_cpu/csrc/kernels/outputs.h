@@ -50,7 +50,7 @@ class OutputWriter {
       if (activation == Activation::kRelu) each([&](int i) { y[i] = max(y[i], Floats{}); });
       if (activation > Activation::kRelu) {
         each([&](int i) { sums[i] = y[i]; });
-        gate(activation, reinterpret_cast<float*>(sums), nullptr, kVectors * kLanes);
+        gate(activation, reinterpret_cast<float*>(sums), nullptr, reinterpret_cast<float*>(sums), kVectors * kLanes);
         each([&](int i) { y[i] = sums[i]; });
       }
       if (waits) return each([&](int i) { sums[i] = y[i]; });

@@ -1,4 +1,4 @@
-// What happens to one row of activations between products: norms, scales and the rotary embedding.
+// What happens to one row of activations between matmuls: norms, scales and RoPE.
 #pragma once
 
 #include <cmath>
@@ -25,12 +25,12 @@ inline void normalize(const Norm& norm, const float* from, float* to) {
   const int64_t count = norm.size;
   const float mean = norm.centered ? sum_over(from, count, [](auto v) { return v; }) / count : 0;
   const float variance = sum_over(from, count, [mean](auto v) { return (v - mean) * (v - mean); }) / count;
-  const float factor = 1 / std::sqrt(variance + norm.epsilon), lift = norm.weight_offset;
+  const float factor = norm.scale / std::sqrt(variance + norm.epsilon), lift = norm.weight_offset;
   with_float_type(norm.weight.type, [&](auto type) {
     const uint8_t *weight = norm.weight.memory, *bias = norm.bias.memory;
     for (int64_t i = 0; i < count; i += kLanes) {
-      const Floats normal = (load_some(from + i, count - i) - mean) * factor;
-      Floats result = normal * (load_some<type>(weight + i * size_of(type), count - i) + lift);
+      Floats result = (load_some(from + i, count - i) - mean) * factor;
+      if (weight) result *= load_some<type>(weight + i * size_of(type), count - i) + lift;
       if (bias) result += load_some<type>(bias + i * size_of(type), count - i);
       store_some(to + i, result, count - i);
     }
@@ -71,18 +71,17 @@ inline void gather_pixels(const void* from, DType type, int64_t stride, int64_t 
   });
 }
 
-inline void turn_heads(float* values, int64_t heads, int64_t head_size, const float* angles, int64_t pairs,
-                       float factor) {
-  for (int64_t head = 0; head < heads; ++head, values += head_size) {
+inline void apply_rope(const float* from, float* to, int64_t heads, int64_t head_dim, const float* table,
+                       int64_t pairs) {
+  for (int64_t head = 0; head < heads; ++head, from += head_dim, to += head_dim) {
     for (int64_t i = 0; i < pairs; i += kLanes) {
-      const Floats cosine = load_some(angles + i, pairs - i) * factor,
-                   sine = load_some(angles + pairs + i, pairs - i) * factor;
-      const Floats a = load_some(values + i, pairs - i), b = load_some(values + pairs + i, pairs - i);
-      store_some(values + i, fma(a, cosine, -b * sine), pairs - i);
-      store_some(values + pairs + i, fma(b, cosine, a * sine), pairs - i);
+      const Floats cosine = load_some(table + i, pairs - i), sine = load_some(table + pairs + i, pairs - i);
+      const Floats a = load_some(from + i, pairs - i), b = load_some(from + pairs + i, pairs - i);
+      store_some(to + i, fma(a, cosine, -b * sine), pairs - i);
+      store_some(to + pairs + i, fma(b, cosine, a * sine), pairs - i);
     }
-    for (int64_t i = 2 * pairs; factor != 1 && i < head_size; i += kLanes) {
-      store_some(values + i, load_some(values + i, head_size - i) * factor, head_size - i);
+    for (int64_t i = 2 * pairs; i < head_dim; i += kLanes) {
+      store_some(to + i, load_some(from + i, head_dim - i), head_dim - i);
     }
   }
 }

@@ -60,6 +60,14 @@ inline void stage_rows(const Plan& plan, const Weight& matrix, int64_t first_row
   alignas(kLineBytes) uint32_t words[kLanes][kStride];
   const Encoding& e = plan.weight;
   const int64_t column_bytes = 4 / word_columns(plan.arithmetic);
+  if (e.element.code == DType::kFloat32 && count % 4 == 0 &&
+      first_row + kTileColumns <= e.rows) {  // Nothing to convert.
+    for (int64_t i = 0; i < kTileColumns * count * 4; i += kStagedPerPrefetch) prefetch();
+    transpose(matrix.data + (first_row * e.columns + chunk.column) * 4, e.columns, kTileColumns, count, chunk.weights,
+              kTileColumns);
+    std::memset(chunk.weights + count, 0, (chunk.count - count) * sizeof chunk.weights[0]);
+    return;
+  }
   for (int v = 0; v < kTileVectors; ++v) {
     for (int lane = 0; lane < kLanes; ++lane) {
       const int64_t row = min(first_row + v * kLanes + lane, e.rows - 1);

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/gmm_strip.h"
 #include "kernels/input.h"
+#include "kernels/recurrent.h"
 #include "kernels/rotation.h"
 #include "kernels/rows.h"
 #include "kernels/strip.h"
@@ -17,10 +18,11 @@ constexpr Kernels table(const char* name, int64_t matrix_run) {
           widen,          narrow,         find_ranges,
           encode,         dequantize_row, dequantize_panel,
           prepare_row,    multiply_strip, multiply_gmm_strip,
-          gate,           add_scaled,     scale_and_cap,
-          normalize,      scale_channels, rotate,
-          inverse_root,   gather_pixels,  turn_heads,
-          store_position, attend,         merge_spans};
+          gate,           add_scaled,     normalize,
+          scale_channels, rotate,         inverse_root,
+          gather_pixels,  apply_rope,     store_position,
+          attend,         merge_partial,  finish_partial,
+          convolve_row,   recur};
 }
 
 }  // namespace qruntime::ISA

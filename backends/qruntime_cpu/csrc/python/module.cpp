@@ -1,7 +1,7 @@
 // qruntime_cpu._native. It uses only Python's limited API and reads tensors through data_ptr(), so one build serves
 // every Python from 3.11 and every torch. It trusts its arguments: only this package calls it.
 #include "python/arguments.h"
-#include "python/blocks.h"
+#include "python/program.h"
 
 #include "conv.h"
 #include "layout.h"
@@ -208,8 +208,8 @@ PyMethodDef methods[] = {
     METHOD(product),
     METHOD(plan_moe),
     METHOD(moe),
-    METHOD(plan_blocks),
-    METHOD(blocks),
+    METHOD(load_plan),
+    METHOD(run_plan),
     METHOD(plan_conv),
     METHOD(conv),
     METHOD(quant_gmm),

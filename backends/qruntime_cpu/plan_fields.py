@@ -1,0 +1,159 @@
+"""Describe a plan to csrc/python/program.cpp. Each op becomes a dict of its fields, with a few more that follow."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qruntime._program import (
+    AttentionOp,
+    CausalConvOp,
+    EmbeddingOp,
+    KVCache,
+    LinearOp,
+    MoeOp,
+    Node,
+    Program,
+    Projection,
+    RecurrenceOp,
+    RopeTableOp,
+    TakeOp,
+    Value,
+    fields_of,
+)
+from qruntime.backend import Encoding, Format, Packed
+from qruntime_cpu.describe import activation_number, dtype_number, encoding_fields, input_fields, values_fields
+from qruntime_cpu.planner import Plan, Stage, kinds_of_rows, row_bytes
+
+_GATINGS = ("none", "halves", "pairs")
+_ANY_ROWS = 1 << 31
+_NANOSECONDS_PER_VALUE = {EmbeddingOp: 2.0, RopeTableOp: 8.0}
+
+
+def _rounding(format: Format | None, scale: Tensor | None, columns: int, rotation: int = 0) -> Any:
+    if format is None:
+        return None
+    encoding = Encoding.default(format, None if scale is None else scale.dtype)
+    return encoding_fields(encoding, (_ANY_ROWS, columns)), rotation, scale
+
+
+def _projection(p: Projection, takes_one_kernel: bool, matrix: int = 0) -> tuple[Any, ...]:
+    """`takes_one_kernel` has a float weight sum in the same order for any number of rows."""
+    w, format, is_static = p.weight, p.input_format, p.input_scale is not None
+    if isinstance(w, Packed):
+        weight: tuple[Any, ...] = True, encoding_fields(w.encoding, w.shape), w.parts
+    else:
+        weight = False, (dtype_number(w.dtype), *(p.stack or (1,)), *w.shape[-2:], not w.is_contiguous()), w
+    is_byte = format and format.bits == 8 and format.kind != "uint"
+    if format and is_byte and is_static:  # All its groups have the one scale.
+        format = Format(format.element, "tensor")
+    in_kernels = format and is_byte and format.granularity in ("channel", "group", "tensor")
+    spans_rows = format and format.granularity == "tensor" and not is_static
+    rounding = _rounding(format, p.input_scale, p.inputs, p.rotation) if spans_rows or not in_kernels else None
+    return (
+        *(*weight, matrix),
+        input_fields(torch.float32, format if in_kernels else None, p.inputs, 0 if rounding else p.rotation),
+        takes_one_kernel,
+        values_fields(p.bias),
+        p.input_scale if in_kernels else None,
+        values_fields(p.channel_scale),
+        p.permutation,
+        rounding,
+        _rounding(p.output_format, p.output_scale, p.outputs),
+        tuple(_projection(Projection(factor), takes_one_kernel) for factor in (p.down, p.up) if factor is not None),
+    )
+
+
+def _strided_runs(op: TakeOp) -> Iterator[int]:
+    """For each run of evenly spaced columns: whether they are y's, the first, how many, and their distance."""
+    for of_y, group in itertools.groupby(op.columns, lambda column: column >= op.x.width):
+        columns, start = [column - of_y * op.x.width for column in group], 0
+        while start < len(columns):
+            step, end = columns[start + 1] - columns[start] if start + 1 < len(columns) else 1, start + 1
+            while end < len(columns) and columns[end] - columns[end - 1] == step:
+                end += 1
+            yield from (of_y, columns[start], end - start, step)
+            start = end
+
+
+class PlanWriter:
+    def __init__(self, program: Program, plan: Plan) -> None:
+        self.program, self.plan, self.kinds = program, plan, kinds_of_rows(program)
+        self.windows = tuple(dict.fromkeys(state.window for state in program.states if isinstance(state, KVCache)))
+        self.state_numbers = {state: number for number, state in enumerate(program.states)}
+        ops = [node.op for node in program.nodes]
+        self.linears = [op.projection for op in ops if isinstance(op, LinearOp)]
+        self.experts = [(p, op.ids.width) for op in ops if isinstance(op, MoeOp) for p in (op.up, op.down)]
+        # With int8 inputs, a row's bits do not depend on the other rows. Routers and adapters must not spoil that.
+        self.takes_one_kernel = any(p.input_format for p in (*self.linears, *(p for p, _ in self.experts)))
+
+    def fields(self) -> dict[str, Any]:
+        used = [(p, math.prod(p.stack)) for p in self.linears] + self.experts
+        return {
+            "stages": tuple(map(self._stage, self.plan.stages)),
+            "buffers": tuple(item for rows, size in self.plan.buffers for item in (self.kinds.index(rows), size)),
+            "weights": sum(p.inputs * p.outputs * count for p, count in used),
+        }
+
+    def _stage(self, stage: Stage) -> dict[str, Any]:
+        if not stage.work or isinstance(stage.work[0].op, LinearOp):
+            work = {"op": "linear" if stage.work else "rows", "inputs": self._matmul_inputs(stage.work)}
+        else:
+            work = self._node(stage.work[0])
+        return work | {
+            "prologue": tuple(map(self._node, stage.prologue)),
+            "rows": self.kinds.index(stage.rows),
+            "scratch_bytes": stage.scratch_bytes,
+            "nanoseconds": sum(
+                _NANOSECONDS_PER_VALUE.get(type(node.op), 0.25) * node.outputs[0].width for node in stage.prologue
+            ),
+        }
+
+    def _ref(self, value: Value, part: int = 0, parts: int = 1) -> tuple[int, ...]:
+        buffer, offset, stride = self.plan.places[value]
+        return buffer, offset + part * row_bytes(value) // parts, stride, value.width // parts
+
+    def _matmul_inputs(self, nodes: list[Node]) -> tuple[dict[str, Any], ...]:
+        by_input: dict[tuple[int, ...], list[tuple[Any, Any]]] = {}
+        for node in nodes:
+            assert isinstance(node.op, LinearOp)
+            (count,) = node.op.projection.stack or (1,)
+            for matrix in range(count):
+                pair = (
+                    _projection(node.op.projection, self.takes_one_kernel, matrix),
+                    self._ref(node.outputs[0], matrix, count),
+                )
+                by_input.setdefault(self._ref(node.op.x, matrix, count), []).append(pair)
+        return tuple(
+            dict(zip(("x", "projections", "outs"), (x, *zip(*pairs, strict=True)), strict=True))
+            for x, pairs in by_input.items()
+        )
+
+    def _node(self, node: Node) -> dict[str, Any]:
+        op, out = node.op, node.outputs[0]
+        fields: dict[str, Any] = {"op": op.name, "out": self._ref(out), "second_out": self._ref(node.outputs[-1])}
+        fields |= {"out_rows": self.kinds.index(out.rows), "out_bytes": row_bytes(out), "weight_size": None}
+        for name, value in fields_of(op):
+            if isinstance(value, Value):
+                fields[name], fields[f"{name}_rows"] = self._ref(value), self.kinds.index(value.rows)
+            elif isinstance(value, Tensor):
+                fields[name], fields[f"{name}_size"] = values_fields(value), value.numel()
+            elif isinstance(value, Projection):
+                fields[name] = _projection(value, self.takes_one_kernel)
+            else:
+                fields[name] = activation_number(value) if name == "function" else value
+        fields["state"] = self.state_numbers[op.state] if op.state else -1
+        match op:
+            case TakeOp():
+                fields["columns"] = tuple(_strided_runs(op))
+            case MoeOp():
+                fields["gating"] = _GATINGS.index(op.gating)
+            case AttentionOp():
+                fields |= {"table": self.windows.index(op.window) if op.cache else -1}
+                fields = {"bias_rows": None, "key_dim": op.dims[0], "value_dim": op.dims[1]} | fields
+            case CausalConvOp() | RecurrenceOp():
+                fields = dict(fields_of(op.memory)) | fields
+        return fields

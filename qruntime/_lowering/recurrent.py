@@ -1,0 +1,32 @@
+"""The mixers that keep a recurrent state."""
+
+from typing import Any
+
+from torch import nn
+
+from qruntime._lowering.graph import Expr, Graph
+from qruntime._program import CausalConvOp, ConvState, MatrixState, NormOp, RecurrenceOp
+
+
+def causal_conv1d(g: Graph, layer: Any, x: Expr, activation: Any = None) -> Expr:
+    (taps,) = g.weights.exactly(g.at(layer), nn.Conv1d).kernel_size
+    weight, bias = g.weights.dequantized(layer.weight, x.width, 1, taps).squeeze(1), g.weights.floats(layer.bias)
+    function = activation and g.function(activation)
+    return g.op(CausalConvOp, x, weight, ConvState(g.layer, taps, x.width), bias, function=function)
+
+
+def gated_delta_rule(g: Graph, layer: Any, qkv: Expr, z: Expr, b: Expr, a: Expr) -> Expr:
+    """A Gated DeltaNet layer, from its input projections on."""
+    size = layer.head_k_dim
+    q, k, v = causal_conv1d(g, layer.conv1d, qkv, layer.activation).split(layer.key_dim, layer.key_dim, layer.value_dim)
+    # An L2 norm is an RMS norm over the root of the size. The queries are divided by that once more.
+    q, k = (g.op(NormOp, x, size, 1e-6 / size, scale=scale) for x, scale in ((q, 1 / size), (k, size**-0.5)))
+    dt, beta = g.activation("softplus", a.plus(layer.dt_bias)), g.activation("sigmoid", b)
+    state = MatrixState(g.layer, layer.num_v_heads, size, layer.head_v_dim)
+    y = g.op(RecurrenceOp, q, k, v, dt, beta, g.weights.floats(layer.A_log), state, delta=True)
+    return g.linear(layer.out_proj, g.activation(layer.norm.activation, z, g.norm(layer.norm, y, offset=0)))
+
+
+def gated_delta_net(g: Graph, layer: Any, x: Expr) -> Expr:
+    projections = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
+    return gated_delta_rule(g, layer, *(g.linear(own, x) for own in projections))

@@ -1,0 +1,1 @@
+"""`optimize`: put a program, or another fast path, in place of a model's forward."""

@@ -1,0 +1,115 @@
+"""Give each part of a model the fastest path that it has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import nn
+
+from qruntime._api.conv import is_integer_convolution
+from qruntime._families import family_of
+from qruntime._lowering.weights import Unsupported
+from qruntime._model.hosts import host_of
+from qruntime._optimize.convolutions import folded_forwards
+from qruntime._optimize.replacement import remove_replacements
+from qruntime._optimize.unaltered import is_replaced_by_others
+from qruntime._torch_internals import unwrapped
+
+_LEAST_SHARE = 0.02  # Of the weights, below which an eager part such as a task head is not listed.
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """What `optimize` did. The path and the reason are those of the part that holds most of the weights."""
+
+    path: Literal["native", "graph", "eager"]
+    reason: str
+    """Why it is no faster path; empty where it runs as a program."""
+    parts: dict[str, "Optimization"] = field(default_factory=dict, hash=False)
+    """By module name, each part that does real work. The whole model's name is empty."""
+
+    def __str__(self) -> str:
+        if len(self.parts) > 1:
+            return "; ".join(f"{name}: {part}" for name, part in self.parts.items())
+        return f"{self.path}: {self.reason}" if self.reason else self.path
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"parts": {}} | state)
+
+
+def optimize_model(model: nn.Module, cache_format: str | None, compile: bool) -> Optimization:
+    if not isinstance(cache_format, str | None) or cache_format not in (None, "int8"):
+        raise ValueError(f"cache_format must be None or 'int8', got {cache_format!r}")
+    model = unwrapped(model)
+    remove_replacements(model)
+    outcomes = dict(_attach_programs(model, cache_format == "int8"))
+    outcomes |= dict.fromkeys(_attach_folded(model), Optimization("native", ""))
+    found = dict(_parts(model, "", outcomes))
+    least = _LEAST_SHARE * _size(model)
+    main = max(found, key=lambda name: _size(model.get_submodule(name)))
+    parts = {n: p for n, p in found.items() if n == main or p.path != "eager" or _size(model.get_submodule(n)) >= least}
+    path, reason = parts[main].path, parts[main].reason
+    if compile and path == "eager":
+        try:
+            _attach_compiled(model)
+            path = "graph"
+        except Unsupported as error:
+            reason += f"; and {error}"
+        parts[main] = Optimization(path, reason)
+    return Optimization(path, reason, parts)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _attach_programs(module: nn.Module, has_int8_cache: bool) -> Iterator[tuple[nn.Module, Optimization]]:
+    """Gives the outcome for each outermost part that has a program, and for those of a family that cannot have one."""
+    if family_of(module):
+        from qruntime._optimize.program_forward import ProgramForward  # Deferred: it imports transformers.
+
+        # A base model inside one with a head gets its own, for the calls that the outer one passes on.
+        parts = [part for part in module.modules() if family_of(part) and not is_replaced_by_others(part)]
+        for part in parts:
+            part.forward = ProgramForward(part, has_int8_cache)
+        try:
+            if module not in parts:
+                raise Unsupported("its forward has been replaced")
+            calls: Any = vars(module)["forward"].faster()
+            yield module, Optimization(calls.model.executor.path, "")
+            return
+        except Unsupported as error:
+            remove_replacements(module)
+            yield module, Optimization("eager", f"{type(module).__name__}: {error}")
+    for child in module.children():
+        yield from _attach_programs(child, has_int8_cache)
+
+
+def _parts(module: nn.Module, name: str, outcomes: dict[nn.Module, Optimization]) -> Iterator[tuple[str, Optimization]]:
+    inner = [outcomes[part] for part in module.modules() if part in outcomes]
+    if (module in outcomes and inner[0].path != "eager") or all(outcome.path == "eager" for outcome in inner):
+        title = type(module).__name__
+        yield name, inner[0] if inner else Optimization("eager", f"{title} is of no family that has a native path")
+        return
+    for word, child in module.named_children():
+        if not isinstance(child, nn.Embedding):
+            yield from _parts(child, f"{name}.{word}".removeprefix("."), outcomes)
+
+
+def _attach_folded(model: nn.Module) -> list[nn.Module]:
+    """Gives the parts that are now folded. That pays only around convolutions on the integer kernels."""
+    forwards = folded_forwards(model) if any(map(is_integer_convolution, model.parameters())) else []
+    forwards = [forward for forward in forwards if "forward" not in vars(forward.module)]
+    for forward in forwards:
+        forward.module.forward = forward
+    return [forward.module for forward in forwards]
+
+
+def _attach_compiled(model: nn.Module) -> None:
+    if host_of(model) != "transformers":
+        raise Unsupported("only a transformers model has a step to compile; torch.compile takes any other")
+    from qruntime._optimize.compiled import CompiledGenerate  # Deferred: it imports transformers.
+
+    generate = CompiledGenerate(model)
+    generate.check()
+    vars(model)["generate"] = generate

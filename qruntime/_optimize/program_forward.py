@@ -1,0 +1,76 @@
+"""The `forward` of a model whose family has a program."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import logging
+
+from qruntime._families import family_of
+from qruntime._lowering.family import Decoder
+from qruntime._lowering.weights import Unsupported
+from qruntime._optimize.encoder_calls import EncoderCalls
+from qruntime._optimize.guards import Reliance, fingerprint
+from qruntime._optimize.language_calls import LanguageCalls
+from qruntime._optimize.language_model import LanguageModel
+from qruntime._optimize.replacement import Faster, Replacement
+from qruntime._optimize.self_check import check_encoder, check_language_model
+from qruntime._program import KVCache
+
+
+@contextlib.contextmanager
+def _checking(device: torch.device) -> Iterator[None]:
+    # transformers would advise on the speed of code that only this check runs.
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(max(verbosity, logging.ERROR))
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    except (Unsupported, MemoryError, Warning):
+        raise
+    except Exception as error:  # The model's own forward runs here too, and may not take the probe.
+        raise Unsupported(f"a trial on a few tokens failed ({type(error).__name__}: {error})") from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+class ProgramForward(Replacement):
+    def __init__(self, module: nn.Module, has_int8_cache: bool) -> None:
+        super().__init__(module)
+        self.has_int8_cache, family = has_int8_cache, family_of(module)
+        self.warns = not isinstance(family, Decoder) or type(module).__name__ in family.classes
+        self.passed: dict[int, Any] = {}
+        """What the self-check found, for each state of the model that has passed it."""
+
+    def prepare(self) -> tuple[Faster, Reliance]:
+        module = self.module
+        family, key = family_of(module), fingerprint(module)
+        if family is None:
+            raise Unsupported(f"it has become a {type(module).__name__}")
+        if not isinstance(family, Decoder):
+            encoder = EncoderCalls(module, family)
+            if key not in self.passed:
+                with _checking(encoder.model.device):
+                    check_encoder(module, encoder)
+            encoder.arguments.ties_last_state = self.passed.setdefault(key, encoder.arguments.ties_last_state)
+            return encoder, encoder.model.reliance
+        model = LanguageModel(module, family)
+        calls = LanguageCalls(module, model)
+        if key not in self.passed or self.has_int8_cache:  # Which keys int8 can hold depends on the weights' values.
+            with _checking(model.device):
+                self.passed[key] = check_language_model(module, calls)
+        if self.has_int8_cache:
+            caches = (state for state in model.program.states if isinstance(state, KVCache))
+            model.state_dtypes |= {state: torch.int8 for state in caches if state not in self.passed[key]}
+        return calls, model.reliance
+
+
+def language_model_of(module: nn.Module) -> LanguageModel:
+    """The program of an optimized model as it is now. Raises Unsupported if there is none."""
+    forward = vars(module).get("forward")
+    calls = forward.faster() if isinstance(forward, ProgramForward) else None
+    if not isinstance(calls, LanguageCalls):
+        raise Unsupported(f"{type(module).__name__} has not been optimized, or is no language model with a program")
+    return calls.model

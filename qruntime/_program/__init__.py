@@ -1,0 +1,71 @@
+"""A model as a program of ops. It is private, but the built-in backends import it to run programs."""
+
+from qruntime._program.attention import AttentionOp
+from qruntime._program.batch import KEPT, TOKENS, Batch
+from qruntime._program.executor import RunProgram, TorchExecutor
+from qruntime._program.program import Node, Program, ProgramError, ProgramOp, Value, fields_of
+from qruntime._program.projection import Projection
+from qruntime._program.recurrent import CausalConvOp, RecurrenceOp
+from qruntime._program.row_ops import (
+    FUNCTIONS,
+    ActivationOp,
+    AddOp,
+    AffineOp,
+    ClampOp,
+    KeepRowsOp,
+    MulOp,
+    NormOp,
+    RopeOp,
+    RopeTableOp,
+    RouteOp,
+    SliceOp,
+    TakeOp,
+)
+from qruntime._program.states import PAGE, ConvState, KVCache, MatrixState, Pages, Slots, State, StateMemory
+from qruntime._program.store import Past, Span, Store
+from qruntime._program.weight_ops import EmbeddingOp, LinearOp, MoeOp
+
+__all__ = [
+    "FUNCTIONS",
+    "KEPT",
+    "PAGE",
+    "TOKENS",
+    "ActivationOp",
+    "AddOp",
+    "AffineOp",
+    "AttentionOp",
+    "Batch",
+    "CausalConvOp",
+    "ClampOp",
+    "ConvState",
+    "EmbeddingOp",
+    "KVCache",
+    "KeepRowsOp",
+    "LinearOp",
+    "MatrixState",
+    "MoeOp",
+    "MulOp",
+    "Node",
+    "NormOp",
+    "Pages",
+    "Past",
+    "Program",
+    "ProgramError",
+    "ProgramOp",
+    "Projection",
+    "RecurrenceOp",
+    "RopeOp",
+    "RopeTableOp",
+    "RouteOp",
+    "RunProgram",
+    "SliceOp",
+    "Slots",
+    "Span",
+    "State",
+    "StateMemory",
+    "Store",
+    "TakeOp",
+    "TorchExecutor",
+    "Value",
+    "fields_of",
+]
