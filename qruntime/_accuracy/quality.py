@@ -38,6 +38,8 @@ def divergence(found: Tensor, exact: Tensor) -> float:
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
     """As a share of the spread of the exact values, so that a constant in all of them cannot hide it."""
-    found, exact = (values[exact.isfinite()].double() for values in (found, exact))
+    found, exact = (values[exact.isfinite()].float() for values in (found, exact))
+    if exact.any():  # So that the squares neither overflow nor vanish.
+        found, exact = found / exact.abs().max(), exact / exact.abs().max()
     spread = exact - exact.mean() if len(exact) >= _MIN_VALUES else exact
-    return ((found - exact).norm() / spread.norm().clamp(min=1e-300)).item()
+    return ((found - exact).norm() / spread.norm().clamp(min=1e-30)).item()

@@ -85,7 +85,7 @@ def can_probe(model: nn.Module) -> bool:
 def random_tokens(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
     """`[count, length]`. Tokenizers number common pieces first, so Zipf's law over the ids resembles text."""
     config, vocabulary = model.config.get_text_config(), model.get_input_embeddings().num_embeddings
-    uniform = torch.rand(count, length, generator=generator, dtype=torch.float64, device="cpu")
+    uniform = torch.rand(count, length, generator=generator, dtype=torch.float32, device="cpu")
     ids = (_ZIPF_OFFSET * (1 + vocabulary / _ZIPF_OFFSET) ** uniform - _ZIPF_OFFSET).long().clamp(0, vocabulary - 1)
     if (start := getattr(config, "bos_token_id", None)) in range(vocabulary):
         ids[:, 0] = start

@@ -114,13 +114,15 @@ def _own_randomness(device: torch.device) -> Iterator[None]:
     """Seed every generator that a model might draw from, and put each back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     kind = None if device.type in ("cpu", "meta") else device.type
+    devices = range(torch.get_device_module(kind).device_count()) if kind else ()
     try:
-        with torch.random.fork_rng([device] if kind else [], device_type=kind or "cpu"):
+        with torch.random.fork_rng(devices, device_type=kind or "cpu"):
             random.seed(0)
             np.random.seed(0)
             torch.default_generator.manual_seed(0)
             if kind:
-                torch.get_device_module(kind).set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+                generators = torch.get_device_module(kind)
+                (generators.manual_seed if kind == "mps" else generators.manual_seed_all)(0)
             yield
     finally:
         random.setstate(python)
