@@ -10,6 +10,7 @@ def qruntime_backend() -> Backend | Unavailable:
     try:
         from qruntime_cpu.backend import make_backend  # Deferred: the extension may be missing.
         from qruntime_cpu.handoff import processor_multiplies_bf16
+        from qruntime_cpu.search import register_search
     except ImportError as error:
         reason = (
             f"the native CPU kernels did not load ({error}), so products run on the much slower reference. "
@@ -18,6 +19,7 @@ def qruntime_backend() -> Backend | Unavailable:
         return Unavailable("cpu", reason, device_type="cpu")
     cap = os.environ.get("QRUNTIME_CPU_ISA", "")
     try:
+        register_search(cap.strip().lower())
         return make_backend(cap.strip().lower(), bf16_handoff=not cap and processor_multiplies_bf16())
     except ValueError as error:
         return Unavailable("cpu", f"QRUNTIME_CPU_ISA is {cap!r}: {error}", device_type="cpu")

@@ -75,6 +75,18 @@ def quant_gmm(
     /,
 ) -> None: ...
 def quantize(kernels: Kernels, x: Tensor, x_type: int, encoding: Fields, to: Parts, static_scale: bool, /) -> None: ...
+def search_ranges(
+    kernels: Kernels,
+    x: Tensor,
+    x_type: int,
+    encoding: Fields,
+    to: Parts,
+    importance: Tensor,
+    moves: Tensor,
+    round_sizes: tuple[int, ...],
+    level_of_bin: Tensor | None,
+    /,
+) -> None: ...
 def dequantize(
     kernels: Kernels, encoding: Fields, parts: Parts, matrix: int, first: int, count: int, out: Tensor, out_type: int, /
 ) -> None: ...

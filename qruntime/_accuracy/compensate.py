@@ -143,7 +143,7 @@ class _Rounding:
         is_fine = self.can_refit and self.format.scale_dtype.itemsize > 1
         if is_fine:
             cost -= _Parabola.of(moment, levels, errors=errors, work=work).greatest_gain(self.format)
-        size = steps * reciprocal(steps.amax(1, keepdim=True))
+        size = steps * reciprocal(steps.abs().amax(1, keepdim=True))
         best = (cost.view_as(steps) * size.square()).masked_fill_(size == 0, torch.inf).argmin(1, keepdim=True)
 
         def chosen(values: Tensor) -> Tensor:

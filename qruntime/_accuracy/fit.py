@@ -1,7 +1,5 @@
 """Quantize one weight as well as what is known of its inputs allows."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from qruntime._accuracy.compensate import chosen_group, compensate
 from qruntime._accuracy.feedback import Feedback, falling_order, shrunk
 from qruntime._accuracy.moments import Moments, OutputMoments
 from qruntime._accuracy.output_side import compensate_both_ways, row_feedback
-from qruntime._accuracy.search import search_grid
+from qruntime._accuracy.search import searched
 from qruntime._accuracy.steering import steered
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
@@ -69,19 +67,17 @@ def _feedback(moments: Moments | None, format: Format, pooled: Moments | None) -
     return Feedback.from_moment(moment, falling_order(moment.diagonal(), chosen_group(format)))
 
 
-def _slabs(matrices: Tensor, format: Format, size: int) -> Iterator[Tensor]:
-    """Pieces of `[..., N, K]` in fp32, cut between rows that share no scale."""
+def _slabs(matrices: Tensor, format: Format, size: int) -> tuple[Tensor, ...]:
+    """Pieces of `[..., N, K]`, cut between rows that share no scale."""
     rows = format.block[0] if format.block else 1 if format.granularity == "channel" else matrices.shape[-2]
-    return (slab.float() for slab in matrices.split(max(size // (rows * matrices.shape[-1]), 1) * rows, -2))
+    return matrices.split(max(size // (rows * matrices.shape[-1]), 1) * rows, -2)
 
 
 def _searched(
     matrix: Tensor, format: Format, moments: Moments | None, global_scale: Tensor | None
 ) -> tuple[list[Packed], str]:
-    importance, slabs = _importance(moments), []
-    for slab in _slabs(matrix, format, _SEARCH_SLAB):
-        grid = search_grid(slab, format, importance, global_scale)
-        slabs.append(grid.pack(grid.nearest_levels(slab)))
+    importance = _importance(moments)
+    slabs = [searched(slab, format, importance, global_scale) for slab in _slabs(matrix, format, _SEARCH_SLAB)]
     return slabs, "search" if importance is None else "weighted search"
 
 
@@ -93,7 +89,7 @@ def _compensated(
         grid, levels = compensate_both_ways(weight, format, feedback, *rows, global_scale)
         return [[grid.pack(levels)]]
     slabs = [
-        [grid.pack(levels) for grid, levels in compensate(slab, format, feedback, global_scale)]
+        [grid.pack(levels) for grid, levels in compensate(slab.float(), format, feedback, global_scale)]
         for slab in _slabs(matrices, format, _COMPENSATION_SLAB)
     ]
     return [list(each) for each in zip(*slabs, strict=True)]

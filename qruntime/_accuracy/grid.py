@@ -17,7 +17,7 @@ _TABLE_BINS = 1536
 
 
 @functools.lru_cache(maxsize=16)
-def _level_of_bin(format: Format, device: torch.device) -> Tensor:
+def level_of_bin(format: Format, device: torch.device) -> Tensor:
     low, high = format.code_range
     centres = low + (torch.arange(_TABLE_BINS, dtype=torch.float32, device=device) + 0.5) * ((high - low) / _TABLE_BINS)
     return code_values(nearest_codes(centres, format), format)
@@ -31,9 +31,9 @@ def snap_(scaled: Tensor, format: Format, out: Tensor | None = None) -> Tensor:
     low, high = format.code_range
     out = scaled if out is None else out
     if format.kind != "table":
-        return torch.clamp(scaled, low, high, out=out).round_()
+        return torch.clamp(scaled, max(low, -127), high, out=out).round_()
     bins = torch.sub(scaled, low, out=out).mul_(_TABLE_BINS / (high - low)).clamp_(0, _TABLE_BINS - 1).int()
-    return out.copy_(_level_of_bin(format, scaled.device).index_select(0, bins.flatten()).view(scaled.shape))
+    return out.copy_(level_of_bin(format, scaled.device).index_select(0, bins.flatten()).view(scaled.shape))
 
 
 def storable(step: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:

@@ -1,11 +1,15 @@
 """The range search, on single weights."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
 
 import qruntime as qr
 from qruntime._accuracy import fit, search
+from qruntime_cpu import _native
+from qruntime_cpu.search import search_ranges
 from tests.accuracy.models import correlated, output_error, quantized
 
 FORMATS = [
@@ -95,6 +99,32 @@ def test_stacks(format):
     experts = qr.nn.Experts(3, 40, 18)
     q = quantized(experts, format)[0].gate_up
     assert error(q, experts.gate_up) < error(qr.quantize(experts.gate_up, format), experts.gate_up)
+
+
+@pytest.mark.parametrize("isa", sorted({_native.choose_kernels(cap)[0] for cap in ("scalar", "avx2", "avx512", "")}))
+@pytest.mark.parametrize("format", ["uint1-g32", "uint4-g64", "uint5", "int3-g7", "int8", "nf4", "iq4-g64"])
+def test_the_cpus_kernel_finds_the_grids_that_torch_does(isa, format, monkeypatch):
+    weight, importance, format = torch.randn(37, 203).bfloat16(), torch.randn(203).exp(), qr.Format.parse(format)
+    weight[5], weight[6] = 0, 3
+    with monkeypatch.context() as patch:
+        patch.setattr(search, "_search_grid", None)  # So the op has to reach a kernel.
+        search.searched(weight, format, importance)
+    found = []
+    for kernel in (functools.partial(search_ranges, _native.choose_kernels(isa)[1]), search._search_in_torch):
+        monkeypatch.setattr(torch.ops.qruntime, "search_ranges", kernel)
+        found.append(
+            (search.searched(weight, format, importance).to_quantized().values() - weight).square() @ importance
+        )
+    # The two sum in other orders, so a near tie between two candidates may go either way.
+    assert torch.isclose(*found, rtol=1e-3, atol=1e-6).float().mean() > 0.85
+    assert found[0].sum().item() == pytest.approx(found[1].sum().item(), rel=2e-3)
+
+
+def test_iq4_groups_face_either_way():
+    weight = torch.randn(64, 256)
+    q = searched(weight, "iq4-g64")
+    assert 0.3 < (q.scale < 0).float().mean() < 0.7
+    assert error(searched(-weight, "iq4-g64"), -weight) == pytest.approx(error(q, weight), rel=0.01)
 
 
 def test_autocast_changes_nothing():

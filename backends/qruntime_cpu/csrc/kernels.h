@@ -238,6 +238,8 @@ struct Kernels {
   // Takes one block of a state, which has `columns` in use, through some tokens.
   void (*recur)(const float* state, const RecurrentToken* tokens, int64_t count, int64_t key_dim, int64_t columns,
                 bool delta);
+
+  void (*search_rows)(const struct Search& search, const float* rows, float* scratch, float* steps, float* offsets);
 };
 
 // Every instruction set in this build that the processor can run, best first. A matrix unit has to pass its trial.

@@ -166,6 +166,10 @@ void quantize(const Kernels& kernels, const void* x, DType type, const WritableW
   quantizer.encode();
 }
 
+void encode(const Kernels& kernels, const void* x, DType type, const WritableWeight& to) {
+  Quantizer(kernels, x, type, to).encode();
+}
+
 void dequantize(const Kernels& kernels, const Weight& weight, RowRange range, void* out, DType type) {
   const Encoding& e = *weight.encoding;
   const int64_t first = range.first, count = std::min(range.count, e.rows), matrices = range.count / count;

@@ -8,6 +8,9 @@ namespace qruntime {
 // `to` is canonical. With `static_scale`, its scales are given, and are only read.
 void quantize(const Kernels& kernels, const void* x, DType type, const WritableWeight& to, bool static_scale);
 
+// The nearest codes, for the scales and offsets that `to` already holds.
+void encode(const Kernels& kernels, const void* x, DType type, const WritableWeight& to);
+
 // Rows from `first` on in `matrix`, where a panel begins. A count of more than one matrix's rows takes whole matrices.
 struct RowRange {
   int64_t matrix, first, count;

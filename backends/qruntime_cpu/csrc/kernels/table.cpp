@@ -5,6 +5,7 @@
 #include "kernels/recurrent.h"
 #include "kernels/rotation.h"
 #include "kernels/rows.h"
+#include "kernels/search.h"
 #include "kernels/strip.h"
 
 #define DEFINE_KERNELS(name, matrix_run) extern const Kernels kernels_##name = ISA::table(#name, matrix_run)
@@ -22,7 +23,7 @@ constexpr Kernels table(const char* name, int64_t matrix_run) {
           scale_channels, rotate,         inverse_root,
           gather_pixels,  apply_rope,     store_position,
           attend,         merge_partial,  finish_partial,
-          convolve_row,   recur};
+          convolve_row,   recur,          search_rows};
 }
 
 }  // namespace qruntime::ISA

@@ -10,6 +10,7 @@
 #include "pages.h"
 #include "quant_gmm.h"
 #include "quantize.h"
+#include "search.h"
 #include "threads.h"
 
 namespace qruntime {
@@ -161,6 +162,18 @@ PyObject* py_quantize(Arguments& a) {
   return without_gil([&] { quantize(kernels, x, type, to, static_scale); });
 }
 
+PyObject* py_search_ranges(Arguments& a) {
+  const Kernels& kernels = a.kernels();
+  const void* x = a.memory();
+  const DType type = a.number<DType>();
+  const Encoding encoding = a.encoding();
+  const WritableWeight to = a.parts<uint8_t>(encoding);
+  const float *importance = a.memory<float>(), *moves = a.memory<float>();
+  const std::vector<int64_t> sizes = a.list([](Arguments& items) { return items.number(); });
+  const Search search = {&encoding, importance, moves, sizes.data(), int64_t(sizes.size()), a.memory<float>()};
+  return without_gil([&] { search_ranges(kernels, search, x, type, to); });
+}
+
 PyObject* py_dequantize(Arguments& a) {
   const Kernels& kernels = a.kernels();
   const Encoding encoding = a.encoding();
@@ -214,6 +227,7 @@ PyMethodDef methods[] = {
     METHOD(conv),
     METHOD(quant_gmm),
     METHOD(quantize),
+    METHOD(search_ranges),
     METHOD(dequantize),
     METHOD(change_layout),
     {},
