@@ -6,11 +6,9 @@ from typing import Any, Literal
 
 from torch import nn
 
-from qruntime._api.conv import is_integer_convolution
 from qruntime._families import family_of
 from qruntime._lowering.weights import Unsupported
 from qruntime._model.hosts import host_of
-from qruntime._optimize.convolutions import folded_forwards
 from qruntime._optimize.replacement import remove_replacements
 from qruntime._optimize.unaltered import is_replaced_by_others
 from qruntime._torch_internals import unwrapped
@@ -43,7 +41,6 @@ def optimize_model(model: nn.Module, cache_format: str | None, compile: bool) ->
     model = unwrapped(model)
     remove_replacements(model)
     outcomes = dict(_attach_programs(model, cache_format == "int8"))
-    outcomes |= dict.fromkeys(_attach_folded(model), Optimization("native", ""))
     found = dict(_parts(model, "", outcomes))
     least = _LEAST_SHARE * _size(model)
     main = max(found, key=lambda name: _size(model.get_submodule(name)))
@@ -94,15 +91,6 @@ def _parts(module: nn.Module, name: str, outcomes: dict[nn.Module, Optimization]
     for word, child in module.named_children():
         if not isinstance(child, nn.Embedding):
             yield from _parts(child, f"{name}.{word}".removeprefix("."), outcomes)
-
-
-def _attach_folded(model: nn.Module) -> list[nn.Module]:
-    """Gives the parts that are now folded. That pays only around convolutions on the integer kernels."""
-    forwards = folded_forwards(model) if any(map(is_integer_convolution, model.parameters())) else []
-    forwards = [forward for forward in forwards if "forward" not in vars(forward.module)]
-    for forward in forwards:
-        forward.module.forward = forward
-    return [forward.module for forward in forwards]
 
 
 def _attach_compiled(model: nn.Module) -> None:
