@@ -10,6 +10,7 @@ from torch import Tensor
 from qruntime._program import (
     PAGE,
     Batch,
+    HeldStates,
     KVCache,
     MatrixState,
     Node,
@@ -110,13 +111,15 @@ class NativeExecutor(TorchExecutor):
                 name: torch.empty(totals[value.rows], value.width, dtype=value.dtype, device=CPU)
                 for name, value in program.outputs.items()
             }
-            if store and store.described is None:
-                store.described = tuple(item for state in store.states for item in _memory(store.memories.get(state)))
+            tables, memories = batch.tables, _described(store) if store else ()
+            if program.context_states:
+                tables = (*tables, tuple([context.table for context in batch.contexts]))
+                memories += _described(batch.contexts[0].store)
             tensors = [*[inputs[name].resolve_neg().contiguous() for name in program.inputs], *outputs.values()]
             _native.run_plan(
                 plan,
                 tuple([batch.counts.get(rows, ()) for rows in kinds]),
-                *(batch.past, batch.tables, batch.sources, batch.targets, store.described if store else ()),
+                *(batch.past, tables, batch.sources, batch.targets, memories),
                 tuple([tensor if len(tensor) else None for tensor in tensors]),
             )
             return outputs
@@ -131,6 +134,13 @@ class NativeExecutor(TorchExecutor):
         if isinstance(state, KVCache):
             return TransposedPages(state, count, dtype)
         return BlockedSlots(state, count) if isinstance(state, MatrixState) else Slots(state, count, device)
+
+
+def _described(store: HeldStates) -> tuple[int, ...]:
+    if store.described is None:
+        store.described = tuple(item for state in store.states for item in _memory(store.memories.get(state)))
+    described: tuple[int, ...] = store.described
+    return described
 
 
 def _memory(memory: StateMemory | None) -> tuple[int, int, int]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qruntime._program import (
+    CONTEXT,
     AttentionOp,
     CausalConvOp,
     EmbeddingOp,
@@ -151,9 +152,13 @@ class PlanWriter:
                 fields["columns"] = tuple(_strided_runs(op))
             case MoeOp():
                 fields["gating"] = _GATINGS.index(op.gating)
+            case AttentionOp(cross=True):  # The contexts' states follow the program's own, and their tables too.
+                state = len(self.program.states) + self.program.context_states.index(op.cache)
+                fields |= {"state": state, "table": len(self.windows), "context_rows": self.kinds.index(CONTEXT)}
+                fields |= {"key_dim": op.dims[0], "value_dim": op.dims[1]}
             case AttentionOp():
                 fields |= {"table": self.windows.index(op.window) if op.cache else -1}
-                fields = {"bias_rows": None, "key_dim": op.dims[0], "value_dim": op.dims[1]} | fields
+                fields |= {"context_rows": None, "key_dim": op.dims[0], "value_dim": op.dims[1]}
             case CausalConvOp() | RecurrenceOp():
                 fields = dict(fields_of(op.memory)) | fields
         return fields

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from qruntime._program import (
+    CONTEXT,
     TOKENS,
     AttentionOp,
     CausalConvOp,
@@ -140,4 +141,5 @@ def _take_buffer(buffers: list[tuple[str, int]], free: list[int], value: Value) 
 def kinds_of_rows(program: Program) -> tuple[str, ...]:
     """The tokens come first."""
     values = (*program.inputs.values(), *(value for node in program.nodes for value in node.outputs))
-    return tuple(dict.fromkeys([TOKENS, *(value.rows for value in values)]))
+    contexts = [CONTEXT] if program.context_states else []
+    return tuple(dict.fromkeys([TOKENS, *(value.rows for value in values), *contexts]))

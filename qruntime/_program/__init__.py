@@ -1,8 +1,9 @@
 """A model as a program of ops. It is private, but the built-in backends import it to run programs."""
 
 from qruntime._program.attention import AttentionOp
-from qruntime._program.batch import KEPT, TOKENS, Batch
+from qruntime._program.batch import CONTEXT, KEPT, SEQUENCES, TOKENS, Batch, Context, HeldStates
 from qruntime._program.executor import RunProgram, TorchExecutor
+from qruntime._program.moving_rows import ConcatRowsOp, GatherRowsOp
 from qruntime._program.program import Node, Program, ProgramError, ProgramOp, Value, fields_of
 from qruntime._program.projection import Projection
 from qruntime._program.recurrent import CausalConvOp, RecurrenceOp
@@ -26,9 +27,11 @@ from qruntime._program.store import Past, Span, Store
 from qruntime._program.weight_ops import EmbeddingOp, LinearOp, MoeOp
 
 __all__ = [
+    "CONTEXT",
     "FUNCTIONS",
     "KEPT",
     "PAGE",
+    "SEQUENCES",
     "TOKENS",
     "ActivationOp",
     "AddOp",
@@ -37,8 +40,12 @@ __all__ = [
     "Batch",
     "CausalConvOp",
     "ClampOp",
+    "ConcatRowsOp",
+    "Context",
     "ConvState",
     "EmbeddingOp",
+    "GatherRowsOp",
+    "HeldStates",
     "KVCache",
     "KeepRowsOp",
     "LinearOp",

@@ -37,12 +37,20 @@ class AttentionOp(ProgramOp):
     """int64, for each causal query: how many later tokens of this step it sees too, as within an image."""
     key_mask: Value | None = None
     """bool, for each key, without a cache: False hides it."""
-    bias: Value | None = None
-    """`[2n + 1, heads]`, added to scores. Row `n + d` is for a key d after its query. The end rows serve beyond."""
+    bias: Tensor | None = None
+    """`[buckets, heads]`, added to scores."""
+    buckets: tuple[int, ...] = ()
+    """`2n + 1` rows of the bias. Item `n + d` is for a key d after its query, and the end items serve beyond."""
+    cross: bool = False
+    """Whether the cache is that of each sequence's context, which it only reads, and sees whole."""
 
     @property
     def state(self) -> KVCache | None:
-        return self.cache
+        return None if self.cross else self.cache
+
+    @property
+    def context_state(self) -> KVCache | None:
+        return self.cache if self.cross else None
 
     @property
     def writes_state(self) -> bool:
@@ -79,8 +87,11 @@ class AttentionOp(ProgramOp):
         if mask := self.key_mask:
             fits = k and not cache and (mask.width, mask.rows, mask.dtype) == (1, k.rows, torch.bool)
             self.require(fits, "a key mask needs a bool for each key, and no cache")
-        if self.bias:
-            self.require((self.bias.width, self.bias.dtype) == (self.heads, torch.float32), "a bad bias")
+        if self.bias is not None:
+            self.require_tensor("bias", self.bias, len(self.bias), self.heads)
+            self.require(len(self.buckets) % 2 and set(self.buckets) <= set(range(len(self.bias))), "bad buckets")
+        sees_all = not (k or self.causal or self.window) and self.bias is None
+        self.require(sees_all or not self.cross, "cross-attention takes no keys, and knows no positions")
         self.require_tensor("sinks", self.sinks, self.heads)
         return (Value(self.heads * value_dim, q.rows),)
 
@@ -92,7 +103,6 @@ class AttentionOp(ProgramOp):
         v: Tensor | None = None,
         ahead: Tensor | None = None,
         key_mask: Tensor | None = None,
-        bias: Tensor | None = None,
     ) -> Tensor:
         results, pairs = (
             [],
@@ -101,19 +111,32 @@ class AttentionOp(ProgramOp):
         for index, (rows, new) in enumerate(pairs):
             given = [x[new].unflatten(1, (self.kv_heads, -1)) for x in (k, v) if x is not None]
             keys, values = self._through_cache(batch, index, given) if self.cache else given
-            # How far each key is after each query.
-            places = torch.arange(-len(keys), 0, device=q.device)
-            distances = places - torch.arange(rows.start - rows.stop, 0, device=q.device).unsqueeze(1)
-            seen = distances <= ((0 if ahead is None else ahead[rows]) if self.causal else len(keys))
-            if self.window:
-                seen &= (distances if self.causal else -distances.abs()) > -self.window
+            seen, added = self._mask_and_bias(len(q[rows]), keys, None if ahead is None else ahead[rows])
             if key_mask is not None:
-                seen &= key_mask[new].T
-            added = None if bias is None else bias[(distances + len(bias) // 2).clamp(0, len(bias) - 1)].movedim(2, 0)
+                seen = key_mask[new].T if seen is None else seen & key_mask[new].T
             results.append(self._attend(q[rows].unflatten(1, (self.heads, -1)), keys, values, seen, added))
         return torch.cat(results)
 
+    def _mask_and_bias(self, queries: int, keys: Tensor, ahead: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """`[queries, keys]` and `[heads, queries, keys]`. A video has too many pairs to spell out needlessly."""
+        if not (self.causal or self.window) and self.bias is None and self.sinks is None:
+            return None, None
+        # How far each key is after each query.
+        places = torch.arange(-len(keys), 0, device=keys.device)
+        distances = places - torch.arange(-queries, 0, device=keys.device).unsqueeze(1)
+        seen = distances <= ((0 if ahead is None else ahead) if self.causal else queries)
+        if self.window:
+            seen &= (distances if self.causal else -distances.abs()) > -self.window
+        if self.bias is None:
+            return seen, None
+        by_distance, reach = self.bias[list(self.buckets)].float(), len(self.buckets) // 2
+        return seen, by_distance[distances.clamp(-reach, reach) + reach].movedim(2, 0)
+
     def _through_cache(self, batch: Batch, index: int, new: list[Tensor]) -> tuple[Tensor, Tensor]:
+        if self.cache and self.cross:
+            context = batch.contexts[index]
+            keys, values = context.store.memories[self.cache].read(context.table, range(context.length))
+            return keys, values
         assert batch.store and self.cache
         pages, past = batch.store.memories[self.cache], batch.past[index]
         table = batch.tables[batch.store.windows.index(self.window)][index]
@@ -122,16 +145,15 @@ class AttentionOp(ProgramOp):
         keys, values = pages.read(table, range(first_seen(self.window, past), past + batch.counts[TOKENS][index]))
         return keys, values
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Tensor, bias: Tensor | None) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, bias: Tensor | None) -> Tensor:
         """q, k and v are `[positions, heads, dim]`."""
         q, k, v = (x.transpose(0, 1).to(q.dtype) for x in (q, k, v))
-        mask = (
-            seen if bias is None and self.sinks is None else torch.where(seen, 0 if bias is None else bias, -torch.inf)
-        )
-        if self.sinks is not None:  # A key and a value of zeros, whose score is all bias.
-            sinks = self.sinks.view(-1, 1, 1).expand(-1, len(seen), 1)
-            mask = torch.cat([mask.expand(self.heads, -1, -1), sinks], 2)
-            k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
-        mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
+        mask = seen
+        if seen is not None and (bias is not None or self.sinks is not None):
+            mask = torch.where(seen, 0 if bias is None else bias, -torch.inf).to(q.dtype)
+            if self.sinks is not None:  # A key and a value of zeros, whose score is all bias.
+                sinks = self.sinks.view(-1, 1, 1).expand(-1, len(seen), 1).to(q.dtype)
+                mask = torch.cat([mask.expand(self.heads, -1, -1), sinks], 2)
+                k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
         y = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=self.scale, enable_gqa=True)
         return y[0].transpose(0, 1).flatten(1)

@@ -1,7 +1,7 @@
 """What a program is told about one step, beside its inputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from qruntime._program.states import State
 
@@ -9,6 +9,10 @@ TOKENS = "tokens"
 """The rows that are the new tokens of every sequence, end to end, with no padding."""
 KEPT = "kept"
 """The last few of each sequence's tokens: those that want an output, as `logits_to_keep` asks for."""
+SEQUENCES = "sequences"
+"""One row for each sequence, such as a pooled output."""
+CONTEXT = "context"
+"""The positions that each sequence's cross-attention sees."""
 
 
 class HeldStates(Protocol):
@@ -20,10 +24,18 @@ class HeldStates(Protocol):
     described: Any
 
 
+class Context(NamedTuple):
+    """The keys and values that a sequence's cross-attention sees. Another program wrote them, in a store of its own."""
+
+    store: HeldStates
+    table: tuple[int, ...]
+    length: int
+
+
 class Batch:
     """A ragged batch. Every sequence here has an item for each of its sequences."""
 
-    __slots__ = ("counts", "leases", "past", "sources", "store", "tables", "targets", "totals")
+    __slots__ = ("contexts", "counts", "leases", "past", "sources", "store", "tables", "targets", "totals")
 
     def __init__(self, counts: Mapping[str, tuple[int, ...]], store: HeldStates | None = None) -> None:
         self.counts, self.store = counts, store
@@ -39,6 +51,10 @@ class Batch:
         """For each token, the slot that gets the recurrent states after it, or 0 for none."""
         self.leases: Sequence[object] = ()
         """Keeps those pages and slots from being handed out again."""
+        self.contexts: Sequence[Context] = ()
+
+    def attend_to(self, contexts: Sequence[Context]) -> None:
+        self.contexts, self.counts = contexts, {**self.counts, CONTEXT: tuple([each.length for each in contexts])}
 
     def slices(self, rows: str) -> Iterator[slice]:
         start = 0

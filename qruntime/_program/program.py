@@ -62,6 +62,11 @@ class ProgramOp(ABC):
         return None
 
     @property
+    def context_state(self) -> State | None:
+        """What it reads from the store of the batch's contexts."""
+        return None
+
+    @property
     def writes_state(self) -> bool:
         return self.state is not None
 
@@ -129,6 +134,11 @@ class Program:
         if not known.issuperset(self.outputs.values()):
             raise ProgramError("the program has an output that nothing computes")
 
+    @functools.cached_property
+    def context_states(self) -> tuple[State, ...]:
+        """All that the store of a batch's contexts must hold, in its order."""
+        return tuple(dict.fromkeys(node.op.context_state for node in self.nodes if node.op.context_state))
+
     def check_call(self, inputs: Mapping[str, Tensor], batch: Batch) -> None:
         for name, value in self.inputs.items():
             x, shape = inputs[name], (batch.totals[value.rows], value.width)
@@ -136,3 +146,5 @@ class Program:
                 raise ValueError(f"{name} must be {value.dtype} {shape} on {self.device}, got {x.dtype} {x.shape}")
         if self.states and (batch.store is None or batch.store.states != self.states):
             raise ValueError("the batch's store was made for another program")
+        if self.context_states and [s.states for s in {c.store for c in batch.contexts}] != [self.context_states]:
+            raise ValueError("the batch's contexts are not in one store that was made for this program")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qruntime._program.batch import KEPT, TOKENS, Batch
+from qruntime._program.batch import KEPT, TOKENS, Batch, Context
 from qruntime._program.states import PAGE, KVCache, State, StateMemory
 
 Allocate = Callable[[State, int, torch.dtype, torch.device], StateMemory]
@@ -102,6 +102,7 @@ class Span(NamedTuple):
     """By how many of the new tokens the result can be truncated. Each costs a copy of the recurrent states."""
     keeps_all: bool = False
     """Whether the result also keeps earlier recurrent states, and the pages that leave a window."""
+    context: Context | None = None
 
 
 def first_seen(window: int | None, position: int) -> int:
@@ -180,6 +181,8 @@ class Store:
         batch.past = tuple([span.past.length for span in spans])
         batch.tables = tuple(zip(*[past.tables for past in whole], strict=True))
         batch.leases = (whole, spans)
+        if spans and spans[0].context:
+            batch.attend_to([span.context for span in spans if span.context])
         if self._slots.states:
             batch.sources, batch.targets = tuple([s.past.slot(s.past.length) for s in spans]), tuple(targets)
         if not any(self.windows):

@@ -191,7 +191,7 @@ def _convolutions(draw: random.Random, full: bool) -> Iterator[Case]:
 
 PROGRAM_OPS = (
     *("embedding", "linear", "moe", "route", "norm", "add", "mul", "affine", "activation", "clamp", "slice", "take"),
-    *("rope", "attention", "causal_conv1d", "recurrence"),
+    *("rope", "attention", "causal_conv1d", "recurrence", "gather_rows", "concat_rows"),
 )
 """The methods of `ProgramMaker`."""
 
@@ -212,6 +212,7 @@ def _programs(draw: random.Random, full: bool) -> Iterator[Case]:
         yield from (case("embedding", draw.choice(pairs)[0]), case("attention+ahead"))
         yield from (case("attention", out_dtype=dtype) for dtype in (torch.float16, torch.int8) * 2)
         yield from (case("attention+uncached") for _ in range(4))
+        yield from (case(op) for op in ("attention+cross", "attention+cross+uncached", "gather_rows", "gather_rows"))
         yield from (case(f"random{more}", draw.choice(pairs)[0]) for more in ("", "+float", "+transforms") * 2)
 
 

@@ -158,6 +158,15 @@ class ProgramMaker(Operands):
         width = x.width + (9 if y else 0)
         return self.node(p.TakeOp(x, (*range(0, width, 2), *range(width), 0, 0, width - 1, width // 2), y))
 
+    def gather_rows(self, x: Value) -> Value:
+        few = self.node(p.GatherRowsOp(x, "few", from_end=bool(self.maybe(True))))
+        index = self.maybe(self.named("index", self.draw.randint(1, 2)))
+        return self.node(p.GatherRowsOp(few, p.TOKENS, index, bool(self.maybe(True))))
+
+    def concat_rows(self, x: Value) -> Value:
+        few = self.node(p.GatherRowsOp(self.sized(x, x.width), "few"))
+        return self.node(p.GatherRowsOp(self.node(p.ConcatRowsOp(few, x, "joint")), p.TOKENS))
+
     def rope(self, x: Value) -> Value:
         head_dim, axes = self.draw.choice((6, 24, 64)), self.draw.choice((1, 3))
         pairs = self.draw.choice((head_dim // 2, head_dim // 4))
@@ -174,9 +183,16 @@ class ProgramMaker(Operands):
         q, k, v = (self.sized(x, size) for size in (heads * key_dim, kv_heads * key_dim, kv_heads * value_dim))
         window = self.draw.choice((None, None, 5, 100))
         options: dict[str, Any] = dict(window=window, sinks=self.maybe(self.vector(heads)))
+        if "cross" in self.features and "uncached" in self.features:
+            k, v = (self.node(p.GatherRowsOp(each, "few")) for each in (k, v))
+            return self.node(p.AttentionOp(q, k, v, heads, kv_heads, key_dim**-0.5, causal=False))
+        if "cross" in self.features:
+            options |= dict(cache=p.KVCache(0, kv_heads, key_dim, value_dim), window=None, causal=False, cross=True)
+            return self.node(p.AttentionOp(q, None, None, heads, kv_heads, key_dim**-0.5, **options))
+        if self.maybe(True):
+            options |= dict(bias=4 * self.vector(9, heads), buckets=tuple(self.draw.choices(range(9), k=41)))
         if "uncached" in self.features:
             options |= dict(causal=bool(self.maybe(True)), key_mask=self.maybe(self.named("mask", dtype=torch.bool)))
-            options["bias"] = self.maybe(self.named("bias", heads, torch.float32, "distances"))
         else:
             options["cache"] = p.KVCache(len(self.nodes), kv_heads, key_dim, value_dim, window)
             options["ahead"] = self.named("ahead") if "ahead" in self.features else None

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from qruntime._dispatch.interface import Backend
 from qruntime._dispatch.registry import get_backend, use_backend
-from qruntime._program import KVCache, Program, Span, TorchExecutor, Value
+from qruntime._program import Context, KVCache, Program, Span, TorchExecutor, Value
 from qruntime._program.passes import keeping_rows
 from qruntime.testing._cases import Case
 from qruntime.testing._data import Operands
 from qruntime.testing._op_cases import VOCABULARY, ProgramMaker
 
-_DISTANCES = 41
+_FEW = (3, 1, 2)  # Each sequence's rows of a second kind.
 # An op takes a few hundred fp32 additions in a row, each good to 2**-24. A dozen ops then amplify some.
 _FP32_ERROR, _AMPLIFIED_ERROR = 2.0**-16, 2.0**-12
 
@@ -25,11 +25,25 @@ def _input(make: Operands, name: str, value: Value, counts: list[int]) -> Tensor
             return make.integers(0, VOCABULARY - 1, rows, value.width)
         case "positions":
             return make.integers(0, 300, rows, value.width)
+        case "index":
+            return make.integers(-1, max(_FEW), rows, value.width)
         case "mask":
             return make.uniform(0, 1, rows, 1) < 0.8
         case "ahead":  # Blocks of five tokens that see each other.
             return torch.cat([torch.minimum(4 - torch.arange(n) % 5, n - 1 - torch.arange(n)) for n in counts])[:, None]
-    return make.normal(_DISTANCES if value.rows == "distances" else rows, value.width)
+    return make.normal(rows, value.width)
+
+
+def _contexts(make: Operands, program: Program, executor: TorchExecutor) -> list[Context]:
+    """The first two sequences share theirs, as beams do. The third's is shorter than its queries are many."""
+    store, contexts = executor.new_store(dict.fromkeys(program.context_states, torch.float32), program.device), []
+    for past in [store.blank(length, 0) for length in (150, 3)]:
+        for state in store.states:
+            assert isinstance(state, KVCache)
+            both = (make.normal(past.length, state.heads, dim) for dim in (state.key_dim, state.value_dim))
+            store.memories[state].write(past.tables[0], 0, *(x.to(program.device) for x in both))
+        contexts.append(Context(store, past.tables[0], past.length))
+    return [contexts[0], *contexts]
 
 
 def run_steps(case: Case, program: Program, executor: TorchExecutor, keeps_rows: bool) -> list[Tensor]:
@@ -44,8 +58,11 @@ def run_steps(case: Case, program: Program, executor: TorchExecutor, keeps_rows:
     for counts in ([case.rows, 1, case.rows // 2], [1, 1, 1], [5, 2, 3], [1, 1, 1]):
         spans = [Span(past, n, draw.randint(0, n), min(n, 2)) for past, n in zip(pasts, counts, strict=True)]
         batch, pasts = store.plan(spans)
-        batch.counts = {**batch.counts, "distances": (_DISTANCES,)}
-        batch.totals["distances"] = _DISTANCES
+        more = {"few": _FEW, "joint": tuple(map(sum, zip(_FEW, counts, strict=True)))}
+        batch.counts = {**batch.counts, **more}
+        batch.totals |= {rows: sum(each) for rows, each in more.items()}
+        if program.context_states:
+            batch.attend_to(_contexts(make, program, executor))
         outputs = run({n: _input(make, n, v, counts).to(program.device) for n, v in program.inputs.items()}, batch)
         last, kept = outputs["last"].cpu(), [span.kept for span in spans]
         last = (

@@ -108,7 +108,7 @@ class Attention {
     for (size_t sequence = 0; sequence < batch; ++sequence) {
       const int64_t end = ceil_div(length(sequence), kPagePositions), past = step_.past[sequence];
       require_of_batch(past >= 0 && end <= static_cast<int64_t>(tables[sequence].size()));
-      require_of_batch(queries_.count(sequence) <= keys_.count(sequence));
+      require_of_batch(!(stage_.causal || stage_.window) || queries_.count(sequence) <= keys_.count(sequence));
       for (int64_t i = first_seen(past) / kPagePositions; keys_.count(sequence) && i < end; ++i) {
         require_of_batch(tables[sequence][i] > 0 && tables[sequence][i] < capacity_);
       }
@@ -123,12 +123,14 @@ class Attention {
 
   // As [heads][2 * reach_ + 1], so that each query finds the biases of its positions in a row.
   void spread_bias() {
-    const int64_t rows = step_.rows[stage_.bias_rows].total();
-    require_of_batch(rows > 0);
+    const int64_t rows = stage_.buckets.size();
+    std::vector<float> table((1 + *std::max_element(stage_.buckets.begin(), stage_.buckets.end())) * stage_.heads);
+    step_.kernels.widen(stage_.bias.memory, stage_.bias.type, table.data(), table.size());
     for (int64_t s = 0; s < keys_.batch(); ++s) reach_ = std::max({reach_, length(s), queries_.count(s)});
     for (int64_t head = 0; head < stage_.heads; ++head) {
       for (int64_t distance = -reach_; distance <= reach_; ++distance) {
-        bias_.push_back(step_.at(stage_.bias, std::clamp<int64_t>(distance + rows / 2, 0, rows - 1))[head]);
+        const int64_t bucket = stage_.buckets[std::clamp<int64_t>(distance + rows / 2, 0, rows - 1)];
+        bias_.push_back(table[bucket * stage_.heads + head]);
       }
     }
   }
@@ -226,6 +228,7 @@ class Attention {
 }  // namespace
 
 void AttentionStage::run(const Step& step, const Prologue& prologue) const {
+  if (context_rows) return prologue.run(step), run_across(step);
   Attention attention(*this, step, k ? step.rows[prologue.rows] : step.tokens());
   prologue.run(step, 0, 0.7 * k.width, [&](const Row& row, float*) {
     if (k) attention.store(row);

@@ -34,15 +34,17 @@ struct MoeStage {
 
 // Its prologue has the rows of the keys if there are any, and otherwise those of the queries.
 struct AttentionStage {
-  Ref q, k, v, ahead, key_mask, bias, out;
-  int64_t query_rows, bias_rows;  // Their kinds.
+  Ref q, k, v, ahead, key_mask, out;
+  int64_t query_rows, context_rows;  // Their kinds. The second is 0 unless it is cross-attention.
   int64_t heads, kv_heads, key_dim, value_dim;
   float scale;
   bool causal;
   int64_t window;        // Or 0.
   int64_t state, table;  // Indices into the step's, or -1 without a cache.
-  Values sinks;
+  Values sinks, bias;
+  std::vector<int64_t> buckets;
   void run(const Step& step, const Prologue& prologue) const;
+  void run_across(const Step& step) const;
 };
 
 struct CausalConvStage {

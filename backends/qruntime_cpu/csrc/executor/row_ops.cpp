@@ -61,6 +61,18 @@ void hide_worse_groups(float* ranks, int64_t experts, int64_t groups, int64_t to
   }
 }
 
+int64_t count_in(const Rows& rows, int64_t sequence) { return sequence < rows.batch() ? rows.count(sequence) : 0; }
+
+// One of a sequence's rows, or zeros if it has none at that place.
+void copy_row(const Step& step, const Ref& x, const Rows& rows, int64_t sequence, int64_t place, void* to,
+              int64_t bytes) {
+  if (place >= 0 && place < count_in(rows, sequence)) {
+    std::memcpy(to, step.at(x, rows.starts[sequence] + place), bytes);
+  } else {
+    std::memset(to, 0, bytes);
+  }
+}
+
 }  // namespace
 
 void EmbeddingOp::run(const Row& row) const {
@@ -120,10 +132,22 @@ void TakeOp::run(const Row& row) const {
   }
 }
 
-void KeepRowsOp::run(const Row& row) const {
-  const Rows& kept = row.step.rows[rows];
-  const int64_t next = kept.sequences[row.index] + 1;
-  std::memcpy(row.at(out), row.step.at(x, row.step.tokens().starts[next] - kept.starts[next] + row.index), bytes);
+void GatherRowsOp::run(const Row& row) const {
+  const Rows &given = row.step.rows[x_rows], &wanted = row.step.rows[out_rows];
+  const int64_t sequence = wanted.sequences[row.index], count = count_in(given, sequence);
+  const int64_t place = row.index - (from_end ? wanted.starts[sequence + 1] - count : wanted.starts[sequence]);
+  for (int64_t i = 0; i < std::max<int64_t>(index.width, 1); ++i) {
+    const int64_t taken = index ? row.at<int64_t>(index)[i] : std::min(std::max<int64_t>(place, 0), count - 1);
+    copy_row(row.step, x, given, sequence, taken, row.at<uint8_t>(out) + i * bytes, bytes);
+  }
+}
+
+void ConcatRowsOp::run(const Row& row) const {
+  const Rows &first = row.step.rows[x_rows], &second = row.step.rows[y_rows], &joined = row.step.rows[out_rows];
+  const int64_t sequence = joined.sequences[row.index], place = row.index - joined.starts[sequence];
+  const int64_t count = count_in(first, sequence), bytes = out.width * sizeof(float);
+  if (place < count) return copy_row(row.step, x, first, sequence, place, row.at(out), bytes);
+  copy_row(row.step, y, second, sequence, place - count, row.at(out), bytes);
 }
 
 void RopeTableOp::run(const Row& row) const {

@@ -64,9 +64,17 @@ struct TakeOp {
   void run(const Row& row) const;
 };
 
-struct KeepRowsOp {
-  Ref x, out;
-  int64_t rows, bytes;  // The kind of rows that are kept, and the size of one.
+// It serves `keep_rows` too. Here and in the next op, a field that ends in `rows` is a kind of rows.
+struct GatherRowsOp {
+  Ref x, index, out;
+  int64_t x_rows, out_rows, bytes;  // The last is the size of a row of x.
+  bool from_end;
+  void run(const Row& row) const;
+};
+
+struct ConcatRowsOp {
+  Ref x, y, out;
+  int64_t x_rows, y_rows, out_rows;
   void run(const Row& row) const;
 };
 
@@ -95,8 +103,8 @@ struct RouteOp {
   void run(const Row& row) const;
 };
 
-using RowOp = std::variant<EmbeddingOp, NormOp, AddOp, MulOp, AffineOp, ActivationOp, ClampOp, TakeOp, KeepRowsOp,
-                           RopeTableOp, RopeOp, RouteOp>;
+using RowOp = std::variant<EmbeddingOp, NormOp, AddOp, MulOp, AffineOp, ActivationOp, ClampOp, TakeOp, GatherRowsOp,
+                           ConcatRowsOp, RopeTableOp, RopeOp, RouteOp>;
 
 // The row ops that a stage starts with. A thread takes a row through them all, and through the stage's own preparation.
 struct Prologue {

@@ -140,7 +140,15 @@ RowOp read_row_op(const Fields& f) {
     const auto columns = [](Arguments& a) { return TakeOp::Columns{a.number(), a.number(), a.number(), a.number()}; };
     return TakeOp{x, f.ref("y"), out, f.list("columns", columns)};
   }
-  if (op == "keep_rows") return KeepRowsOp{x, out, f.number("out_rows"), f.number("out_bytes")};
+  if (op == "keep_rows")
+    return GatherRowsOp{x, {}, out, f.number("x_rows"), f.number("out_rows"), f.number("out_bytes"), true};
+  if (op == "gather_rows") {
+    const int64_t bytes = x.width * sizeof(float);
+    return GatherRowsOp{x, f.ref("index"), out, f.number("x_rows"), f.number("out_rows"), bytes, f.flag("from_end")};
+  }
+  if (op == "concat_rows") {
+    return ConcatRowsOp{x, f.ref("y"), out, f.number("x_rows"), f.number("y_rows"), f.number("out_rows")};
+  }
   if (op == "rope") return RopeOp{x, f.ref("table"), out, f.number("head_dim")};
   throw std::invalid_argument("the CPU has no kernel for the op " + op);
 }
@@ -159,25 +167,16 @@ decltype(Stage::work) read_work(const Fields& f) {
     return MoeStage{f.ref("x"), f.ref("ids"), f.ref("weights"), out, f.projection("up"), f.projection("down"), gate};
   }
   if (op == "attention") {
-    return AttentionStage{f.ref("q"),
-                          f.ref("k"),
-                          f.ref("v"),
-                          f.ref("ahead"),
-                          f.ref("key_mask"),
-                          f.ref("bias"),
-                          out,
-                          f.number("out_rows"),
-                          f.number("bias_rows"),
-                          f.number("heads"),
-                          f.number("kv_heads"),
-                          f.number("key_dim"),
-                          f.number("value_dim"),
-                          f.real("scale"),
-                          f.flag("causal"),
-                          f.number("window"),
-                          f.number("state"),
-                          f.number("table"),
-                          f.values("sinks")};
+    return AttentionStage{f.ref("q"),           f.ref("k"),
+                          f.ref("v"),           f.ref("ahead"),
+                          f.ref("key_mask"),    out,
+                          f.number("out_rows"), f.number("context_rows"),
+                          f.number("heads"),    f.number("kv_heads"),
+                          f.number("key_dim"),  f.number("value_dim"),
+                          f.real("scale"),      f.flag("causal"),
+                          f.number("window"),   f.number("state"),
+                          f.number("table"),    f.values("sinks"),
+                          f.values("bias"),     f.with("buckets", numbers)};
   }
   if (op == "causal_conv1d") {
     return CausalConvStage{f.ref("x"),
