@@ -1,10 +1,14 @@
-"""ViT, DINOv2, CLIP and Whisper's encoder, whose norms come before each branch."""
+"""ViT, DINOv2, CLIP, SigLIP and Whisper's encoder, whose norms come before each branch."""
 
 import functools
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from qruntime._lowering.blocks import mlp
-from qruntime._lowering.family import Encoder, encoder_attention, two_layer_mlp
+from qruntime._lowering.encoders import encoder_attention
+from qruntime._lowering.family import BlockCall, Blocks, Noise, two_layer_mlp
 from qruntime._lowering.graph import Expr, Graph
 
 
@@ -39,10 +43,29 @@ def whisper(g: Graph, layer: Any, x: Expr) -> Expr:
     return x + _mlp(g, layer, g.norm(layer.final_layer_norm, x))
 
 
+def read(hidden_states: Tensor, attention_mask: Any = None, **_: Any) -> BlockCall:
+    return BlockCall((hidden_states,), {}, mask=attention_mask)
+
+
+def image(model: Any, noise: Noise) -> dict[str, Any]:
+    size = model.config.image_size
+    return {"pixel_values": noise(model.config.num_channels, *([size] * 2 if isinstance(size, int) else size))}
+
+
+def text(model: Any, noise: Noise) -> dict[str, Any]:
+    ids = torch.arange(1, min(9, model.config.max_position_embeddings), device=model.device)
+    return {"input_ids": (ids * 7919 % model.config.vocab_size).repeat(2, 1)}
+
+
+def speech(model: Any, noise: Noise) -> dict[str, Any]:
+    return {"input_features": noise(model.config.num_mel_bins, 2 * model.config.max_source_positions)}
+
+
 FAMILIES = [
-    Encoder(("ViTModel",), "image", "layers", vit),
-    Encoder(("Dinov2Model",), "image", "encoder.layer", dinov2),
-    Encoder(("CLIPVisionModel",), "image", "encoder.layers", clip),
-    Encoder(("CLIPTextModel",), "text", "encoder.layers", functools.partial(clip, causal=True)),
-    Encoder(("WhisperEncoder",), "speech", "layers", whisper),
+    Blocks(("ViTModel",), {"layers": vit}, read, image),
+    Blocks(("Dinov2Model",), {"encoder.layer": dinov2}, read, image),
+    Blocks(("CLIPVisionModel", "SiglipVisionModel"), {"encoder.layers": clip}, read, image),
+    Blocks(("CLIPTextModel",), {"encoder.layers": functools.partial(clip, causal=True)}, read, text),
+    Blocks(("SiglipTextModel",), {"encoder.layers": clip}, read, text),
+    Blocks(("WhisperEncoder",), {"layers": whisper}, read, speech),
 ]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
+from torch import Tensor
 
 from qruntime._lowering.graph import Expr, Graph
-from qruntime._program import AttentionOp
+from qruntime._program import TOKENS
 
 
 def plain_head(g: Graph, model: Any, x: Expr) -> Expr:
@@ -27,21 +27,51 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Encoder:
-    """A family whose blocks are a program. The model's own code still embeds the inputs and pools the outputs."""
+    """A family of text encoders."""
 
     classes: tuple[str, ...]
-    inputs: Literal["text", "image", "speech"]
-    layers: str
-    """The path from the model to its list of blocks."""
-    block: Callable[[Graph, Any, Expr], Expr]
+    build: Callable[[Graph, Any], dict[str, Expr]]
+    """From a model to the fields of its output."""
+    applies: Callable[[Any], object] = lambda model: True
+    """For a class that its config makes either an encoder or a decoder."""
+    padding_id: Callable[[Any], int | None] = lambda model: None
+    """If positions count from after this id, and skip its tokens, as RoBERTa's do."""
 
 
-def encoder_attention(g: Graph, layer: Any, x: Expr, *qkv: Any, causal: bool = False, bias: Expr | None = None) -> Expr:
-    """Attention with no cache, from the linear layers `qkv`."""
-    q, k, v = (g.linear(own, x) for own in qkv)
-    size = getattr(g.at(layer), "head_dim", None) or layer.attention_head_size
-    scale, mask = getattr(layer, "scaling", getattr(layer, "scale", size**-0.5)), g.input("key_mask", dtype=torch.bool)
-    return g.op(AttentionOp, q, k, v, q.width // size, k.width // size, scale, causal=causal, key_mask=mask, bias=bias)
+class BlockCall(NamedTuple):
+    """A block's arguments as its builder names them. Each is `[batch or 1, rows, width]`, unless there are `counts`."""
+
+    streams: tuple[Tensor, ...]
+    inputs: dict[str, Tensor | None]
+    counts: dict[str, tuple[int, ...]] | None = None
+    """For sequences that lie end to end: how many rows of each kind they have."""
+    mask: Any = None
+    """One that transformers has made. It becomes the input `key_mask`."""
+
+
+Noise: TypeAlias = Callable[..., Tensor]
+"""From a shape to a batch of two equal samples of it, with the model's dtype and device."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A family whose blocks are a program, while the model's own code embeds the inputs and shapes the outputs."""
+
+    classes: tuple[str, ...]
+    stacks: dict[str, Callable[..., Expr | tuple[Expr, ...]]]
+    """By the path to each list of blocks, the builder that takes the streams through one: `(g, layer, *streams)`."""
+    read: Callable[..., BlockCall]
+    """It is called as a block would be."""
+    probe: Callable[[Any, Noise], dict[str, Any]]
+    """The arguments of a small call of the model, for the self-check: a batch of two equal samples."""
+    streams: tuple[str, ...] = (TOKENS,)
+    """The kinds of rows of what a block takes and returns, in the order of its results."""
+    width: Callable[[Any], int] = lambda config: config.hidden_size
+    looks_between: Callable[[dict[str, Any]], object] = lambda options: False
+    """Whether, in a call with these arguments, the model's own code reads or changes a stream between two blocks."""
+
+
+Family: TypeAlias = Decoder | Encoder | Blocks
 
 
 def two_layer_mlp(g: Graph, first: Any, activation: Any, second: Any, x: Expr) -> Expr:

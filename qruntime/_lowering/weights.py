@@ -29,6 +29,8 @@ class Weights:
         self.model, self.backend, self.device = model, backend, device
         self.copied: list[Tensor] = []
         """The tensors that the program holds a copy of, so that a write to one makes it stale."""
+        self.lora_scale = 1.0
+        """What diffusers multiplies every adapter's scale by, for the time of one call."""
 
     def refuse(self, part: object, problem: str) -> Unsupported:
         names = (name for name, own in (*self.model.named_modules(), *self.model.named_parameters()) if own is part)
@@ -137,5 +139,6 @@ class Weights:
         names = [name for name in layer.active_adapters if is_added and name in layer.lora_A]
         if any(name in layer.lora_variant for name in names):
             raise self.refuse(layer, "has an unmerged variant of LoRA, such as DoRA")
-        adapters = [(self.linear(layer.lora_A[n]), self.linear(layer.lora_B[n]), layer.scaling[n]) for n in names]
+        scales = {name: layer.scaling[name] * self.lora_scale for name in names}
+        adapters = [(self.linear(layer.lora_A[n]), self.linear(layer.lora_B[n]), scales[n]) for n in names]
         return layer.base_layer, adapters

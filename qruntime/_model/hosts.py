@@ -6,6 +6,8 @@ Every private name of theirs that we use is here, but for the methods that our q
 import copy
 import inspect
 import re
+import sys
+import typing
 from typing import Any, Literal
 
 import torch
@@ -49,6 +51,22 @@ def _stretched_length(config: Any, length: int) -> int:
 def cache_name(model: Any) -> str:
     """What this version of transformers calls the cache, among a forward's arguments and among its results."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def output_class_of(model: Any) -> Any:
+    """The class of what a transformers model's forward returns: from its annotation, or else from its code."""
+    from transformers.utils import ModelOutput
+
+    forward, names = inspect.unwrap(type(model).forward), vars(sys.modules[type(model).__module__])
+    hint = typing.get_type_hints(forward, names).get("return")
+    named = (*(typing.get_args(hint) or (hint,)), *map(names.get, forward.__code__.co_names))
+    return next(each for each in named if isinstance(each, type) and issubclass(each, ModelOutput))
+
+
+def lora_scale_of(options: dict[str, Any]) -> float:
+    """Among the arguments of a diffusers model's forward."""
+    given = options.get("joint_attention_kwargs") or options.get("attention_kwargs") or {}
+    return float(given.get("scale", 1.0))
 
 
 def context_length(model: Any) -> int | None:

@@ -1,120 +1,125 @@
-"""A call of an encoder's `forward`: its own code runs on a twin, in which one layer stands for all the blocks."""
+"""A call of a text encoder's `forward`, as one program from its ids to its outputs.
 
-import threading
+Padding is computed as the model computes it, since ColBERT and diffusion models read the outputs there.
+"""
+
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qruntime._lowering.family import Encoder
 from qruntime._lowering.weights import Unsupported
-from qruntime._optimize.lowered import (
-    RESULT,
-    Arguments,
-    Lowered,
-    Variant,
-    building,
-    forced_name,
-    hidden_name,
-    new_graph,
-)
+from qruntime._model.hosts import output_class_of
+from qruntime._optimize.lowered import RESULT, Arguments, Lowered, Variant, building, hidden_name, new_graph
 from qruntime._optimize.masks import encoder_key_mask
-from qruntime._optimize.replacement import shallow_twin
-from qruntime._program import TOKENS, AttentionOp, Batch
-from qruntime._torch_internals import submodules
+from qruntime._optimize.whole_sequences import require_encoder, run_whole_sequences
+from qruntime._program import SEQUENCES, TOKENS, AttentionOp
 
-_ROWS = 1152  # Whole sequences go in chunks of about this many rows, which bounds the scratch memory.
-_HANDLED = {
-    *("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask", "use_cache"),
-    *("pixel_values", "bool_masked_pos", "interpolate_pos_encoding", "input_features"),
-}
+_HANDLED = ("input_ids", "attention_mask", "position_ids", "use_cache")
 
 
-def lower_encoder(model: Any, family: Encoder) -> Lowered:
-    if getattr(model.config, "is_decoder", False) or getattr(model.config, "is_causal", None) is not None:
-        raise Unsupported("it is configured as a decoder")
-    graph = new_graph(model, next(model.parameters()))
-    with building():
-        layers, x = model.get_submodule(family.layers), graph.input("x", model.config.hidden_size)
-        if not len(layers):
-            raise Unsupported("it has no layers")
-        return Lowered(graph, graph.stack(layers, x, lambda layer, x: family.block(graph, layer, x)), ("key_mask",))
-
-
-class _Call(threading.local):
-    """What this thread's call gives the blocks beside their input, and gets from them beside their output."""
-
-    forced: dict[str, Tensor]
-    wanted: tuple[int, ...]
-    hidden_states: dict[int, Tensor]
-
-
-class _AllBlocks(nn.Module):
-    def __init__(self, model: Lowered) -> None:
-        super().__init__()
-        self.model, self.call, self.width = model, _Call(), model.program.inputs["x"].width
-        self.causal = any(isinstance(node.op, AttentionOp) and node.op.causal for node in model.program.nodes)
-        self.has_position_bias = "position_bias" in model.program.inputs
-
-    def forward(self, x: Tensor, mask: Any = None, position_bias: Any = None, **options: Any) -> Any:
-        inputs, wanted = self.call.forced, self.call.wanted
-        x = x[:, : inputs[forced_name(0)].shape[1]] if inputs else x
-        if type(x) is not Tensor or x.requires_grad or x.numel() == 0 or x.shape[2:] != (self.width,):
-            raise Unsupported("its input is empty, or needs gradients")
-        batch, tokens, _ = x.shape
-        inputs = {name: each.float() for name, each in (*inputs.items(), ("x", x))}
-        if (keys := encoder_key_mask(options.get("attention_mask", mask), self.causal, batch, tokens)) is not None:
-            inputs["key_mask"] = keys
-        _, run = self.model.bound(Variant(tuple(inputs), wanted))
-        shared, counts = {}, {}
-        if self.has_position_bias:  # [1, heads, queries, keys], and a function of their distance.
-            bias = torch.cat([position_bias[0, :, 1:, 0].flip(1), position_bias[0, :, 0]], 1).T.float()
-            shared, counts = {"position_bias": bias}, {"distances": (len(bias),)}
-        chunks, results = min(-(-batch * tokens // _ROWS), batch), []
-        for index in range(chunks):
-            begin, end = batch * index // chunks, batch * (index + 1) // chunks
-            rows = {
-                name: (y if chunks == 1 else y[begin:end]).reshape((end - begin) * tokens, -1)
-                for name, y in inputs.items()
-            }
-            results.append(run(rows | shared, Batch({TOKENS: (tokens,) * (end - begin)} | counts)))
-
-        def joined(name: str) -> Tensor:
-            return (results[0][name] if chunks == 1 else torch.cat([y[name] for y in results])).view_as(x).to(x.dtype)
-
-        self.call.hidden_states.update({index: joined(hidden_name(index)) for index in wanted})
-        return (joined(RESULT),) if self.has_position_bias else joined(RESULT)
-
-
-def _with_layer(module: nn.Module, path: list[str], layer: nn.Module) -> nn.Module:
-    """A shallow copy, in which `layer` is at `path`."""
-    if not path:
-        return layer
-    twin, inner = shallow_twin(module, depth=0), submodules(module)
-    (name,) = (name for name, value in vars(module).items() if value is inner)
-    vars(twin)[name] = inner | {path[0]: _with_layer(inner[path[0]], path[1:], layer)}
-    return twin
+@functools.lru_cache(16)
+def _counting(batch: int, tokens: int, start: int, step: int, device: torch.device) -> Tensor:
+    """`[batch * tokens, 1]`. Making it anew would take a fiftieth of a small call."""
+    with torch.inference_mode(False):
+        return (start + step * torch.arange(tokens, device=device)).repeat(batch).unsqueeze(1)
 
 
 class EncoderCalls:
     def __init__(self, module: Any, family: Encoder) -> None:
-        self.family, self.model = family, lower_encoder(module, family)
-        self.arguments = Arguments(module, {*_HANDLED, *self.model.arguments}, len(self.model.hidden_states))
-        self.blocks = _AllBlocks(self.model)
-        self.twin: Any = _with_layer(module, family.layers.split("."), nn.ModuleList([self.blocks]))
+        require_encoder(module.config)
+        graph = new_graph(module, module.get_input_embeddings().weight)
+        with building():
+            outputs, self.padding_id = family.build(graph, module), family.padding_id(module)
+        if not len(graph.layers):
+            raise Unsupported("it has no layers")
+        self.model = model = Lowered(graph, outputs.pop("last_hidden_state"), ("key_mask",), **outputs)
+        self.names = {RESULT: "last_hidden_state"} | {name: name for name in outputs}
+        self.has_token_types = "token_type_ids" in model.program.inputs
+        self.has_windows = any(isinstance(node.op, AttentionOp) and node.op.window for node in model.program.nodes)
+        handled = {*_HANDLED, *model.arguments, *(["token_type_ids"] if self.has_token_types else [])}
+        self.arguments = Arguments(module, handled, len(model.hidden_states))
+        self.output_class = output_class_of(module)
 
     def __call__(self, options: dict[str, Any]) -> Any:
         self.arguments.check(options)
-        call, wanted, found = self.blocks.call, self.arguments.hidden_states(options), dict[int, Tensor]()
-        call.forced = {name: options[name] for name in self.model.arguments if name in options}
-        call.wanted, call.hidden_states = wanted, found
-        own = {name: value for name, value in options.items() if name not in call.forced}
+        if options.get("use_cache"):
+            raise Unsupported("the call asks for a cache")
+        model, wanted = self.model, self.arguments.hidden_states(options)
+        inputs, batch, tokens = self._inputs(options)
+        given = tuple([name for name in inputs if name in model.arguments or name == "key_mask"])
+        program, run = model.bound(Variant(given, wanted))
         try:
-            output = type(self.twin).forward(self.twin, **own | {"return_dict": True, "output_hidden_states": False})
-        finally:
-            del call.forced, call.hidden_states
+            for name, compute in model.host_inputs.items():
+                inputs |= {name: compute(inputs).float()} if name in program.inputs else {}
+            rows = run_whole_sequences(program, run, inputs, {TOKENS: (tokens,) * batch, SEQUENCES: (1,) * batch})
+        except IndexError:  # An id or a position is outside its table. The model raises what its callers expect.
+            return None
+
+        def shown(name: str) -> Tensor:
+            y = rows[name] if model.dtype is torch.float32 else rows[name].to(model.dtype)
+            return y if program.outputs[name].rows == SEQUENCES else y.view(batch, tokens, -1)
+
+        results: dict[str, Any] = {field: shown(name) for name, field in self.names.items()}
         if wanted:
-            if (last := self.arguments.states - 1) in found and self.arguments.ties(options):
-                found[last] = output.last_hidden_state
-            output.hidden_states = tuple(map(found.get, range(self.arguments.states)))
-        return self.arguments.returned(output, options)
+            found = {index: shown(hidden_name(index)) for index in wanted}
+            results["hidden_states"] = self.arguments.listed(found, results["last_hidden_state"], options)
+        return self.arguments.returned(self.output_class(**results), options)
+
+    def _inputs(self, options: dict[str, Any]) -> tuple[dict[str, Tensor], int, int]:
+        """With a row for each token; and the size of the batch, and its length."""
+        model, ids = self.model, options.get("input_ids")
+        first = options.get("inputs_embeds") if ids is None else ids
+        if type(first) is not Tensor or (ids is not None and options.get("inputs_embeds") is not None):
+            raise Unsupported("the call needs either input_ids or inputs_embeds")
+        if first.dim() != (3 if ids is None else 2) or not first.numel():
+            raise Unsupported("its input is empty, or no batch of sequences")
+        batch, tokens = first.shape[:2]
+        inputs = {
+            n: self._floats(n, x, batch, tokens) for n, x in options.items() if n in model.arguments and x is not None
+        }
+        if ids is not None:
+            inputs["input_ids"] = self._integers("input_ids", ids, batch, tokens)
+        if self.has_token_types:
+            types, zeros = options.get("token_type_ids"), _counting(batch, tokens, 0, 0, model.device)
+            inputs["token_type_ids"] = (
+                zeros if types is None else self._integers("token_type_ids", types, batch, tokens)
+            )
+        inputs["positions"] = self._positions(options, batch, tokens)
+        if (mask := options.get("attention_mask")) is not None:
+            if self.has_windows and getattr(mask, "ndim", 0) != 2:
+                raise Unsupported("its attention mask takes the place of its windows")
+            if (keys := encoder_key_mask(mask, False, batch, tokens)) is not None:
+                inputs["key_mask"] = keys.to(model.device).reshape(-1, 1)
+        return inputs, batch, tokens
+
+    def _positions(self, options: dict[str, Any], batch: int, tokens: int) -> Tensor:
+        ids, padding_id = options.get("input_ids"), self.padding_id
+        if (given := options.get("position_ids")) is not None:
+            positions = self._integers("position_ids", given, batch, tokens)
+            if options.get("attention_mask") is None and (given.diff() != 1).any():
+                raise Unsupported("its position_ids pack several sequences into one row")
+            return positions
+        if padding_id is None or ids is None:
+            return _counting(batch, tokens, 0 if padding_id is None else padding_id + 1, 1, self.model.device)
+        is_real: Tensor = ids != padding_id
+        return (is_real.cumsum(1) * is_real + padding_id).reshape(-1, 1)
+
+    def _integers(self, name: str, x: Any, batch: int, tokens: int) -> Tensor:
+        is_usual = type(x) is Tensor and x.shape in ((batch, tokens), (1, tokens)) and x.device == self.model.device
+        if not is_usual or x.dtype not in (torch.int64, torch.int32):
+            raise Unsupported(f"its {name} are not a batch of integers on the model's device")
+        rows: Tensor = (x if x.shape[0] == batch else x.expand(batch, -1)).reshape(-1, 1)
+        return rows if rows.dtype is torch.int64 else rows.long()
+
+    def _floats(self, name: str, x: Any, batch: int, tokens: int) -> Tensor:
+        model = self.model
+        if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
+            raise Unsupported(f"its {name} need gradients, or are no plain tensor")
+        if (x.device, *x.shape) != (model.device, batch, tokens, model.arguments[name].width) or (
+            name == "inputs_embeds" and x.dtype != model.dtype
+        ):
+            raise Unsupported(f"its {name} do not have the model's width, dtype and device")
+        return x.detach().float().flatten(0, 1)

@@ -1,15 +1,12 @@
 """A call of a language model's `forward`, as a step of its program. Padding is not computed, and gives zeros."""
 
-import sys
-import typing
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import ModelOutput
 
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import cache_name
+from qruntime._model.hosts import cache_name, output_class_of
 from qruntime._optimize.cache import CacheAdapter, View, show
 from qruntime._optimize.language_model import LanguageModel
 from qruntime._optimize.lowered import RESULT, Arguments, hidden_name
@@ -21,17 +18,12 @@ _IGNORED_LABEL = -100
 _HANDLED = {"input_ids", "attention_mask", "position_ids", "use_cache", "cache", "past_key_values"}
 
 
-def _output_class(model: Any) -> Any:
-    hint = typing.get_type_hints(type(model).forward, vars(sys.modules[type(model).__module__]))["return"]
-    return next(c for c in typing.get_args(hint) or (hint,) if isinstance(c, type) and issubclass(c, ModelOutput))
-
-
 class LanguageCalls:
     def __init__(self, module: Any, model: LanguageModel) -> None:
         self.model, self.caches = model, CacheAdapter(model)
         handled = {*_HANDLED, *model.arguments, *(["logits_to_keep"] if model.has_head else [])}
         self.arguments = Arguments(module, handled, len(model.hidden_states) - 1)
-        self.output_class, self.cache_name = _output_class(module), cache_name(module)
+        self.output_class, self.cache_name = output_class_of(module), cache_name(module)
         self.result_name = "logits" if model.has_head else "last_hidden_state"
         self.use_cache = model.config.use_cache
         windows = [state.window for state in model.program.states if isinstance(state, KVCache) and state.window]

@@ -69,8 +69,8 @@ def building() -> Iterator[None]:
 class Lowered:
     """It shares the model's memory, and holds its layers, but not the model itself."""
 
-    def __init__(self, graph: Graph, result: Expr, optional: tuple[str, ...]) -> None:
-        self.program = graph.program(**{RESULT: result})
+    def __init__(self, graph: Graph, result: Expr, optional: tuple[str, ...], **more_outputs: Expr) -> None:
+        self.program = graph.program(**{RESULT: result}, **more_outputs)
         self.executor: TorchExecutor = graph.weights.backend.executor
         if reason := self.executor.why_not(self.program):
             raise Unsupported(reason)
@@ -135,6 +135,12 @@ class Arguments:
         """Whether the last of the hidden states is shown after the final norm."""
         choices = options.get("tie_last_hidden_states"), getattr(self.config, "tie_last_hidden_states", None)
         return next((choice for choice in choices if choice is not None), self.ties_last_state)
+
+    def listed(self, found: dict[int, Any], last_hidden_state: Any, options: dict[str, Any]) -> tuple[Any, ...]:
+        """An encoder's `hidden_states`, from those that the call asked for."""
+        if self.states - 1 in found and self.ties(options):
+            found = found | {self.states - 1: last_hidden_state}
+        return tuple(map(found.get, range(self.states)))
 
     def returned(self, output: Any, options: dict[str, Any]) -> Any:
         wants_dict = options.get("return_dict")

@@ -21,8 +21,12 @@ def _seen(mask: Any, batch: int, tokens: int) -> Tensor:
 
 def encoder_key_mask(mask: Any, causal: bool, batch: int, tokens: int) -> Tensor | None:
     """bool `[batch, tokens]`, or None if it hides no key."""
-    if mask is None:
-        return None
+    if type(mask) is Tensor and mask.shape == (batch, tokens):
+        if mask.all():
+            return None
+        if not mask.any(1).all():  # What attention gives then depends on its implementation.
+            raise Unsupported("its attention mask hides all of a sequence")
+        return mask != 0
     seen = _seen(mask, batch, tokens)
     keys = seen[:, -1]
     implied = keys[:, None].expand_as(seen)

@@ -9,14 +9,15 @@ from torch import nn
 from transformers import logging
 
 from qruntime._families import family_of
-from qruntime._lowering.family import Decoder
+from qruntime._lowering.family import Decoder, Encoder
 from qruntime._lowering.weights import Unsupported
+from qruntime._optimize.block_calls import BlockCalls
 from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.guards import Reliance, fingerprint
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.language_model import LanguageModel
 from qruntime._optimize.replacement import Faster, Replacement
-from qruntime._optimize.self_check import check_encoder, check_language_model
+from qruntime._optimize.self_check import check_blocks, check_encoder, check_language_model
 from qruntime._program import KVCache
 
 
@@ -50,11 +51,12 @@ class ProgramForward(Replacement):
         if family is None:
             raise Unsupported(f"it has become a {type(module).__name__}")
         if not isinstance(family, Decoder):
-            encoder = EncoderCalls(module, family)
+            encoder: Any = EncoderCalls(module, family) if isinstance(family, Encoder) else BlockCalls(module, family)
             if key not in self.passed:
                 with _checking(encoder.model.device):
-                    check_encoder(module, encoder)
-            encoder.arguments.ties_last_state = self.passed.setdefault(key, encoder.arguments.ties_last_state)
+                    self.passed[key] = (check_encoder if isinstance(family, Encoder) else check_blocks)(module, encoder)
+            if encoder.arguments:
+                encoder.arguments.ties_last_state = self.passed[key]
             return encoder, encoder.model.reliance
         model = LanguageModel(module, family)
         calls = LanguageCalls(module, model)

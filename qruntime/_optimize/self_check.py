@@ -7,6 +7,7 @@ The batch has two sequences: the probe, and its disturbed twin.
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._lowering.weights import Unsupported
+from qruntime._optimize.block_calls import BlockCalls
 from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.lowered import forced_name
@@ -27,23 +29,41 @@ _MOST_CACHED_VALUES = 1 << 26  # A longer window is only compared with that of t
 _MOST_KEY_ERROR = 0.04
 
 
-def check_encoder(module: nn.Module, calls: EncoderCalls) -> None:
-    """Raises Unsupported if they differ. It also learns whether the model shows its last hidden state after a norm."""
-    config, model = calls.arguments.config, calls.model
-    if calls.family.inputs == "text":
-        inputs = {
-            "input_ids": _ids(0, min(_PROMPT, config.max_position_embeddings - 2), config.vocab_size, model.device)
-        }
-    else:
-        if calls.family.inputs == "image":
-            sides = [config.image_size] * 2 if isinstance(config.image_size, int) else config.image_size
-            name, shape = "pixel_values", (config.num_channels, *sides)
-        else:
-            name, shape = "input_features", (config.num_mel_bins, 2 * config.max_source_positions)
-        inputs = {name: _noise(shape, model.device).to(model.dtype).expand(2, *shape)}
-    twin = shallow_twin(module).eval()
-    own, _ = _compare(twin, calls, inputs | {"output_hidden_states": True}, inputs)
-    calls.arguments.ties_last_state = own.hidden_states[-1] is own.last_hidden_state
+def check_encoder(module: Any, calls: EncoderCalls) -> bool:
+    """Raises Unsupported if they differ. Returns whether the model shows its last hidden state after its last norm."""
+    config = module.config
+    count = min(_MOST_TOKENS, getattr(config, "max_position_embeddings", _MOST_TOKENS) - 2)
+    ids = _ids(0, count, module.get_input_embeddings().weight.shape[0], calls.model.device)
+    inputs = {"input_ids": ids, "attention_mask": (ids != ids[:, -1:]).long(), "use_cache": False}
+    own, _ = _compare(shallow_twin(module).eval(), calls, inputs | {"output_hidden_states": True}, inputs)
+    return own.hidden_states[-1] is own.last_hidden_state
+
+
+def check_blocks(module: nn.Module, calls: BlockCalls) -> bool:
+    """The same for a model whose blocks are a program, each of which gets just what the model gives it."""
+    model, family, twin = calls.model, calls.family, shallow_twin(module).eval()
+
+    def before(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
+        streams, new = family.read(*arguments, **options).streams, {}
+        for x in streams:
+            pair = _with_disturbed(x.reshape(2, -1, x.shape[-1])[0, : _MOST_TOKENS if len(streams) == 1 else None])
+            new[id(x)] = pair if x.dim() == 3 else pair.flatten(0, 1)
+        return tuple(new.get(id(x), x) for x in arguments), {name: new.get(id(x), x) for name, x in options.items()}
+
+    def after(index: int, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], own: Any) -> None:
+        ours = model.run(range(index, index + 1), family.read(*arguments, **options), {})
+        for pair in zip(*(each if isinstance(each, tuple) else (each,) for each in (ours, own)), strict=True):
+            _require_close(model.layer_names[index], *(x.reshape(2, -1, x.shape[-1]) for x in pair))
+
+    for index, layer in enumerate(map(twin.get_submodule, model.layer_names)):
+        layer.register_forward_pre_hook(before, with_kwargs=True)
+        layer.register_forward_hook(functools.partial(after, index), with_kwargs=True)
+    inputs = family.probe(twin, lambda *shape: _noise(shape, model.device).to(model.dtype).expand(2, *shape))
+    if calls.arguments is None:
+        type(twin).forward(twin, **inputs)
+        return False
+    own = type(twin).forward(twin, **inputs, output_hidden_states=True, return_dict=True)
+    return own.hidden_states[-1] is own.last_hidden_state
 
 
 def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache]:
@@ -148,6 +168,11 @@ def _rounding(tensor: Tensor) -> float:
     return max(torch.finfo(tensor.dtype).eps, _LEAST_ROUNDING)
 
 
+def _with_disturbed(probe: Tensor) -> Tensor:
+    disturbed = probe * (1 + _rounding(probe) * _noise(probe.shape, probe.device))
+    return torch.stack([probe, disturbed.to(probe.dtype)])
+
+
 @contextlib.contextmanager
 def _between_layers(layers: Sequence[nn.Module]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """Records what goes into each layer and what leaves the last, and what is passed on in its place."""
@@ -155,10 +180,8 @@ def _between_layers(layers: Sequence[nn.Module]) -> Iterator[tuple[list[Tensor],
     passed_on: list[Tensor] = []
 
     def exchange(state: Tensor) -> Tensor:
-        computed.append(state[:, :_MOST_TOKENS].clone())
-        probe = computed[-1][0]
-        disturbed = probe * (1 + _rounding(probe) * _noise(probe.shape, probe.device))
-        passed_on.append(torch.stack([probe, disturbed.to(probe.dtype)]))
+        computed.append(state.clone())
+        passed_on.append(_with_disturbed(computed[-1][0]))
         return passed_on[-1].clone()
 
     def before(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:

@@ -5,19 +5,42 @@ import torch
 import transformers as tf
 
 import qruntime as qr
-from tests.optimize.families import errors, falls_back, native_calls, optimized_and_plain, randomized, tokens
+from tests.optimize.families import (
+    MIXED_LAYERS,
+    errors,
+    falls_back,
+    native_calls,
+    optimized_and_plain,
+    randomized,
+    tokens,
+)
 
 SIZES = dict(hidden_size=64, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.12)
 TEXT = SIZES | dict(vocab_size=96, intermediate_size=96, max_position_embeddings=400)
 IMAGE = SIZES | dict(intermediate_size=96, image_size=24, patch_size=4)
 WHISPER = dict(d_model=64, encoder_layers=2, encoder_attention_heads=4, encoder_ffn_dim=96, max_source_positions=40)
 CLIP_TEXT = TEXT | dict(bos_token_id=0, eos_token_id=2)
+SPECIAL_IDS = dict(pad_token_id=1, bos_token_id=0, eos_token_id=2, cls_token_id=0, sep_token_id=2)
+MODERNBERT = TEXT | SPECIAL_IDS | dict(local_attention=10, global_attn_every_n_layers=2, norm_bias=True, mlp_bias=True)
+GEMMA = (
+    TEXT | MIXED_LAYERS | dict(use_bidirectional_attention=True, num_key_value_heads=2, head_dim=24, use_cache=False)
+)
+GEMMA |= dict(query_pre_attn_scalar=20)
+TOWER = dict(hidden_size=64, depth=2, num_heads=4, intermediate_size=96, patch_size=4, out_hidden_size=32)
+TOWER |= dict(num_position_embeddings=16, initializer_range=0.12)
 MODELS = {
     "bert": lambda: tf.BertModel(tf.BertConfig(**TEXT)),
     "roberta": lambda: tf.RobertaModel(tf.RobertaConfig(**TEXT)),
     "xlm-r": lambda: tf.XLMRobertaModel(tf.XLMRobertaConfig(**TEXT), add_pooling_layer=False),
     "distilbert": lambda: tf.DistilBertModel(tf.DistilBertConfig(**TEXT, hidden_dim=96)),
     "mpnet": lambda: tf.MPNetModel(tf.MPNetConfig(**TEXT)),
+    "nomic": lambda: tf.NomicBertModel(tf.NomicBertConfig(**TEXT), add_pooling_layer=True),
+    "modernbert": lambda: tf.ModernBertModel(tf.ModernBertConfig(**MODERNBERT)),
+    "embedding gemma": lambda: tf.Gemma3TextModel(tf.Gemma3TextConfig(**GEMMA)),
+    "siglip text": lambda: tf.SiglipTextModel(tf.SiglipTextConfig(**CLIP_TEXT)),
+    "siglip vision": lambda: tf.SiglipVisionModel(tf.SiglipVisionConfig(**IMAGE)),
+    "qwen3-vl vision": lambda: tf.Qwen3VLVisionModel(tf.Qwen3VLVisionConfig(**TOWER, deepstack_visual_indexes=[0])),
+    "qwen3.5 vision": lambda: tf.Qwen3_5VisionModel(tf.Qwen3_5VisionConfig(**TOWER)),
     "clip text": lambda: tf.CLIPTextModel(tf.CLIPTextConfig(**CLIP_TEXT)),
     "clip vision": lambda: tf.CLIPVisionModel(tf.CLIPVisionConfig(**IMAGE)),
     "vit": lambda: tf.ViTModel(tf.ViTConfig(**IMAGE)),
@@ -34,6 +57,8 @@ def padded_text(batch=3, length=70):
 
 
 def inputs_for(model):
+    if hasattr(model, "merger"):  # Two frames of a video, and a picture.
+        return dict(hidden_states=torch.randn(1280, 96), grid_thw=torch.tensor([[2, 4, 10], [1, 30, 40]]))
     if model.main_input_name == "input_ids":
         return padded_text()
     return {
