@@ -67,7 +67,7 @@ def inputs_for(model):
 
 
 def pair(model, scheme="w8a16"):
-    qr.quantize_model(randomized(model), scheme, method="round")
+    qr.quantize_model(torch.nn.Sequential(randomized(model)), scheme, method="round")
     return optimized_and_plain(model)
 
 
