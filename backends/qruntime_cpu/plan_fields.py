@@ -121,12 +121,11 @@ class PlanWriter:
         by_input: dict[tuple[int, ...], list[tuple[Any, Any]]] = {}
         for node in nodes:
             assert isinstance(node.op, LinearOp)
-            (count,) = node.op.projection.stack or (1,)
+            p = node.op.projection
+            (count,) = p.stack or (1,)
             for matrix in range(count):
-                pair = (
-                    _projection(node.op.projection, self.takes_one_kernel, matrix),
-                    self._ref(node.outputs[0], matrix, count),
-                )
+                own, index = (p.matrix(matrix), 0) if p.is_float_stack else (p, matrix)
+                pair = _projection(own, self.takes_one_kernel, index), self._ref(node.outputs[0], matrix, count)
                 by_input.setdefault(self._ref(node.op.x, matrix, count), []).append(pair)
         return tuple(
             dict(zip(("x", "projections", "outs"), (x, *zip(*pairs, strict=True)), strict=True))

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from qruntime._lowering.blocks import mlp, self_attention
+from qruntime._lowering.blocks import mlp, rope_tables, self_attention
 from qruntime._lowering.family import Decoder
 from qruntime._lowering.graph import Expr, Graph
 
 
 def gemma3(g: Graph, model: Any) -> Expr:
-    g.norm_offset, types = 1.0, model.config.layer_types
-    x = g.embed_tokens(model.embed_tokens)
-    ropes = {kind: g.rope_table(model.rotary_emb, kind) for kind in dict.fromkeys(types)}
+    g.norm_offset = 1.0
+    x, ropes = g.embed_tokens(model.embed_tokens), rope_tables(g, model)
 
     def block(layer: Any, x: Expr) -> Expr:
-        y = self_attention(g, layer.self_attn, g.norm(layer.input_layernorm, x), ropes[types[g.layer]])
+        y = self_attention(g, layer.self_attn, g.norm(layer.input_layernorm, x), ropes[g.layer])
         x = x + g.norm(layer.post_attention_layernorm, y)
         y = mlp(g, layer.mlp, g.norm(layer.pre_feedforward_layernorm, x))
         return x + g.norm(layer.post_feedforward_layernorm, y)

@@ -17,5 +17,8 @@ def llama(g: Graph, model: Any) -> Expr:
     return g.norm(model.norm, g.stack(model.layers, x, block))
 
 
-_NAMES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Phi3", "GptOss")
-FAMILIES = [Decoder({f"{name}Model": f"{name}ForCausalLM" for name in _NAMES}, llama)]
+_NAMES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Phi3", "GptOss")
+FAMILIES = [
+    Decoder({f"{name}Model": f"{name}ForCausalLM" for name in _NAMES}, llama),
+    Decoder(dict.fromkeys(("Qwen2VLTextModel", "Qwen2_5_VLTextModel")), llama),
+]

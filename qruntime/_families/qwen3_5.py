@@ -1,5 +1,6 @@
 """Qwen3.5, dense and with experts: Gated DeltaNet in most layers, and gated attention in the rest."""
 
+from collections.abc import Callable
 from typing import Any
 
 from qruntime._lowering.blocks import attend_with_rope, feed_forward
@@ -15,14 +16,14 @@ def gated_attention(g: Graph, layer: Any, x: Expr, rope: Expr) -> Expr:
     return g.linear(layer.o_proj, g.activation("sigmoid", gate, y))
 
 
-def qwen3_5(g: Graph, model: Any) -> Expr:
+def qwen3_5(g: Graph, model: Any, delta_net: Callable[[Graph, Any, Expr], Expr] = gated_delta_net) -> Expr:
     g.norm_offset = 1.0
     x, rope = g.embed_tokens(model.embed_tokens), g.rope_table(model.rotary_emb)
 
     def block(layer: Any, x: Expr) -> Expr:
         y = g.norm(layer.input_layernorm, x)
         if layer.block_type == "linear_attention":
-            x = x + gated_delta_net(g, layer.linear_attn, y)
+            x = x + delta_net(g, layer.linear_attn, y)
         else:
             x = x + gated_attention(g, layer.self_attn, y, rope)
         return x + feed_forward(g, layer.mlp, g.norm(layer.post_attention_layernorm, x))

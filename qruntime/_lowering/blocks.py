@@ -17,6 +17,13 @@ def window_of(config: Any, layer: int) -> int | None:
     return getattr(config, "sliding_window", None) if not types or "sliding" in types[layer] else None
 
 
+def rope_tables(g: Graph, model: Any) -> dict[int, Expr]:
+    """By layer, from a rotary embedding that has a table for each type of layer with RoPE."""
+    rotary, types = model.rotary_emb, model.config.layer_types
+    tables = {kind: g.rope_table(rotary, kind) for kind in dict.fromkeys(types) if kind in rotary.rope_type}
+    return {layer: tables[kind] for layer, kind in enumerate(types) if kind in tables}
+
+
 def attend(g: Graph, layer: Any, q: Expr, k: Expr, v: Expr, head_dim: int, window: int | None = None) -> Expr:
     """Causal attention over this layer's KV cache."""
     kv_heads = k.width // head_dim
@@ -72,6 +79,14 @@ def softmax_route(g: Graph, router: Any, x: Expr) -> list[Expr]:
     return g.ops(RouteOp, router_logits(g, router, x), router.top_k, renormalizes=renormalizes)
 
 
+def grouped_route(g: Graph, router: Any, x: Expr) -> list[Expr]:
+    """DeepSeek V3's router: sigmoid scores, chosen with a bias from within the best groups."""
+    options = dict(renormalizes=bool(router.norm_topk_prob), epsilon=1e-20, scale=router.routed_scaling_factor)
+    options |= dict(groups=router.num_group, top_groups=router.topk_group)
+    bias = g.weights.floats(router.e_score_correction_bias)
+    return g.ops(RouteOp, router_logits(g, router, x), router.top_k, "sigmoid", bias=bias, **options)
+
+
 def experts(g: Graph, layer: Any, x: Expr, ids: Expr, weights: Expr) -> Expr:
     """From a layer with transformers' experts interface."""
     if getattr(g.at(layer), "has_post_expert_norm", False):
@@ -95,3 +110,11 @@ def feed_forward(g: Graph, layer: Any, x: Expr) -> Expr:
     if not hasattr(layer, "shared_expert"):
         return y
     return y + mlp(g, layer.shared_expert, x) * g.activation("sigmoid", g.linear(layer.shared_expert_gate, x))
+
+
+def grouped_feed_forward(g: Graph, layer: Any, x: Expr) -> Expr:
+    """An MLP, or experts behind DeepSeek V3's router, beside a shared expert."""
+    if not hasattr(layer, "experts"):
+        return mlp(g, layer, x)
+    y = experts(g, layer.experts, x, *grouped_route(g, layer.gate, x))
+    return y + mlp(g, layer.shared_experts, x) if layer.shared_experts.intermediate_size else y

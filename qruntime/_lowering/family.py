@@ -1,9 +1,10 @@
 """What a family's file declares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from qruntime._lowering.graph import Expr, Graph
@@ -18,11 +19,15 @@ def plain_head(g: Graph, model: Any, x: Expr) -> Expr:
 class Decoder:
     """A family of language models."""
 
-    classes: dict[str, str | None]
+    classes: Mapping[str, str | None]
     """The class of each base model, with that of the model that adds only the language head to it."""
     build: Callable[[Graph, Any], Expr]
     """From a base model to its last hidden state."""
     head: Callable[[Graph, Any, Expr], Expr] = plain_head
+    logits_dtype: torch.dtype | None = None
+    """If it is not the model's."""
+    rewrite_call: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """Turns a call's keywords that have no value for each token into the builder's arguments, which do."""
 
 
 @dataclass(frozen=True)

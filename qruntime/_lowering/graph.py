@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._lowering.weights import Unsupported, Weights
@@ -105,6 +106,10 @@ class Graph:
         self.host_inputs: dict[str, HostInput] = {}
         self.arguments: dict[str, Value] = {}
         """Values that an argument of the forward replaces, if the call has it."""
+        self.addends: list[str] = []
+        """Inputs that a call may lack."""
+        self.padding_leaks = False
+        """Whether padding changes what the model's own forward gives for other tokens."""
         self.layers: Sequence[nn.Module] = ()
         self.hidden_states: list[Value] = []
         """The input of each of those layers, and the output of the last."""
@@ -146,6 +151,10 @@ class Graph:
         self.arguments[name] = otherwise.value
         return otherwise
 
+    def add_if_given(self, x: Expr, name: str) -> Expr:
+        self.addends.append(name)
+        return x + self.input(name, x.width)
+
     def ids(self) -> Expr:
         return self.input("input_ids", dtype=torch.int64)
 
@@ -162,12 +171,17 @@ class Graph:
         return x
 
     def embedding(self, layer: Any, ids: Expr) -> Expr:
-        if table := self.weights.table(self.at(layer)):
-            scale = getattr(layer, "embed_scale", 1.0)
-            scale = scale.to(layer.weight.dtype).item() if isinstance(scale, Tensor) else scale
+        table, scale = self.weights.table(self.at(layer)), getattr(layer, "embed_scale", 1.0)
+        scale = scale.to(layer.weight.dtype).item() if isinstance(scale, Tensor) else scale
+        if table:
             return self.op(EmbeddingOp, ids, table, scale)
-        (name,) = (name for name, value in self.inputs.items() if value is ids.value)
-        return self.host_input(lambda inputs: layer(inputs[name]).flatten(1), ids.width * layer.embedding_dim)
+        name = next((name for name, value in self.inputs.items() if value is ids.value), None)
+        if name is None:
+            raise self.weights.refuse(
+                layer, "has a transform or gaps between its rows, and ids that the model computes"
+            )
+        width = ids.width * layer.embedding_dim
+        return self.host_input(lambda inputs: F.embedding(inputs[name], layer.weight).flatten(1), width) * scale
 
     def embed_tokens(self, layer: Any) -> Expr:
         return self.argument("inputs_embeds", self.embedding(layer, self.ids()))

@@ -1,11 +1,18 @@
 """The mixers that keep a recurrent state."""
 
+import math
 from typing import Any
 
 from torch import nn
 
 from qruntime._lowering.graph import Expr, Graph
 from qruntime._program import CausalConvOp, ConvState, MatrixState, NormOp, RecurrenceOp
+
+
+def recurrent_input(g: Graph, layer: Any, x: Expr) -> Expr:
+    """The linear layer before a convolution. transformers zeroes its inputs at padding, so a bias gets through."""
+    g.padding_leaks |= getattr(layer, "bias", None) is not None
+    return g.linear(layer, x)
 
 
 def causal_conv1d(g: Graph, layer: Any, x: Expr, activation: Any = None) -> Expr:
@@ -30,3 +37,17 @@ def gated_delta_rule(g: Graph, layer: Any, qkv: Expr, z: Expr, b: Expr, a: Expr)
 def gated_delta_net(g: Graph, layer: Any, x: Expr) -> Expr:
     projections = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
     return gated_delta_rule(g, layer, *(g.linear(own, x) for own in projections))
+
+
+def mamba2(g: Graph, layer: Any, x: Expr) -> Expr:
+    if layer.time_step_limit[0] > 0 or layer.time_step_limit[1] < math.inf:
+        raise g.weights.refuse(
+            layer, "has a time_step_limit, which its own forward applies to prompts and not to steps"
+        )
+    inner, keys = layer.intermediate_size, layer.n_groups * layer.ssm_state_size
+    gate, mixed, dt = recurrent_input(g, layer.in_proj, x).split(inner, layer.conv_dim, layer.num_heads)
+    x, b, c = causal_conv1d(g, layer.conv1d, mixed, layer.act).split(inner, keys, keys)
+    dt = g.activation("softplus", dt.plus(layer.dt_bias))
+    state = MatrixState(g.layer, layer.num_heads, layer.ssm_state_size, layer.head_dim, shown_transposed=True)
+    y = g.op(RecurrenceOp, c, b, x, dt, dt, g.weights.floats(layer.A_log), state, delta=False) + x * layer.D
+    return g.linear(layer.out_proj, g.norm(layer.norm, g.activation("silu", gate, y)))

@@ -1,5 +1,6 @@
 """A call of a language model's `forward`, as a step of its program. Padding is not computed, and gives zeros."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from qruntime._lowering.weights import Unsupported
 from qruntime._model.hosts import cache_name, output_class_of
 from qruntime._optimize.cache import CacheAdapter, View, show
-from qruntime._optimize.language_model import LanguageModel
+from qruntime._optimize.language_model import AHEAD, LanguageModel
 from qruntime._optimize.lowered import RESULT, Arguments, hidden_name
 from qruntime._optimize.masks import read_layer_masks
 from qruntime._optimize.replacement import UnsupportedThroughout
@@ -21,10 +22,16 @@ _HANDLED = {"input_ids", "attention_mask", "position_ids", "use_cache", "cache",
 class LanguageCalls:
     def __init__(self, module: Any, model: LanguageModel) -> None:
         self.model, self.caches = model, CacheAdapter(model)
-        handled = {*_HANDLED, *model.arguments, *(["logits_to_keep"] if model.has_head else [])}
+        addends = {name: model.program.inputs[name] for name in model.optional if name not in AHEAD}
+        self.token_arguments = model.arguments | addends
+        # Gemma 4's base model takes it too, and drops rows if its last layers share a cache.
+        takes_count = "logits_to_keep" in inspect.signature(type(module).forward).parameters
+        self.drops_rows = takes_count and any(n.op.state and not n.op.writes_state for n in model.program.nodes)
+        handled = {*_HANDLED, *self.token_arguments, *(["logits_to_keep"] if takes_count else [])}
         self.arguments = Arguments(module, handled, len(model.hidden_states) - 1)
         self.output_class, self.cache_name = output_class_of(module), cache_name(module)
         self.result_name = "logits" if model.has_head else "last_hidden_state"
+        self.result_dtype = (model.has_head and model.family.logits_dtype) or model.dtype
         self.use_cache = model.config.use_cache
         windows = [state.window for state in model.program.states if isinstance(state, KVCache) and state.window]
         self.window = min(windows, default=None)
@@ -32,11 +39,12 @@ class LanguageCalls:
     def __call__(self, options: dict[str, Any]) -> Any:
         if options.get("labels") is not None:
             _check_labels(options["labels"], options.get("attention_mask"))
+        if rewrite := self.model.family.rewrite_call:
+            options = rewrite(options)
         self.arguments.check(options)
         inputs, batch, tokens = self._token_inputs(options)
-        kept, use_cache = options.get("logits_to_keep", 0) if self.model.has_head else 0, options.get("use_cache")
-        if type(kept) is not int or kept < 0:
-            raise Unsupported("its logits_to_keep is not a count")
+        wanted = self.arguments.hidden_states(options)
+        kept, use_cache = self._kept(options.get("logits_to_keep", 0), bool(wanted)), options.get("use_cache")
         cache, use_cache = options.get("cache"), self.use_cache if use_cache is None else use_cache
         cache = options.get("past_key_values") if cache is None else cache
         if cache is not None and not use_cache:  # Families differ in what they do with it.
@@ -63,17 +71,26 @@ class LanguageCalls:
             counts = zip(pasts, real.sum(1).tolist(), real[:, -kept:].sum(1).tolist(), strict=True)
             spans = [Span(*each, *history) for each in counts]
             rows = {name: x.reshape(batch, tokens, -1)[real] for name, x in inputs.items()}
-        wanted = self.arguments.hidden_states(options)
         sources = self._tied(wanted, options) if wanted else ()
         outputs, pasts = self.model.run(store, spans, rows, sources)
         if view:
             show(layers, View(store, pasts, past + tokens, mask, view.dtype, view.hidden))
 
-        results = {self.result_name: self._padded(outputs[RESULT], batch, kept, real), self.cache_name: cache}
+        result = self._padded(outputs[RESULT], batch, kept, real)
+        result = result if result.dtype is self.result_dtype else result.to(self.result_dtype)
+        results: dict[str, Any] = {self.result_name: result, self.cache_name: cache}
         if wanted:
             found = {i: self._padded(outputs[hidden_name(j)], batch, tokens, real) for i, j in zip(wanted, sources)}  # noqa: B905
             results["hidden_states"] = tuple(map(found.get, range(self.arguments.states)))
         return self.arguments.returned(self.output_class(**results), options)
+
+    def _kept(self, count: Any, wants_hidden_states: bool) -> int:
+        """How many of the last tokens get a result, or 0 for all."""
+        if not self.model.has_head and (not self.drops_rows or wants_hidden_states or type(count) is not int):
+            return 0
+        if type(count) is not int or count < 0:
+            raise Unsupported("its logits_to_keep is not a count")
+        return count
 
     def _tied(self, wanted: tuple[int, ...], options: dict[str, Any]) -> tuple[int, ...]:
         last = self.arguments.states - 1
@@ -82,15 +99,14 @@ class LanguageCalls:
     def _token_inputs(self, options: dict[str, Any]) -> tuple[dict[str, Tensor], int, int]:
         """The ids and the arguments that replace values, `[batch, tokens, ...]`, with those two sizes."""
         model, ids, inputs = self.model, options.get("input_ids"), {}
-        for name in options.keys() & model.arguments.keys():
-            if (x := options[name]) is not None:
+        for name in options.keys() & self.token_arguments.keys():
+            x, value = options[name], self.token_arguments[name]
+            if x is not None and value.dtype is torch.int64:
+                inputs[name] = self._integers(name, x, 2)
+            elif x is not None:
                 if type(x) is not Tensor or (x.requires_grad and torch.is_grad_enabled()):
                     raise Unsupported(f"its {name} need gradients, or are no plain tensor")
-                if x.dim() < 3 or (x.dtype, x.device, x.shape[2:].numel()) != (
-                    model.dtype,
-                    model.device,
-                    model.arguments[name].width,
-                ):
+                if x.dim() < 3 or (x.dtype, x.device, x.shape[2:].numel()) != (model.dtype, model.device, value.width):
                     raise Unsupported(f"its {name} do not have the model's width, dtype and device")
                 inputs[name] = x.detach().float()
         if (ids is None) != ("inputs_embeds" in inputs):
@@ -143,6 +159,8 @@ class LanguageCalls:
             raise Unsupported("its attention mask is more than padding, or does not cover its cache and its tokens")
         if mask.all():
             return None, aheads
+        if self.model.padding_leaks:
+            raise Unsupported("it has padding, which its own forward lets into a convolution through a bias")
         mask = mask != 0
         # transformers counts padding towards a window, and lets it decay a recurrent state.
         counts_padding = self.caches.is_recurrent or (self.window and past + tokens > self.window)

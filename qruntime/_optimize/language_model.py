@@ -15,6 +15,12 @@ AHEAD = ("ahead_full", "ahead_sliding")
 """Optional inputs: how many later tokens each token sees, in each type of layer."""
 # A prefill is chunked to about this many rows, which bounds the scratch memory. Experts each get only a share.
 _ROWS, _ROWS_WITH_EXPERTS = 576, 1152
+_NEEDS_IDS = "it needs input_ids, and the call has only inputs_embeds"
+
+
+class _CallInputs(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise Unsupported(_NEEDS_IDS)
 
 
 class LanguageModel(Lowered):
@@ -42,6 +48,7 @@ class LanguageModel(Lowered):
         if len(graph.layers) != config.num_hidden_layers or not self.program.states:
             raise Unsupported(f"it has {len(graph.layers)} layers, and its config says {config.num_hidden_layers}")
         self.hidden_states = [*self.hidden_states, last.value]
+        self.family, self.padding_leaks = family, graph.padding_leaks
         self.vocabulary = table.shape[0]
         self.axes = self.program.inputs["positions"].width if "positions" in self.program.inputs else 1
         self.chunk_rows = _ROWS_WITH_EXPERTS if any(isinstance(n.op, MoeOp) for n in self.program.nodes) else _ROWS
@@ -69,10 +76,11 @@ class LanguageModel(Lowered):
         given = tuple([name for name in inputs if name in self.arguments or name in self.optional])
         program, run = self.bound(Variant(given, hidden_states, keeps_rows=True))
         if "input_ids" not in inputs and "input_ids" in program.inputs:
-            raise Unsupported("it needs input_ids, and the call has only inputs_embeds")
+            raise Unsupported(_NEEDS_IDS)
         if self.host_inputs:
             needed = ((name, compute) for name, compute in self.host_inputs.items() if name in program.inputs)
-            inputs = {**inputs, **{name: compute(inputs).to(program.inputs[name].dtype) for name, compute in needed}}
+            given_inputs = _CallInputs(inputs)
+            inputs = given_inputs | {name: f(given_inputs).to(program.inputs[name].dtype) for name, f in needed}
         total = len(inputs["positions"])
         with store.lock:
             if 0 < total <= self.chunk_rows:

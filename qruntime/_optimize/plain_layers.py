@@ -84,6 +84,8 @@ def _export_keys(view: Shown, state: Any, layer: Any) -> None:
             held = store.memories[state].read(table, range(past.length - len(real), past.length))
             for whole, part in zip(both, held, strict=True):
                 whole[row, :, real] = part.transpose(0, 1).to(view.dtype)
+    if state.is_latent:
+        both = [both[1], both[0][..., state.value_dim :].contiguous()]
     layer.lazy_initialization(*both)
     layer.keys, layer.values = both
     if layer.is_sliding:
@@ -143,6 +145,8 @@ def tensors_of(state: Any, layer: Any, batch: int, device: torch.device) -> list
     """As the store takes them, with a leading axis for the batch. Keys and values keep their own axes."""
     if isinstance(state, KVCache):
         tensors = [layer.keys, layer.values]
+        if state.is_latent:
+            tensors = [torch.cat(tensors, 3), layer.keys]
         found, wanted = [x.shape[1::2] for x in tensors], [(state.heads, state.key_dim), (state.heads, state.value_dim)]
     else:
         x = layer.recurrent_states[0] if isinstance(state, MatrixState) else layer.conv_states[state.index]

@@ -19,6 +19,7 @@ from qruntime._optimize.block_calls import BlockCalls
 from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.lowered import forced_name
+from qruntime._optimize.plain_layers import tensors_of
 from qruntime._optimize.replacement import shallow_twin
 from qruntime._program import KVCache
 
@@ -83,7 +84,8 @@ def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache
     try:
         own_cache, our_cache = (output[name] for output in _compare(twin, calls, *[inputs(0, _PROMPT)] * 2))
         caches = [state for state in model.program.states if isinstance(state, KVCache)]
-        coarse = {state for state in caches if _int8_error(own_cache.layers[state.layer].keys) > _MOST_KEY_ERROR}
+        keys = {state: tensors_of(state, own_cache.layers[state.layer], 2, model.device)[0] for state in caches}
+        coarse = {state for state in caches if _int8_error(keys[state]) > _MOST_KEY_ERROR}
         for cache in (own_cache, our_cache):
             _lengthen(cache, caches)
         # The program also continues from the model's own cache, which must hold its states as the builder said.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from qruntime._program.batch import KEPT, TOKENS
 from qruntime._program.program import Node, Program, Value
-from qruntime._program.row_ops import KeepRowsOp
+from qruntime._program.row_ops import AddOp, KeepRowsOp
 from qruntime._program.weight_ops import LinearOp
 
 
@@ -19,11 +19,14 @@ def extract(
     """Only what these outputs and the states need.
 
     Whatever read a value in `fed` reads an input of that name in its place, and so does an output unless it
-    `shows_originals`. The `omitted` inputs must be optional.
+    `shows_originals`. The `omitted` inputs must be optional, or what an `add` adds.
     """
     inputs = dict(program.inputs) | {name: replace(value) for name, value in fed.items()}
     new: dict[Value, Value | None] = {value: inputs[name] for name, value in fed.items()}
     new |= {program.inputs[name]: None for name in omitted}
+    for node in program.nodes:
+        if isinstance(node.op, AddOp) and new.get(node.op.y, node.op.y) is None:
+            new.setdefault(node.outputs[0], new.get(node.op.x, node.op.x))
     outputs = outputs if shows_originals else {name: new.get(value) or value for name, value in outputs.items()}
     nodes, needed = [], set(outputs.values())
     for node in reversed(program.nodes):

@@ -1,6 +1,6 @@
 """A linear layer as a program holds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +49,15 @@ class Projection:
     @property
     def stack(self) -> tuple[int, ...]:
         return tuple(self.weight.shape[:-2])
+
+    @property
+    def is_float_stack(self) -> bool:
+        return isinstance(self.weight, Tensor) and self.weight.dim() == 3 and len(self.weight) > 0
+
+    def matrix(self, index: int) -> "Projection":
+        """One of a plain float stack."""
+        assert isinstance(self.weight, Tensor)
+        return replace(self, weight=self.weight[index], bias=None if self.bias is None else self.bias[index])
 
     @property
     def is_plain(self) -> bool:

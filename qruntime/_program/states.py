@@ -19,6 +19,8 @@ class KVCache:
     value_dim: int
     window: int | None = None
     """How many positions a token sees, its own included."""
+    is_latent: bool = False
+    """Whether each value is the start of its key. transformers holds that as the key, and the rest as the value."""
 
 
 @dataclass(frozen=True)

@@ -59,11 +59,13 @@ class LinearOp(ProgramOp):
 
     def results(self) -> tuple[Value, ...]:
         p = self.projection
-        p.check(self)
+        # The matrices of a float stack may lie apart.
+        (p.matrix(0) if p.is_float_stack and p.is_plain else p).check(self)
         self.require_floats(self.x)
         (count,) = p.stack or (1,)
         self.require(self.x.width == count * p.inputs, f"it takes {count * p.inputs} inputs, and gets {self.x.width}")
         self.require(not p.stack or (p.is_plain and not p.couples_rows), "a stack of heads must be a plain matmul")
+        self.require_tensor("bias", p.bias, *p.stack, p.outputs)
         return (Value(count * p.outputs, self.x.rows),)
 
     def reference(self, batch: Batch, x: Tensor) -> Tensor:

@@ -38,6 +38,24 @@ DELTA = dict(
     linear_num_value_heads=4,
     rope_parameters=dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5, mrope_section=[3, 3, 2]),
 )
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=40)
+GROUPED_EXPERTS = dict(
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    moe_intermediate_size=40,
+    n_group=4,
+    topk_group=2,
+    routed_scaling_factor=1.5,
+)
+LATENT = dict(num_key_value_heads=4, kv_lora_rank=40, qk_rope_head_dim=8, qk_nope_head_dim=24, v_head_dim=20)
+GEMMA4 = dict(head_dim=16, global_head_dim=32, final_logit_softcapping=3.0, sliding_window=WINDOW)
+YARN = dict(rope_type="yarn", rope_theta=500.0, factor=128.0, original_max_position_embeddings=16)
+THREE_AXES = dict(rope_parameters=dict(rope_type="default", rope_theta=500.0, mrope_section=[3, 3, 2]))
+MAMBA_LAYERS = ["linear_attention", "full_attention"]
+
+
+def layers(*types):
+    return dict(layer_types=list(types), num_hidden_layers=len(types))
 
 
 def llama(rope_type="default", positions=2048, **rope):
@@ -98,6 +116,100 @@ CONFIGS = {
         num_experts_per_tok=2,
         head_dim=16,
     ),
+    "gemma4": lambda: tf.Gemma4TextConfig(
+        **SIZES | GEMMA4 | layers(*MIXED_LAYERS["layer_types"] * 2),
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        vocab_size_per_layer_input=96,
+        hidden_size_per_layer_input=24,
+    ),
+    "gemma4_moe": lambda: tf.Gemma4TextConfig(
+        **SIZES | GEMMA4 | MIXED_LAYERS,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=40,
+    ),
+    "gemma4_unified": lambda: tf.Gemma4UnifiedTextConfig(**SIZES | GEMMA4 | MIXED_LAYERS, attention_bias=True),
+    "lfm2": lambda: tf.Lfm2Config(**SIZES, full_attn_idxs=[1], block_multiple_of=8),
+    "lfm2_moe": lambda: tf.Lfm2MoeConfig(
+        **SIZES | EXPERTS | layers("full_attention", "conv"), num_dense_layers=1, routed_scaling_factor=1.5
+    ),
+    "lfm3": lambda: tf.Lfm3Config(
+        **SIZES | layers("conv", "sliding_attention", "full_attention"), sliding_window=WINDOW, head_dim=16
+    ),
+    "qwen3_next": lambda: tf.Qwen3NextConfig(
+        **SIZES | DELTA | EXPERTS | {"rope_parameters": None}, shared_expert_intermediate_size=24, mlp_only_layers=[1]
+    ),
+    "granite4": lambda: tf.GraniteMoeHybridConfig(
+        **SIZES | MULTIPLIERS | layers(*MAMBA_LAYERS),
+        num_local_experts=0,
+        shared_intermediate_size=48,
+        mamba_n_heads=4,
+        mamba_d_state=24,
+        mamba_chunk_size=16,
+    ),
+    "granite4_moe": lambda: tf.GraniteMoeHybridConfig(
+        **SIZES | MULTIPLIERS | layers(*MAMBA_LAYERS[::-1]),
+        num_local_experts=4,
+        shared_intermediate_size=48,
+        position_embedding_type="rope",
+        mamba_n_heads=8,
+        mamba_n_groups=2,
+        mamba_d_state=16,
+        mamba_chunk_size=16,
+    ),
+    "nemotron_h": lambda: tf.NemotronHConfig(
+        **{name: size for name, size in SIZES.items() if name != "num_hidden_layers"} | GROUPED_EXPERTS,
+        layers_block_type=["linear_attention", "moe", "full_attention", "mlp"],
+        head_dim=16,
+        mlp_bias=True,
+        moe_latent_size=32,
+        moe_shared_expert_intermediate_size=48,
+        mamba_num_heads=4,
+        mamba_head_dim=24,
+        n_groups=2,
+        ssm_state_size=16,
+        chunk_size=16,
+    ),
+    "deepseek_v3": lambda: tf.DeepseekV3Config(
+        **SIZES | LATENT | GROUPED_EXPERTS,
+        q_lora_rank=None,
+        first_k_dense_replace=1,
+        rope_interleave=False,
+        attention_bias=True,
+        rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0),
+    ),
+    "glm4_moe_lite": lambda: tf.Glm4MoeLiteConfig(**SIZES | LATENT | GROUPED_EXPERTS, q_lora_rank=48),
+    "glm4_moe": lambda: tf.Glm4MoeConfig(
+        **SIZES | GROUPED_EXPERTS, use_qk_norm=True, attention_bias=True, norm_topk_prob=False
+    ),
+    "minimax_m2": lambda: tf.MiniMaxM2Config(
+        **SIZES,
+        head_dim=16,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        rope_parameters=dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5),
+    ),
+    "qwen2_moe": lambda: tf.Qwen2MoeConfig(
+        **SIZES | EXPERTS | MIXED_LAYERS, use_sliding_window=True, shared_expert_intermediate_size=24
+    ),
+    "ministral3": lambda: tf.Ministral3Config(
+        **SIZES, head_dim=16, rope_parameters=YARN | dict(llama_4_scaling_beta=0.5)
+    ),
+    "smollm3": lambda: tf.SmolLM3Config(**SIZES | MIXED_LAYERS, use_sliding_window=True, no_rope_layer_interval=2),
+    "olmo3": lambda: tf.Olmo3Config(**SIZES | MIXED_LAYERS),
+    "laguna": lambda: tf.LagunaConfig(
+        **SIZES | EXPERTS | MIXED_LAYERS,
+        head_dim=16,
+        num_attention_heads_per_layer=[6, 4],
+        shared_expert_intermediate_size=24,
+        moe_routed_scaling_factor=1.5,
+        moe_router_logit_softcapping=2.0,
+    ),
 }
 
 
@@ -109,6 +221,9 @@ def randomized(model):
                 parameter += 0.2 * torch.randn_like(parameter)
             if name.endswith("A_log"):  # As they start, most heads forget everything at each token.
                 parameter -= 4
+        for name, buffer in model.named_buffers():
+            if name.endswith(("bias", "layer_scalar")):
+                buffer += 0.2 * torch.randn_like(buffer)
     return model.eval()
 
 

@@ -43,7 +43,7 @@ def compare(model, **options):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("scheme", ["w4a16", None])
+@pytest.mark.parametrize("scheme", ["w4a16", pytest.param(None, marks=pytest.mark.full)])
 def test_a_padded_batch_in_pieces(name, scheme):
     assert compare(language_model(name, scheme)).max() < CLOSE
 
