@@ -18,7 +18,7 @@ from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pi
 
 if TYPE_CHECKING:
     from qruntime._checkpoints.saving import save
-    from qruntime._models import (
+    from qruntime._frontend import (
         dequantize_model,
         load,
         load_into,
@@ -56,13 +56,13 @@ __all__ = [
 
 # Imported on first use, which keeps `import qruntime` fast.
 _LAZY = {
-    "dequantize_model": "qruntime._models",
-    "offload_experts": "qruntime._models",
-    "optimize": "qruntime._models",
-    "quantize_model": "qruntime._models",
-    "load": "qruntime._models",
-    "load_into": "qruntime._models",
-    "load_tokenizer": "qruntime._models",
+    "dequantize_model": "qruntime._frontend",
+    "offload_experts": "qruntime._frontend",
+    "optimize": "qruntime._frontend",
+    "quantize_model": "qruntime._frontend",
+    "load": "qruntime._frontend",
+    "load_into": "qruntime._frontend",
+    "load_tokenizer": "qruntime._frontend",
     "save": "qruntime._checkpoints.saving",
 }
 

@@ -71,4 +71,4 @@ jobs:
       - run: python -m pip install --editable ".[dev]" --config-settings cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
       - run: qruntime check-backend cpu
       - run: python ci/tiny_model.py
-      - run: python -m pytest -q tests/hosts tests/cpu tests/checkpoints/test_atomic_saves.py
+      - run: python -m pytest -q tests/platforms tests/cpu tests/checkpoints/test_atomic_saves.py

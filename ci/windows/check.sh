@@ -44,5 +44,5 @@ cp "$folder/build/_native.pyd" "$packages/qruntime_cpu/"
 run "$python/python.exe" -P -m qruntime doctor
 run "$python/python.exe" -P -m qruntime check-backend cpu | tail -n 12
 run "$python/python.exe" -P ci/tiny_model.py
-run "$python/python.exe" -m pytest -q -p no:cacheprovider tests/hosts/test_threads.py tests/hosts/test_files.py \
+run "$python/python.exe" -m pytest -q -p no:cacheprovider tests/platforms/test_threads.py tests/platforms/test_files.py \
   tests/checkpoints/test_atomic_saves.py

@@ -25,7 +25,7 @@ def scale_tensor(scale: Tensor | float | None) -> Tensor | None:
     return torch.full((), scale, dtype=torch.float32) if isinstance(scale, int | float) else scale
 
 
-class _Quantize(torch.autograd.Function):
+class _QuantizeFunction(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, format: Format, scale: Tensor | None) -> QTensor:
         source = float_values(x, torch.float32) if isinstance(x, QTensor) else x.detach()
@@ -40,7 +40,7 @@ class _Quantize(torch.autograd.Function):
         return grad, None, None
 
 
-class _Dequantize(torch.autograd.Function):
+class _DequantizeFunction(torch.autograd.Function):
     @staticmethod
     def forward(q: QTensor, dtype: torch.dtype) -> Tensor:
         values = float_values(q, dtype)
@@ -63,7 +63,7 @@ def _quantize(x: Tensor, format: Format | str, scale: Tensor | float | None = No
     if x.dim() == 0:
         raise ValueError("the tensor to quantize needs at least one axis, got a scalar")
     grid = None if scale is None else static_scale("scale", scale, format, x.shape, x.device)
-    q: QTensor = (_Quantize.apply if needs_grad(x) else _Quantize.forward)(x, format, grid)
+    q: QTensor = (_QuantizeFunction.apply if needs_grad(x) else _QuantizeFunction.forward)(x, format, grid)
     return q
 
 
@@ -73,7 +73,7 @@ def _dequantize(q: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         raise TypeError(f"dequantize takes a QTensor, got {type(q).__name__}")
     dtype = q.dtype if dtype is None else dtype
     check_dtype("dtype", dtype, SHOWN_DTYPES)
-    values: Tensor = (_Dequantize.apply if needs_grad(q) else float_values)(q, dtype)
+    values: Tensor = (_DequantizeFunction.apply if needs_grad(q) else float_values)(q, dtype)
     return values
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qruntime._api.transformed import rotated_product
+from qruntime._api.transformed import rotated_matmul
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose, rotating_kernel
 from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.groups import check_group_list, validated_group_list
+from qruntime._ops.matmuls import matmul_problem
 from qruntime._ops.moe import moe_problem
-from qruntime._ops.products import product_problem
 from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.packed import Packed
 from qruntime._tensor.qtensor import QTensor
@@ -64,9 +64,9 @@ def _find_grouped(
     input_format: Any,
     out_dtype: Any,
 ) -> Run:
-    problem = product_problem(x, w, bias, input_format, None, x.dtype if out_dtype is None else out_dtype, list_type)
+    problem = matmul_problem(x, w, bias, input_format, None, x.dtype if out_dtype is None else out_dtype, list_type)
     check_group_list(group_list, list_type, w.shape[0], x.device)
-    return rotated_product(problem, *rotations)
+    return rotated_matmul(problem, *rotations)
 
 
 def try_grouped_gemm(x: Any, w: Any, bias: Any, group_list: Any, *options: Any) -> Tensor | None:

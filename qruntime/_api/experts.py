@@ -8,14 +8,14 @@ from torch import Tensor
 
 from qruntime._api.convert import format_name, scale_tensor
 from qruntime._api.expert_shortcuts import try_grouped_gemm, try_moe
-from qruntime._api.gradients import tracked_product, tracked_weight
+from qruntime._api.gradients import tracked_matmul, tracked_weight
 from qruntime._api.operands import Input, autocast_input, check_input, input_operand, weight_operand
 from qruntime._api.transformed import moved_input, plus_low_rank
 from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.checks import check_is_tensor, check_rank
 from qruntime._ops.groups import check_group_list, float_grouped_gemm, group_ends
+from qruntime._ops.matmuls import kernels_take, packed_grouped_gemm
 from qruntime._ops.moe import check_routing, moe_problem, packed_moe, routed_sum
-from qruntime._ops.products import kernels_take, packed_grouped_gemm
 from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.format import Format
 from qruntime._quant.joining import Weight
@@ -60,7 +60,7 @@ def _grouped_gemm(
     ends = group_ends(group_list.long(), group_list_type, x.shape[0]) if transform.tensors else None
     moved, w = moved_input(transform, x, ends), tracked_weight(w, scale, packed)
     with DisableTorchFunctionSubclass():
-        y = tracked_product(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), groups, run)
+        y = tracked_matmul(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), groups, run)
     return plus_low_rank(transform, y, x, ends)
 
 
@@ -116,18 +116,18 @@ def _unfused_moe(
     activation: Callable[[Tensor], Tensor],
     input_format: Format | str | None,
 ) -> Tensor:
-    """Two grouped products, for what the fused kernels lack: gradients, transforms, and any function between."""
+    """Two grouped matmuls, for what the fused kernels lack: gradients, transforms, and any function between."""
     check_routing(x, ids, weights)
     for name, stack in (("gate_up", gate_up), ("down", down)):
         _stack(name, stack, "E, N, K")
     if down.shape[:-1] != (gate_up.shape[0], x.shape[1]):
         shapes = f"{tuple(gate_up.shape)} and {tuple(down.shape)}"
         raise ValueError(f"gate_up must be [E, 2I, H] and down [E, H, I], got {shapes}")
-    product = functools.partial(grouped_gemm, input_format=input_format)
+    matmul = functools.partial(grouped_gemm, input_format=input_format)
 
     def run_experts(rows: Tensor, ends: Tensor) -> Tensor:
-        hidden = activation(product(rows, gate_up, None, gate_up_bias, group_list=ends))
-        return product(hidden, down, None, down_bias, group_list=ends)
+        hidden = activation(matmul(rows, gate_up, None, gate_up_bias, group_list=ends))
+        return matmul(hidden, down, None, down_bias, group_list=ends)
 
     return routed_sum(x, ids, weights, gate_up.shape[0], run_experts)
 
@@ -191,7 +191,7 @@ def moe(
         topk_weights: `[T, k]`.
         activation: "silu", "gelu", "gelu_tanh", "quick_gelu" or "relu", which are fused as `activation(gate) * up`;
             or any function from `[rows, 2I]` to `[rows, I]`.
-        input_format: For the inputs of both products.
+        input_format: For the inputs of both matmuls.
     """
     if isinstance(activation, str) and not torch.compiler.is_compiling():
         quick = try_moe(x, gate_up, down, topk_ids, topk_weights, (gate_up_bias, down_bias), activation, input_format)

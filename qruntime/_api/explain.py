@@ -7,7 +7,7 @@ from qruntime._api.operands import autocast_input, check_input, input_operand, w
 from qruntime._api.transformed import moved_input
 from qruntime._dispatch.selection import Explanation, describe
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.products import product_problem
+from qruntime._ops.matmuls import matmul_problem
 from qruntime._quant.format import Format
 
 
@@ -33,4 +33,4 @@ def explain(
         moved_input(transform, x, ends), None if input_format is None else Format.parse(input_format), input_scale
     )
     rest = (operand.format_name, operand.scale, dtype, 0 if grouped else None)
-    return describe(product_problem(operand.rows, packed, None, *rest))
+    return describe(matmul_problem(operand.rows, packed, None, *rest))

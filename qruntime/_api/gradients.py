@@ -1,4 +1,4 @@
-"""Straight-through gradients of the linear and grouped products."""
+"""Straight-through gradients of the linear and grouped matmuls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,7 +88,7 @@ Groups = tuple[Tensor, int]
 """A group list and its type."""
 
 
-def tracked_product(
+def tracked_matmul(
     x: Tensor, w: Tensor, bias: Tensor | None, operand: Input, stored: Weight, groups: Groups | None, run: Run
 ) -> Tensor:
     """`run(operand, bias)`, with gradients to x, w and bias as though they had been multiplied in float.
@@ -97,11 +97,11 @@ def tracked_product(
     """
     if not needs_grad(x, w, bias):
         return run(operand, bias)
-    y: Tensor = _Product.apply(x, w, bias, operand, *stored, groups, run)
+    y: Tensor = _MatmulFunction.apply(x, w, bias, operand, *stored, groups, run)
     return y
 
 
-class _Product(torch.autograd.Function):
+class _MatmulFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         x: Tensor,
@@ -130,7 +130,7 @@ class _Product(torch.autograd.Function):
     def jvp(ctx: Any, x: Tensor | None, w: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
         """From the tangents. That of x is not rounded."""
         if w is not None:
-            raise NotImplementedError("forward-mode AD reaches a quantized product's x and bias, but not its weight")
+            raise NotImplementedError("forward-mode AD reaches a quantized matmul's x and bias, but not its weight")
         rows = (
             torch.zeros(ctx.rows_shape, dtype=torch.float32, device=ctx.device)
             if x is None

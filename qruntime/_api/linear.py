@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from qruntime._api.convert import format_name, scale_tensor
-from qruntime._api.gradients import tracked_product, tracked_weight
+from qruntime._api.gradients import tracked_matmul, tracked_weight
 from qruntime._api.operands import Input, autocast_input, check_input, input_operand, weight_operand
 from qruntime._api.shortcut import THE_WEIGHTS_OWN, try_shortcut
 from qruntime._api.transformed import moved_input, plus_low_rank
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.products import packed_linear
+from qruntime._ops.matmuls import packed_linear
 from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.format import Format
 from qruntime._tensor.arrangement import TRANSPOSED
@@ -51,7 +51,7 @@ def _checked_linear(
         return packed_linear(operand.rows, *as_arguments(packed), bias, operand.format_name, operand.scale, dtype)
 
     moved, w = moved_input(transform, x), tracked_weight(w, scale, packed)
-    y = tracked_product(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), None, run)
+    y = tracked_matmul(moved, w, bias, input_operand(moved, format, input_scale), (packed, transform), None, run)
     return plus_low_rank(transform, y if x.dim() == 2 else y.view(*x.shape[:-1], packed.shape[0]), x)
 
 
@@ -151,7 +151,7 @@ FUNCTIONS.update(
         torch.addmm: _addmm,
     }
 )
-# Products inside torch's own composite functions, such as multi-head attention's, only show up at this level.
+# Matmuls inside torch's own composite functions, such as multi-head attention's, only show up at this level.
 HANDLERS.update(
     {
         torch.ops.aten.mm.default: functools.partial(_aten_addmm, None),

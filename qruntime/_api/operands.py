@@ -1,4 +1,4 @@
-"""Bring the loose arguments of a product to the forms that its op takes."""
+"""Bring the loose arguments of a matmul to the forms that its op takes."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qruntime._ops.checks import check_device, check_dtype, check_inner_size, check_is_tensor, check_rank
 from qruntime._ops.convert import as_factors, dequantize_packed, quantize_packed
-from qruntime._ops.products import kernels_take
+from qruntime._ops.matmuls import kernels_take
 from qruntime._quant.format import Format
 from qruntime._quant.joining import Weight
 from qruntime._quant.packed import Encoding, Packed
@@ -97,7 +97,7 @@ class Input(NamedTuple):
         return None if self.format is None else self.format.name
 
     def values(self) -> Tensor:
-        """What the product really multiplies."""
+        """What the matmul really multiplies."""
         if self.format is None:
             return self.rows
         if self.scale is not None and self.rows.element_size() == 1:
@@ -145,7 +145,7 @@ def input_operand(x: Tensor, format: Format | None, scale: Tensor | float | None
 
 
 def autocast_input(x: Tensor) -> Tensor:
-    """Under autocast a product runs in the lower precision, as `F.linear` does."""
+    """Under autocast a matmul runs in the lower precision, as `F.linear` does."""
     device = x.device.type
     if x.is_floating_point() and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return x.to(torch.get_autocast_dtype(device))

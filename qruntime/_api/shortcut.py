@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from qruntime._api.operands import check_input, input_operand, weight_operand
-from qruntime._api.transformed import moved_input, plus_low_rank, rotated_product
+from qruntime._api.transformed import moved_input, plus_low_rank, rotated_matmul
 from qruntime._dispatch.interface import Run
 from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import thread_choice
 from qruntime._dispatch.selection import choose
 from qruntime._ops.bound_calls import BOUND_CALLS, remember
 from qruntime._ops.checks import check_is_tensor
-from qruntime._ops.products import kernels_take, product_problem
+from qruntime._ops.matmuls import kernels_take, matmul_problem
 from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, Shape
@@ -39,7 +39,7 @@ THE_WEIGHTS_OWN = object()
 
 
 def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
-    """The product, or None if the call needs gradients, tracing, converted arguments or an error message."""
+    """The matmul, or None if the call needs gradients, tracing, converted arguments or an error message."""
     if type(x) is not Tensor or is_intercepted() or is_any_autocast_enabled():
         return None
     try:
@@ -135,12 +135,12 @@ def _bind(
     check_input(x, packed)
     operand = input_operand(x, format, None)
     check_parts(packed)
-    problem = product_problem(
+    problem = matmul_problem(
         operand.rows, packed, bias, operand.format_name, None, x.dtype if out_dtype is None else out_dtype
     )
     choice = choose(problem)
     ignores_shapes = choice.problem == problem and choice.kernel is not None and choice.kernel.ignores_shapes
     if choice.kernel and transform.rotation and not choice.kernel.rotates:
         ignores_shapes = False
-    run, scale_shape = rotated_product(problem, transform.rotation), packed.format.scale_shape(packed.shape)
+    run, scale_shape = rotated_matmul(problem, transform.rotation), packed.format.scale_shape(packed.shape)
     return _BoundLinear(run, ignores_shapes, packed.encoding, packed.shape, scale_shape)

@@ -1,4 +1,4 @@
-"""What a weight's transform adds to a product: one step before the kernel, and one after.
+"""What a weight's transform adds to a matmul: one step before the kernel, and one after.
 
 Autograd and compilers see both as torch's own operators.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from qruntime._dispatch.interface import Problem, Run
 from qruntime._dispatch.selection import rotating_kernel
 from qruntime._ops.groups import expert_of_each, float_grouped_gemm
-from qruntime._ops.products import product_kernel
+from qruntime._ops.matmuls import matmul_kernel
 from qruntime._quant.transform import Transform
 from qruntime._tensor.qtensor import QTensor
 
@@ -32,23 +32,23 @@ def moved_input(transform: Transform, x: Tensor, ends: Tensor | None = None) -> 
     return moved if x.is_cpu else moved.to(x.dtype)  # Accelerators' kernels are tuned for 16 bits.
 
 
-def rotated_product(problem: Problem, rotation: int) -> Run:
-    """For the shortcuts: the product that rotates x first, inside the kernel where that can."""
+def rotated_matmul(problem: Problem, rotation: int) -> Run:
+    """For the shortcuts: the matmul that rotates x first, inside the kernel where that can."""
     if not rotation:
-        return product_kernel(problem)
+        return matmul_kernel(problem)
     if run := rotating_kernel(problem, rotation):
         return run
     transform = Transform(rotation=rotation)
-    product = product_kernel(replace(problem, x_dtype=torch.float32) if problem.device.type == "cpu" else problem)
+    matmul = matmul_kernel(replace(problem, x_dtype=torch.float32) if problem.device.type == "cpu" else problem)
 
     def rotate_and_multiply(x: Tensor, *rest: Any) -> Any:
-        return product(moved_input(transform, x), *rest)
+        return matmul(moved_input(transform, x), *rest)
 
     return rotate_and_multiply
 
 
 def plus_low_rank(transform: Transform, y: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
-    """y, the product with the codes, plus that of the factors with x as it came: neither moved nor rounded."""
+    """y, the matmul with the codes, plus that of the factors with x as it came: neither moved nor rounded."""
     if transform.up is None or transform.down is None:
         return y
     dtype = torch.promote_types(x.dtype, y.dtype)

@@ -22,13 +22,13 @@ def _vacancies(model: nn.Module) -> Slots:
     return slots
 
 
-def match_with_biases(model: nn.Module, entries: list[Entry], slots: Slots, is_native: bool) -> list[Entry]:
+def match_with_biases(model: nn.Module, entries: list[Entry], slots: Slots, is_ours: bool) -> list[Entry]:
     """`match_names`, after which `slots` also has the added biases. The model is unchanged until `make_room`."""
     vacancies = _vacancies(model) if any(isinstance(entry, OptionalBias) for entry in entries) else {}
     matched = []
-    for entry in match_names(model, entries, slots | vacancies, is_native):
+    for entry in match_names(model, entries, slots | vacancies, is_ours):
         if isinstance(entry, OptionalBias) and entry.name in vacancies:
-            if not (is_native or entry.read().any()):
+            if not (is_ours or entry.read().any()):
                 continue
             slots[entry.name] = vacancies[entry.name]
         matched.append(entry)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.files import limits
 from qruntime._checkpoints.files.entries import ExtrasEntry, PlainEntry
 from qruntime._checkpoints.files.source import Source
@@ -158,7 +158,7 @@ def _builder(source: Source, dtype: torch.dtype) -> Callable[[], nn.Module]:
 def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """What the config says, or else the dtype of most of the values."""
     config = checkpoint.source.config
-    if named := native.FLOAT_DTYPES_BY_NAME.get(str(config.get("dtype") or config.get("torch_dtype")).lower()):
+    if named := own_format.FLOAT_DTYPES_BY_NAME.get(str(config.get("dtype") or config.get("torch_dtype")).lower()):
         return named
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     for entry in checkpoint.entries:
@@ -204,8 +204,8 @@ def build_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device:
         _check_sizes(build, checkpoint)
     with _blaming_the_config(source), _without_weights("cpu", source):
         loader = Loader(model := build(), checkpoint)
-    loader.keeps_dtypes = dtype is None and checkpoint.is_native
-    rounded = native.buffer_dtypes(source)
+    loader.keeps_dtypes = dtype is None and checkpoint.is_ours
+    rounded = own_format.buffer_dtypes(source)
     for name, owner in derived_buffers(model).items():
         is_as_saved = name in rounded and dtype in (None, rounded[name])
         owner.put(owner.tensor.to(device, rounded[name] if is_as_saved else None))
@@ -217,9 +217,9 @@ def restore_buffers(model: Any) -> None:
     empty = {name: o for name, o in derived_buffers(model).items() if o.tensor.is_meta}
     if empty and host_of(model):
         with _without_weights("cpu"):
-            twin = derived_buffers(_construct(type(model), model.config, model.dtype))
-        for name in empty.keys() & twin.keys():
+            rebuilt = derived_buffers(_construct(type(model), model.config, model.dtype))
+        for name in empty.keys() & rebuilt.keys():
             owner = empty.pop(name)
-            owner.put(twin[name].tensor.to(owner.tensor.dtype))
+            owner.put(rebuilt[name].tensor.to(owner.tensor.dtype))
     if empty:
         warnings.warn(f"these buffers are in no checkpoint, and stay on the meta device: {list(empty)}", stacklevel=3)

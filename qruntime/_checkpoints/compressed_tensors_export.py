@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qruntime._checkpoints.native import Bundle
+from qruntime._checkpoints.own_format import Bundle
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
 from qruntime._model.added_bias import added_bias_names
@@ -35,7 +35,7 @@ _FP8 = "float8_e4m3fn"
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _ExportedLayer:
     """One linear layer of the checkpoint. A stack of experts becomes many."""
 
     slot: Slot
@@ -230,7 +230,7 @@ def _quantization_config(groups: dict[str, list[str]], heads: set[str], ignored:
     }
 
 
-def _layer(slot: Slot, matrix: Packed) -> _Layer:
+def _layer(slot: Slot, matrix: Packed) -> _ExportedLayer:
     assert isinstance(slot.tensor, QTensor)
     inputs, input_scale = slot.tensor.input_format, _input_scale(slot)
     columns, storage = matrix.shape[1], _storage(matrix.format, inputs)
@@ -238,12 +238,12 @@ def _layer(slot: Slot, matrix: Packed) -> _Layer:
     if inputs:
         scheme["input_activations"] = _arguments(inputs, columns, is_input=True, is_static=input_scale is not None)
     tensors = _encode(matrix, storage, slot.tensor.dtype)
-    return _Layer(slot, scheme, tensors if input_scale is None else {**tensors, "input_scale": input_scale})
+    return _ExportedLayer(slot, scheme, tensors if input_scale is None else {**tensors, "input_scale": input_scale})
 
 
-def _layers(model: nn.Module, slots: list[Slot]) -> dict[str, _Layer]:
+def _layers(model: nn.Module, slots: list[Slot]) -> dict[str, _ExportedLayer]:
     """By the name of the float weight that each stands for."""
-    layers: dict[str, _Layer] = {}
+    layers: dict[str, _ExportedLayer] = {}
     for slot, published in _published_rows(model, slots).items():
         with _exporting(slot):
             whole = _codes(slot)
@@ -251,7 +251,7 @@ def _layers(model: nn.Module, slots: list[Slot]) -> dict[str, _Layer]:
     return layers
 
 
-def _share_global_scales(layers: dict[str, _Layer]) -> None:
+def _share_global_scales(layers: dict[str, _ExportedLayer]) -> None:
     """vLLM keeps one for the layers that it fuses. A search gives them one; plain rounding and others' files do not."""
     scaled = {name: layer.tensors for name, layer in layers.items() if "weight_global_scale" in layer.tensors}
     changed = []
@@ -270,7 +270,7 @@ def _share_global_scales(layers: dict[str, _Layer]) -> None:
         )
 
 
-def _warn_of_mixed_schemes(layers: dict[str, _Layer], ignored: list[str]) -> None:
+def _warn_of_mixed_schemes(layers: dict[str, _ExportedLayer], ignored: list[str]) -> None:
     schemes = {f"{name}.weight": "" for name in ignored} | {name: str(layer.scheme) for name, layer in layers.items()}
     if mixed := [group[0] for group in fused_groups(schemes) if len({schemes[name] for name in group}) > 1]:
         warnings.warn(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.added_biases import make_room, match_with_biases
 from qruntime._checkpoints.entry_checks import (
     blaming,
@@ -62,12 +62,12 @@ class Description(NamedTuple):
 class Checkpoint:
     source: Source
     entries: list[Entry]
-    is_native: bool
+    is_ours: bool
 
     @staticmethod
     def of(source: Source) -> "Checkpoint":
-        if native.is_native(source):
-            return Checkpoint(source, list(native.read_native(source)), True)
+        if own_format.is_ours(source):
+            return Checkpoint(source, list(own_format.read_entries(source)), True)
         return Checkpoint(source, list((find_reader(source) or read_plain)(source)), False)
 
     @property
@@ -107,7 +107,7 @@ class Loader:
         """Whether tensors keep the dtypes that they were saved with, and do not take the model's."""
         self._extras: dict[str, ExtrasEntry] = {}
         unknown = []
-        for entry in match_with_biases(model, checkpoint.entries, self.slots, checkpoint.is_native):
+        for entry in match_with_biases(model, checkpoint.entries, self.slots, checkpoint.is_ours):
             table: dict[str, Any] = self._extras if isinstance(entry, ExtrasEntry) else self.entries
             if entry.name in table:
                 raise entry_error(entry, "two tensors of the checkpoint stand for this one")
@@ -194,7 +194,7 @@ class Loader:
         packed = Packed(packed.encoding, packed.shape, tuple(part.contiguous().to(device) for part in packed.parts))
         q = wrap(packed, dtype, whole.arrangement, shape, weight.input_format, weight.transform)
         is_matrix = slot.target is not None and (slot.target.role != "other" or len(shape) == 2)
-        if not (is_matrix or self.checkpoint.is_native):  # Some writers cast norms and biases to fp8 too.
+        if not (is_matrix or self.checkpoint.is_ours):  # Some writers cast norms and biases to fp8 too.
             return Loaded(float_values(q))
         given = {entry.name: weight.extras} | {each: scales for each, (_, scales) in found.items()}
         fitted = {each: fitted_extras(given.get(each), owner, weight) for each, owner in slot.owners.items()}

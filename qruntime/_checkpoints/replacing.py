@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.files.source import INDEX_SUFFIX, NUMBERED_SHARD, Source, read_weight_map
 from qruntime._checkpoints.files.tensor_files import read_header
 from qruntime._checkpoints.files.text import parse_json, read_json
@@ -99,16 +99,16 @@ class OldWeights:
         try:
             headers = [read_header(self.folder / name) for name in names]
         except CheckpointError as error:
-            if method == native.METHOD and not isinstance(error.__cause__, OSError):  # A damaged save of ours.
+            if method == own_format.METHOD and not isinstance(error.__cause__, OSError):  # A damaged save of ours.
                 return
             raise _in_the_way(first, f"cannot be told to be an earlier save ({error})") from None
-        has_records = any(native.has_records(tensors) for tensors, _ in headers)
-        is_native = has_records or all(native.VERSION_KEY in metadata for _, metadata in headers)
-        if is_quantized and not (has_records or (not is_native and _is_foreign_quantized(first))):
+        has_records = any(own_format.has_records(tensors) for tensors, _ in headers)
+        is_ours = has_records or all(own_format.VERSION_KEY in metadata for _, metadata in headers)
+        if is_quantized and not (has_records or (not is_ours and _is_foreign_quantized(first))):
             raise _in_the_way(first, "holds float weights, which a quantized model never replaces")
         listed = headers[0][1].get(_MANIFEST_KEY)
         is_our_export = listed is not None or method == format == "compressed-tensors"
-        if not (is_native or is_our_export or is_source):
+        if not (is_ours or is_our_export or is_source):
             raise _in_the_way(first, "is of another model, and qruntime did not save it")
         if listed is not None:
             self.hashes, self.has_manifest = self.hashes | parse_json(listed, first), True

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from tqdm.auto import tqdm
 
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.compressed_tensors_export import compressed_tensors_contents
 from qruntime._checkpoints.files.atomic import last_complete, staged
 from qruntime._checkpoints.files.gguf_paths import has_gguf_name
@@ -69,8 +69,8 @@ def refuse_disk_offload(model: nn.Module) -> None:
             raise ValueError(f"{name or 'the model'} is offloaded to the disk, so it has no values; save it earlier")
 
 
-def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle]]:
-    shards: list[list[native.Bundle]] = [[]]
+def _shards(bundles: list[own_format.Bundle], limit: int) -> list[list[own_format.Bundle]]:
+    shards: list[list[own_format.Bundle]] = [[]]
     size = 0
     for bundle in bundles:
         if shards[-1] and size + bundle.nbytes > limit:
@@ -81,15 +81,15 @@ def _shards(bundles: list[native.Bundle], limit: int) -> list[list[native.Bundle
     return shards
 
 
-def _contents(model: nn.Module, format: str) -> tuple[list[native.Bundle], dict[str, str], dict[str, Any] | None]:
+def _contents(model: nn.Module, format: str) -> tuple[list[own_format.Bundle], dict[str, str], dict[str, Any] | None]:
     """The tensors, the headers' metadata, and the quantization config."""
     if format == "compressed-tensors":
         bundles, config = compressed_tensors_contents(model)
         return bundles, {"format": "pt"}, config
-    config = native.quantization_config(model)
+    config = own_format.quantization_config(model)
     # Either library opens a float model by itself, unless it has added biases.
     is_needed = config["formats"] or added_bias_names(model) or not host_of(model)
-    return native.bundles(model), native.header_metadata(model), config if is_needed else None
+    return own_format.bundles(model), own_format.header_metadata(model), config if is_needed else None
 
 
 def _configs(model: Any, quantization: dict[str, Any] | None, base: dict[str, Any]) -> Files:
@@ -113,7 +113,7 @@ def _configs(model: Any, quantization: dict[str, Any] | None, base: dict[str, An
     return files | {"config.json": (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()}
 
 
-def _write_weights(shards: list[list[native.Bundle]], metadata: dict[str, str], folder: Path, stem: str) -> None:
+def _write_weights(shards: list[list[own_format.Bundle]], metadata: dict[str, str], folder: Path, stem: str) -> None:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"

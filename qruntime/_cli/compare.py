@@ -15,10 +15,10 @@ from qruntime._conversion.media import media_files, media_inputs, noise_inputs, 
 from qruntime._conversion.own_text import with_answers, write
 from qruntime._conversion.samples import calibration_samples, can_probe, probe_samples, tensors_in, token_call
 from qruntime._conversion.text import WINDOW, text_windows, window_length
+from qruntime._frontend import StoredModel
 from qruntime._model.hosts import is_causal_language_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
-from qruntime._models import StoredModel
 from qruntime._optimize.replacement import twin_of
 from qruntime._quant.elements import dtype_name
 

@@ -12,10 +12,10 @@ from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.saving import FORMATS, check_save, choose_format, parse_size, save_with
 from qruntime._cli.common import DTYPES, device_and_dtype
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
+from qruntime._frontend import StoredModel
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import Distance, format_bytes, parameter_bytes
 from qruntime._model.schemes import parse_scheme
-from qruntime._models import StoredModel
 from qruntime._tensor.qtensor import QTensor
 
 

@@ -11,11 +11,11 @@ import torch
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
 from qruntime._errors import printable
+from qruntime._frontend import offload_experts, open_language_model, optimize
 from qruntime._generation import Speaker
 from qruntime._model.offload import find_experts, layer_of
 from qruntime._model.recipe import Recipe
 from qruntime._model.schemes import parse_scheme
-from qruntime._models import offload_experts, open_language_model, optimize
 from qruntime._optimize.optimizing import Optimization
 from qruntime._text.templates import start_worker
 

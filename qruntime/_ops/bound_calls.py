@@ -1,7 +1,7 @@
 """The one cache of calls that have passed their checks and found their kernel.
 
 A key holds all that those read, and the backend that the thread has forced. Each hot path makes its own key, and
-looks it up itself, since a helper's call would show in the time of a small product.
+looks it up itself, since a helper's call would show in the time of a small matmul.
 """
 
 from collections.abc import Callable, Sequence

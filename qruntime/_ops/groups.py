@@ -89,7 +89,7 @@ def float_grouped_gemm(x: Tensor, w: Tensor, ends: Tensor, bias: Tensor | None =
 
 
 def _in_tiles(x: Tensor, w: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
-    """One batched product of static shapes: each group is padded to whole tiles, which gather their expert's matrix."""
+    """One batched matmul of static shapes: each group is padded to whole tiles, which gather their expert's matrix."""
     (rows, columns), experts = x.shape, w.shape[0]
     if not torch.compiler.is_compiling() and isinstance(rows, int) and rows <= 2 * experts:
         height, tiles = 1, rows

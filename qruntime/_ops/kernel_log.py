@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from qruntime._dispatch.selection import describe
+from qruntime._ops.matmuls import matmul_problem
 from qruntime._ops.moe import moe_problem
-from qruntime._ops.products import product_problem
 from qruntime._ops.registration import from_arguments
 from qruntime._torch_internals import TorchDispatchMode
 
 
 class KernelLog(TorchDispatchMode):
-    """Counts the products that run while it is entered, by backend, kernel and formats."""
+    """Counts the matmuls that run while it is entered, by backend, kernel and formats."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -22,10 +22,10 @@ class KernelLog(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         ops = torch.ops.qruntime
         if func is ops.packed_linear.default:
-            problem = product_problem(args[0], from_arguments(*args[1:4]), *args[4:])
+            problem = matmul_problem(args[0], from_arguments(*args[1:4]), *args[4:])
         elif func is ops.packed_grouped_gemm.default:
             bias, input_format, input_scale, out_dtype, _, list_type = args[4:]
-            problem = product_problem(
+            problem = matmul_problem(
                 args[0], from_arguments(*args[1:4]), bias, input_format, input_scale, out_dtype, list_type
             )
         elif func is ops.packed_moe.default:

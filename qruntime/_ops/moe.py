@@ -1,4 +1,4 @@
-"""The op behind `moe`, and the same block as two grouped products."""
+"""The op behind `moe`, and the same block as two grouped matmuls."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from qruntime._ops.activations import activation_name, gated
 from qruntime._ops.bound_calls import once_per_signature
 from qruntime._ops.checks import INDEX_DTYPES, check_device, check_dtype, check_inner_size, check_operand, check_rank
 from qruntime._ops.groups import sort_by_expert
-from qruntime._ops.products import packed_grouped_gemm, parse_input_format
+from qruntime._ops.matmuls import packed_grouped_gemm, parse_input_format
 from qruntime._ops.registration import as_arguments, dense, dense_or_none, from_arguments, kernel_op
 from qruntime._quant.packed import Packed
 

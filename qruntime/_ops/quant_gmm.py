@@ -1,4 +1,4 @@
-"""`quant_gmm`: MindSpeed's int8 grouped product on every device, and the op `npu_quant_gmm` with its schema."""
+"""`quant_gmm`: MindSpeed's int8 grouped matmul on every device, and the op `npu_quant_gmm` with its schema."""
 
 from collections.abc import Callable
 from typing import Any

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._ops.groups import expert_of_each
-from qruntime._ops.products import kernels_take, packed_grouped_gemm, packed_linear
+from qruntime._ops.matmuls import kernels_take, packed_grouped_gemm, packed_linear
 from qruntime._ops.registration import as_arguments
 from qruntime._program.program import ProgramOp, is_dense
 from qruntime._quant.format import Format

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qruntime._ops.activations import ACTIVATIONS
 from qruntime._ops.convert import dequantize_packed, has_own_scales, select_packed
+from qruntime._ops.matmuls import kernels_take
 from qruntime._ops.moe import packed_moe, routed_sum
-from qruntime._ops.products import kernels_take
 from qruntime._ops.registration import as_arguments
 from qruntime._program.batch import Batch
 from qruntime._program.program import ProgramOp, Value

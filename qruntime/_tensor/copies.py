@@ -80,8 +80,8 @@ def _set_data(q: Tensor, value: Any) -> Any:
 
 def _in_format_of(q: QTensor, values: Tensor) -> QTensor:
     if values.shape == q.shape and q._contents.has_data and not values.is_meta:  # They may be an update of q's own.
-        twin: QTensor = _to_copy(q, values.dtype, values.device, memory_format=torch.contiguous_format)
-        return twin.copy_(values)  # type: ignore[return-value]
+        result: QTensor = _to_copy(q, values.dtype, values.device, memory_format=torch.contiguous_format)
+        return result.copy_(values)  # type: ignore[return-value]
     packed = pack_for_device(quantize_packed(q._arrangement.store(values.float()), q.format))
     return QTensor(Contents(packed, q.input_format), values.dtype, q._arrangement, values.shape)
 

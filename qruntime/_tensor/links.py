@@ -15,7 +15,7 @@ from qruntime._ops.convert import as_factors
 from qruntime._quant.joining import Weight
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.float_view import FloatView, cut_off_error, plain_values
-from qruntime._tensor.qtensor import Origin, QTensor, Step, origin_of
+from qruntime._tensor.qtensor import Origin, QTensor, ViewOp, origin_of
 
 aten = torch.ops.aten
 
@@ -26,22 +26,24 @@ _BY_ADDRESS = {aten.as_strided.default, aten._reshape_alias.default, aten.view.d
 def linked_view(func: Any, args: Sequence[Any], kwargs: dict[str, Any], quantized: Any) -> Any:
     """The result of a view operator. `quantized` is what its handler made of it, or NotImplemented."""
     source, *options = args
-    origin, step = origin_of(source), Step(func, tuple(options), kwargs)
+    origin, step = origin_of(source), ViewOp(func, tuple(options), kwargs)
     if func in _BY_ADDRESS:
         if origin is None:
             raise cut_off_error(func, source)
         return FloatView(step(origin.replay(origin.values())), origin.then(step))
     is_float = quantized is NotImplemented
     # The same view of floats; or of no data, for its strides alone.
-    twins = step(_in_place(source) if is_float else torch.empty_strided(source.shape, source.stride(), device="meta"))
+    float_views = step(
+        _in_place(source) if is_float else torch.empty_strided(source.shape, source.stride(), device="meta")
+    )
 
-    def linked(view: Any, twin: Tensor, step: Step) -> Tensor:
+    def linked(view: Any, float_view: Tensor, step: ViewOp) -> Tensor:
         own = origin and origin.then(step)
-        return FloatView(twin, own) if is_float else _quantized_view(view, twin, source, own)
+        return FloatView(float_view, own) if is_float else _quantized_view(view, float_view, source, own)
 
-    if isinstance(twins, Tensor):
-        return linked(quantized, twins, step)
-    return list(map(linked, twins if is_float else quantized, twins, _steps_to_pieces(step, twins)))
+    if isinstance(float_views, Tensor):
+        return linked(quantized, float_views, step)
+    return list(map(linked, float_views if is_float else quantized, float_views, _steps_to_pieces(step, float_views)))
 
 
 def _in_place(source: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ def _in_place(source: Tensor) -> Tensor:
     return values.new_empty(span).as_strided(source.shape, source.stride(), offset).copy_(values)
 
 
-def _steps_to_pieces(step: Step, pieces: Sequence[Tensor]) -> list[Step]:
+def _steps_to_pieces(step: ViewOp, pieces: Sequence[Tensor]) -> list[ViewOp]:
     """For `unbind` and the splits, so that taking one piece again does not make them all."""
     is_unbind = step.func is aten.unbind.int
     dim = step.kwargs.get("dim", (*step.args[0 if is_unbind else 1 :], 0)[0])
@@ -63,14 +65,16 @@ def _steps_to_pieces(step: Step, pieces: Sequence[Tensor]) -> list[Step]:
     for index, piece in enumerate(pieces):
         stop = start if is_unbind else start + piece.shape[dim]
         steps.append(
-            Step(aten.select.int, (dim, index), {}) if is_unbind else Step(aten.slice.Tensor, (dim, start, stop), {})
+            ViewOp(aten.select.int, (dim, index), {})
+            if is_unbind
+            else ViewOp(aten.slice.Tensor, (dim, start, stop), {})
         )
         start = stop
     return steps
 
 
-def _quantized_view(view: QTensor, twin: Tensor, source: QTensor, origin: Origin | None) -> QTensor:
-    strides, offset = twin.stride(), source.storage_offset() + twin.storage_offset()
+def _quantized_view(view: QTensor, float_view: Tensor, source: QTensor, origin: Origin | None) -> QTensor:
+    strides, offset = float_view.stride(), source.storage_offset() + float_view.storage_offset()
     if origin is not None and view._contents is not source._contents:
         origin.contents.add_view(view._contents, functools.partial(_taken_again, origin, view._arrangement))
     return QTensor(view._contents, view.dtype, view._arrangement, view.shape, strides, offset, origin or False)

@@ -38,7 +38,7 @@ _DERIVED_TENSORS = ("codes", "scale", "offset", "zero_point", "global_scale")
 _PART_NAMES = [f"part{index}" for index in range(8)]
 
 
-class Step(NamedTuple):
+class ViewOp(NamedTuple):
     """A view operator, with all its arguments but the tensor."""
 
     func: Any
@@ -57,9 +57,9 @@ class Origin(NamedTuple):
     arrangement: Arrangement
     shape: Sequence[int]
     strides: Sequence[int]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ViewOp, ...] = ()
 
-    def then(self, step: Step) -> "Origin":
+    def then(self, step: ViewOp) -> "Origin":
         is_alias = step.func is torch.ops.aten.detach.default
         return self if is_alias else self._replace(steps=(*self.steps, step))
 
@@ -292,19 +292,19 @@ class QTensor(Wrapper):
     def __copy__(self) -> "QTensor":
         """Another tensor with the same data, as for floats."""
         with DisableTorchFunctionSubclass():
-            twin: QTensor = self.detach().requires_grad_(self.requires_grad)  # type: ignore[assignment]
-        vars(twin).update(vars(self))
-        return twin
+            result: QTensor = self.detach().requires_grad_(self.requires_grad)  # type: ignore[assignment]
+        vars(result).update(vars(self))
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QTensor":
         with torch.no_grad():
-            twin: QTensor = self.clone()  # type: ignore[assignment]
-        memo[id(self)] = twin.requires_grad_(self.requires_grad)
-        added = {name: value for name, value in vars(self).items() if name not in vars(twin)}
-        vars(twin).update(copy.deepcopy(added, memo))
+            result: QTensor = self.clone()  # type: ignore[assignment]
+        memo[id(self)] = result.requires_grad_(self.requires_grad)
+        added = {name: value for name, value in vars(self).items() if name not in vars(result)}
+        vars(result).update(copy.deepcopy(added, memo))
         if self.is_leaf and self.grad is not None:
-            twin.grad = copy.deepcopy(self.grad, memo)
-        return twin
+            result.grad = copy.deepcopy(self.grad, memo)
+        return result
 
 
 def _description(q: QTensor) -> tuple[torch.dtype, str, int, str | None]:

@@ -15,7 +15,7 @@ from qruntime._api.operands import autocast_input
 from qruntime._api.transformed import moved_input
 from qruntime._model.extras import Extras
 from qruntime._model.targets import is_gpt2_conv
-from qruntime._ops.products import kernels_take
+from qruntime._ops.matmuls import kernels_take
 from qruntime._tensor.qtensor import QTensor
 from qruntime.distributed._collectives import gathered, replicated, scattered, summed
 

@@ -14,10 +14,10 @@ from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.loader import Description, Loader
 from qruntime._checkpoints.opening import open_checkpoint
+from qruntime._frontend import StoredModel, finish
 from qruntime._model.install import release_memory
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.targets import is_gpt2_conv
-from qruntime._models import StoredModel, finish
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import unwrapped
 from qruntime.distributed._collectives import group_of

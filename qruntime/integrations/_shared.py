@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._accuracy.fit import is_searchable
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.files.entries import read_plain
 from qruntime._checkpoints.files.source import NUMBERED_SHARD, Source, rival_index, warn_of_rival
@@ -66,7 +66,7 @@ class Options:
 
     def to_dict(self) -> dict[str, Any]:
         """Once there are quantized weights, what they are; until then, what was asked for."""
-        return dict(self.saved or {"quant_method": native.METHOD, **self._arguments()})
+        return dict(self.saved or {"quant_method": own_format.METHOD, **self._arguments()})
 
     def to_diff_dict(self) -> dict[str, Any]:
         return self.to_dict()
@@ -74,7 +74,7 @@ class Options:
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
         if "format_version" in config_dict:
-            native.check_version(config_dict["format_version"], "config.json")
+            own_format.check_version(config_dict["format_version"], "config.json")
             config = cls()
             config.saved = dict(config_dict)
         else:
@@ -96,7 +96,9 @@ class Quantizing:
         """Possible if the files hold each weight once, under names that we can follow."""
         with contextlib.suppress(CheckpointError), torch.device("cpu"):
             source = Source(first_file)
-            loader = Loader(self.model, Checkpoint(source, read_plain(source), native.is_native(source)), strict=False)
+            loader = Loader(
+                self.model, Checkpoint(source, read_plain(source), own_format.is_ours(source)), strict=False
+            )
             if (stream := Stream(loader, self.recipe)).has_every_weight:
                 self.stream = stream
 
@@ -139,7 +141,7 @@ class Reading:
 def open_native(first_file: str) -> Checkpoint | None:
     """None for a float model that only took its config from a quantized one."""
     source = Source(first_file)
-    return Checkpoint.of(source) if native.is_native(source) else None
+    return Checkpoint.of(source) if own_format.is_ours(source) else None
 
 
 def warn_if_stale(first_file: str) -> None:

@@ -12,7 +12,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 
 from qruntime import integrations
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._model.hosts import fp32_module_names
@@ -31,14 +31,14 @@ from qruntime.integrations._shared import (
 __all__ = ["QRuntimeConfig"]
 
 
-class _Method(enum.StrEnum):
-    QRUNTIME = native.METHOD
+class _MethodName(enum.StrEnum):
+    QRUNTIME = own_format.METHOD
 
 
 class QRuntimeConfig(Options, QuantizationConfigMixin):
     """Pass as `from_pretrained(..., quantization_config=QRuntimeConfig("w8a8"))` to quantize while loading."""
 
-    quant_method = _Method.QRUNTIME
+    quant_method = _MethodName.QRUNTIME
 
 
 class _Quantizer(DiffusersQuantizer):
@@ -90,7 +90,7 @@ class _Quantizer(DiffusersQuantizer):
         self.describe(model)
 
     def describe(self, model: Any) -> None:
-        self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
+        self.quantization_config = QRuntimeConfig.from_dict(own_format.quantization_config(model))
         model.register_to_config(quantization_config=self.quantization_config.to_dict())
 
     def dequantize(self, model: Any) -> Any:
@@ -103,7 +103,9 @@ class _Quantizer(DiffusersQuantizer):
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         if not safe_serialization:
             raise ValueError("qruntime saves only safetensors; leave safe_serialization=True")
-        return native.flat_state(native.bundles(self._being_saved)), native.header_metadata(self._being_saved)
+        return own_format.flat_state(own_format.bundles(self._being_saved)), own_format.header_metadata(
+            self._being_saved
+        )
 
 
 def _attach(model: Any) -> None:
@@ -135,5 +137,5 @@ def _show_model_when_saving() -> None:
 _show_model_when_saving()
 _methods.save_all_or_nothing(ModelMixin, _is_ours)
 _methods.report_real_bytes(ModelMixin)
-AUTO_QUANTIZER_MAPPING[native.METHOD] = _Quantizer
-AUTO_QUANTIZATION_CONFIG_MAPPING[native.METHOD] = QRuntimeConfig
+AUTO_QUANTIZER_MAPPING[own_format.METHOD] = _Quantizer
+AUTO_QUANTIZATION_CONFIG_MAPPING[own_format.METHOD] = QRuntimeConfig

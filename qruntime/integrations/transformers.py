@@ -12,7 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qruntime import integrations
-from qruntime._checkpoints import native
+from qruntime._checkpoints import own_format
 from qruntime._checkpoints.origin import remember_origin
 from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
 from qruntime._model.install import restore_floats
@@ -31,11 +31,11 @@ from qruntime.integrations._shared import (
 __all__ = ["QRuntimeConfig"]
 
 
-@register_quantization_config(native.METHOD)
+@register_quantization_config(own_format.METHOD)
 class QRuntimeConfig(Options, QuantizationConfigMixin):
     """Pass as `from_pretrained(..., quantization_config=QRuntimeConfig("w4a8"))` to quantize while loading."""
 
-    quant_method = native.METHOD
+    quant_method = own_format.METHOD
 
 
 class _Supply(ConversionOps):
@@ -59,7 +59,7 @@ def _tie(model: Any) -> None:
         setattr(model.get_submodule(module), attribute, model.get_parameter_or_buffer(source))
 
 
-@register_quantizer(native.METHOD)
+@register_quantizer(own_format.METHOD)
 class _Quantizer(HfQuantizer):
     is_trainable = True
     is_compileable = True
@@ -131,7 +131,7 @@ class _Quantizer(HfQuantizer):
             integrations._attach(part)
         self._supply, self.pre_quantized = None, True
         # A new one, since the caller may use theirs for another model.
-        self.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
+        self.quantization_config = QRuntimeConfig.from_dict(own_format.quantization_config(model))
         model.config.quantization_config = self.quantization_config
         save_under_own_names(model)
 
@@ -147,14 +147,14 @@ class _Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if saves_only_an_adapter(model):
             return None, {}
-        state = native.flat_state(native.bundles(model))
-        model.config.quantization_config = QRuntimeConfig.from_dict(native.quantization_config(model))
+        state = own_format.flat_state(own_format.bundles(model))
+        model.config.quantization_config = QRuntimeConfig.from_dict(own_format.quantization_config(model))
         save_under_own_names(model)
-        return state, native.header_metadata(model)
+        return state, own_format.header_metadata(model)
 
 
 def _attach(model: Any) -> None:
-    model.hf_quantizer = _Quantizer(QRuntimeConfig.from_dict(native.quantization_config(model)))
+    model.hf_quantizer = _Quantizer(QRuntimeConfig.from_dict(own_format.quantization_config(model)))
 
 
 def _is_ours_to_write(model: Any, arguments: dict[str, Any]) -> bool:

@@ -80,7 +80,7 @@ class Case:
         return ",".join((self.op, self.format, f"{self.rows}x{self.n}x{self.k}", *options)).replace(" ", "_")
 
 
-def _product(draw: random.Random, op: Op, format: str, input_format: str | None, **fixed: Any) -> Case:
+def _matmul(draw: random.Random, op: Op, format: str, input_format: str | None, **fixed: Any) -> Case:
     """Draw whatever the caller leaves open."""
     parsed = Format.parse(format)
     n, k = draw.choice(_SHAPES)
@@ -100,27 +100,27 @@ def _product(draw: random.Random, op: Op, format: str, input_format: str | None,
     return Case(op, format, input_format=input_format, **(options | fixed))
 
 
-def _products(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
+def _matmuls(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
     for (format, input_format), rows in itertools.product(_COMMON_PAIRS, _ROWS if full else (1, 33)):
         aligned = {"n": 64, "k": 256, "input_mode": "dynamic", "scale_dtype": None, "zero_point": False}
-        yield _product(draw, op, format, input_format, rows=rows, **aligned)
+        yield _matmul(draw, op, format, input_format, rows=rows, **aligned)
         if full or op == "linear":
-            yield _product(draw, op, format, input_format, rows=rows)
+            yield _matmul(draw, op, format, input_format, rows=rows)
     for element in ELEMENTS:
         for granularity in _GRANULARITIES if full else draw.sample(_GRANULARITIES, 2 if op == "linear" else 1):
             inputs = (None, draw.choice(_INPUT_FORMATS))
             for input_format in inputs if full or op == "linear" else (draw.choice(inputs),):
-                yield _product(draw, op, f"{element}-{granularity}", input_format)
+                yield _matmul(draw, op, f"{element}-{granularity}", input_format)
     if op == "moe":
         return
     for format in ("int8", "int8-tensor", "int8-g32", "fp8", "e5m2-tensor"):
-        yield _product(draw, op, format, draw.choice((None, "int8", "fp8")), plain=True, k=160)
+        yield _matmul(draw, op, format, draw.choice((None, "int8", "fp8")), plain=True, k=160)
     for format, input_format in _COMMON_PAIRS:
-        yield _product(
+        yield _matmul(
             draw, op, format, input_format, rows=7, hard_values=True, input_mode="dynamic", dtype=torch.bfloat16
         )
     for dtype in _DTYPES:
-        yield _product(draw, op, "int8", draw.choice((None, "int8")), out_dtype=dtype)
+        yield _matmul(draw, op, "int8", draw.choice((None, "int8")), out_dtype=dtype)
 
 
 def _sub_scaled(draw: random.Random, full: bool) -> Iterator[Case]:
@@ -129,7 +129,7 @@ def _sub_scaled(draw: random.Random, full: bool) -> Iterator[Case]:
         for rows, inputs in itertools.product(_ROWS if full else (1, 33), (None, "int8-g32")):
             op = draw.choice(("linear", "linear", "grouped_gemm", "moe"))
             sizes = {"rows": rows, "n": 256 if op == "moe" else 70, "k": 512}
-            yield _product(draw, op, format, inputs, scale_dtype=torch.int8, zero_point=False, **sizes)  # type: ignore[arg-type]
+            yield _matmul(draw, op, format, inputs, scale_dtype=torch.int8, zero_point=False, **sizes)  # type: ignore[arg-type]
 
 
 def _conversions(draw: random.Random, op: Op, full: bool) -> Iterator[Case]:
@@ -222,9 +222,9 @@ def cases(full: bool = False) -> list[Case]:
     found = [
         *_conversions(draw, "quantize", full),
         *_conversions(draw, "dequantize", full),
-        *_products(draw, "linear", full),
-        *_products(draw, "grouped_gemm", full),
-        *_products(draw, "moe", full),
+        *_matmuls(draw, "linear", full),
+        *_matmuls(draw, "grouped_gemm", full),
+        *_matmuls(draw, "moe", full),
         *_quant_gmms(draw, full),
         *_programs(random.Random(0), full),
         *_convolutions(draw, full),

@@ -183,11 +183,11 @@ class _Run:
         rows = oracle.rounded_input(floats, format, static, Precision() if codes else self.precision)
         if case.op == "linear":
             function: Callable[..., Tensor] = qr.linear
-            expected = oracle.product(rows, oracle.weight(values), bias, self.precision)
+            expected = oracle.matmul(rows, oracle.weight(values), bias, self.precision)
         else:
             groups, owners = self._group_list()
             function = functools.partial(qr.grouped_gemm, **groups)
-            expected = oracle.grouped_product(rows, oracle.weight(values), bias, owners, self.precision)
+            expected = oracle.grouped_matmul(rows, oracle.weight(values), bias, owners, self.precision)
         call = functools.partial(function, x, w, scale, self.placed(bias), **options)
         self.compare(call, expected, case.out_dtype or case.dtype)
 

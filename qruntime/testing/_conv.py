@@ -1,4 +1,4 @@
-"""The exact result of a convolution, as a product of its unfolded input."""
+"""The exact result of a convolution, as a matmul of its unfolded input."""
 
 import itertools
 
@@ -29,7 +29,7 @@ def _unfolded(pixels: Tensor, conv: Convolution) -> Tensor:
 
 def convolved(
     x: Tensor,
-    w: oracle.Weight,
+    w: oracle.ExactWeight,
     bias: Tensor | None,
     format: Format,
     conv: Convolution,
@@ -41,8 +41,8 @@ def convolved(
     for group, pixels in enumerate(x.movedim(1, -1).chunk(conv.groups, -1)):
         rows = oracle.rounded_input(pixels.flatten(0, -2), format, None, precision)
         rows = rows.map(lambda t, shape=pixels.shape: _unfolded(t.view(shape), conv))  # type: ignore[misc]
-        own = oracle.Weight(*(part.chunk(conv.groups)[group] for part in w))
-        groups.append(oracle.product(rows, own, None if bias is None else bias.chunk(conv.groups)[group], precision))
+        own = oracle.ExactWeight(*(part.chunk(conv.groups)[group] for part in w))
+        groups.append(oracle.matmul(rows, own, None if bias is None else bias.chunk(conv.groups)[group], precision))
     value, worst, spread = (torch.cat([getattr(y, name) for y in groups], 1) for name in ("value", "worst", "spread"))
     if finish.norm is None or finish.residual is None or finish.activation is None:
         return Bounded(value, worst, spread)

@@ -115,7 +115,7 @@ class ExactOperands(Operands):
         return self.integers(-_LARGEST_BIAS, _LARGEST_BIAS, *shape).to(self.case.dtype) if self.case.bias else None
 
     def gate_up(self) -> tuple[Quantized, Tensor | None]:
-        """A token picks one column. There, every gate is open, and `up` is a row of inputs for the second product."""
+        """A token picks one column. There, every gate is open, and `up` is a row of inputs for the second matmul."""
         experts, n, k = self.case.experts, self.case.n, self.case.k
         (_, picked), (peaks, usable) = self._columns(k), self._columns(n)
         signs = self._signs(experts * k, usable, min(_most_terms(self.format), _MOST_HIDDEN_TERMS))

@@ -3,7 +3,7 @@
 These are functions of CPU tensors and a `Precision`, and know nothing of cases, so any one call can be checked:
 
     x_values = rounded_input(x, problem.input_format, input_scale, precision)
-    assert_result(y, product(x_values, weight(w.to_quantized()), bias, precision), problem.out_dtype)
+    assert_result(y, matmul(x_values, weight(w.to_quantized()), bias, precision), problem.out_dtype)
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from qruntime._quant.values import Quantized
 from qruntime.testing._bounds import Bounded
 
 FP32_ROUNDING = 2.0**-24
-# A term is rounded at most in: x's scale, x, w and the product; and, with codes and offsets perhaps still apart, in
+# A term is rounded at most in: x's scale, x, w and their product; and, with codes and offsets perhaps still apart, in
 # w's scale, w's offset, the sum's scaling and the bias.
 _ROUNDINGS_OF_VALUES = _ROUNDINGS_OF_PARTS = 4
 # No activation is steeper than this, and fp32 versions of them are good to about 2**-20 of their argument.
@@ -26,7 +26,7 @@ _STEEPEST_ACTIVATION = 1.13
 _ACTIVATION_ERROR = 2.0**-20
 
 
-class Weight(NamedTuple):
+class ExactWeight(NamedTuple):
     """A weight's values, and the size of the terms behind each: a kernel may apply codes and offsets separately."""
 
     value: Tensor
@@ -59,7 +59,7 @@ def block_maximum(values: Tensor, format: Format) -> Tensor:
     return empty.scatter_reduce(0, ids, values.flatten(), "amax", include_self=False).view(grid)
 
 
-def weight(q: Quantized) -> Weight:
+def weight(q: Quantized) -> ExactWeight:
     format, shape = q.format, q.codes.shape
     codes = torch.tensor(format.table).double()[q.codes.long()] if format.table else q.codes.double()
     scale = per_element(q.scale, format, shape) * (1 if q.global_scale is None else q.global_scale.double())
@@ -67,7 +67,7 @@ def weight(q: Quantized) -> Weight:
     if q.zero_point is not None:
         offset = -per_element(q.zero_point, format, shape) * scale
     scaled, shift = codes * scale, scale.abs() * (2 ** (format.bits - 1) if format.kind in ("int", "uint") else 0)
-    return Weight(scaled + offset, scaled.hypot(offset).maximum(shift), scaled.abs() + offset.abs() + shift)
+    return ExactWeight(scaled + offset, scaled.hypot(offset).maximum(shift), scaled.abs() + offset.abs() + shift)
 
 
 def _round_to_codes(scaled: Tensor, format: Format) -> Tensor:
@@ -115,11 +115,11 @@ def rounded_input(x: Tensor, format: Format | None, static_scale: Tensor | None,
     return Bounded((low + high) / 2 * scale, error, moved.hypot(2 * error))
 
 
-def dequantized(w: Weight, precision: Precision) -> Bounded:
+def dequantized(w: ExactWeight, precision: Precision) -> Bounded:
     return Bounded.within(w.value, 3 * precision.operands * w.size)
 
 
-def product(x: Bounded, w: Weight, bias: Tensor | None, precision: Precision) -> Bounded:
+def matmul(x: Bounded, w: ExactWeight, bias: Tensor | None, precision: Precision) -> Bounded:
     """`x @ w.T + bias`. A sum of n terms, in any order, is off by at most n roundings of the sum of their sizes."""
     inner, operands = w.value.shape[-1], precision.operands
     coarse_terms = min(precision.sum_length or inner, inner)
@@ -139,14 +139,14 @@ def product(x: Bounded, w: Weight, bias: Tensor | None, precision: Precision) ->
     return Bounded(dots + bias, worst, (variance + x.spread.square() @ squares.T).sqrt())
 
 
-def grouped_product(x: Bounded, w: Weight, bias: Tensor | None, owners: Tensor, precision: Precision) -> Bounded:
+def grouped_matmul(x: Bounded, w: ExactWeight, bias: Tensor | None, owners: Tensor, precision: Precision) -> Bounded:
     """`owners` has each row's expert. Rows whose owner is no expert are exactly zero."""
     experts, columns, _ = w.value.shape
     value, worst, spread = torch.zeros(3, len(owners), columns, dtype=torch.float64)
     for expert in owners[(owners >= 0) & (owners < experts)].unique().tolist():
         rows = owners == expert
-        part, matrix = Bounded(x.value[rows], x.worst[rows], x.spread[rows]), Weight(*(t[expert] for t in w))
-        y = product(part, matrix, None if bias is None else bias[expert], precision)
+        part, matrix = Bounded(x.value[rows], x.worst[rows], x.spread[rows]), ExactWeight(*(t[expert] for t in w))
+        y = matmul(part, matrix, None if bias is None else bias[expert], precision)
         value[rows], worst[rows], spread[rows] = y.value, y.worst, y.spread
     return Bounded(value, worst, spread)
 
@@ -183,8 +183,8 @@ def _requantize(y: Bounded, format: Format, precision: Precision) -> Bounded:
 
 def moe(
     x: Tensor,
-    gate_up: Weight,
-    down: Weight,
+    gate_up: ExactWeight,
+    down: ExactWeight,
     ids: Tensor,
     weights: Tensor,
     gate_up_bias: Tensor | None,
@@ -195,9 +195,9 @@ def moe(
 ) -> Bounded:
     owners, top_k = ids.flatten(), ids.shape[1]
     rows = rounded_input(x, input_format, None, precision).map(lambda t: t.repeat_interleave(top_k, 0))
-    hidden = _gate(grouped_product(rows, gate_up, gate_up_bias, owners, precision), activation, precision)
+    hidden = _gate(grouped_matmul(rows, gate_up, gate_up_bias, owners, precision), activation, precision)
     hidden = _requantize(hidden, input_format, precision) if input_format else hidden
-    results = grouped_product(hidden, down, down_bias, owners, precision).rounded(precision.operands, times=top_k + 1)
+    results = grouped_matmul(hidden, down, down_bias, owners, precision).rounded(precision.operands, times=top_k + 1)
     slots, factors = results.map(lambda t: t.unflatten(0, ids.shape)), weights.double().unsqueeze(-1)
     # A token may go to one expert twice, so the errors of its slots are not independent.
     return Bounded((slots.value * factors).sum(1), *((e * factors.abs()).sum(1) for e in (slots.worst, slots.spread)))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from qruntime import _models
+from qruntime import _frontend
 from qruntime._conversion import driver, observe, recording
 from qruntime._tensor.arrangement import BY_TAPS, Arrangement
 from tests.accuracy.models import (
@@ -204,7 +204,7 @@ def test_ctrl_c_changes_nothing(moment, monkeypatch):
     if moment == "run":
         model.model.layers[2].self_attn.register_forward_hook(interrupt)
     else:
-        monkeypatch.setattr(_models, "_attach", interrupt)
+        monkeypatch.setattr(_frontend, "_attach", interrupt)
     before = state(model), dict(vars(model.config))
     with pytest.raises(KeyboardInterrupt):
         qr.quantize_model(model, "w4a8", calibration=samples, static_inputs=True)

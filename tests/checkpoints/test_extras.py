@@ -13,8 +13,8 @@ import qruntime as qr
 from qruntime._checkpoints.files.entries import PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
+from qruntime._frontend import finish
 from qruntime._model.extras import Extras, set_extras
-from qruntime._models import finish
 from qruntime._tensor.qtensor import canonical
 from tests.checkpoints.helpers import edit_record, float_model, output, quantized_model, rewrite
 from tests.tensor.transforms import ALL, transform_weights

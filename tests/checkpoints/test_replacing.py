@@ -87,7 +87,7 @@ def test_a_damaged_save_is_replaced_but_not_what_is_left_of_a_float_model(source
 
 
 def test_the_command_refuses_that_before_it_works(source, out, monkeypatch, capsys):
-    monkeypatch.delattr("qruntime._models.StoredModel.load_converting")
+    monkeypatch.delattr("qruntime._frontend.StoredModel.load_converting")
     assert main(["quantize", str(source), "--scheme", "w8a8", "-o", str(float_folder(out))]) == 1
     assert "float weights" in capsys.readouterr().err
 

@@ -100,7 +100,7 @@ def _moe(multiply, problem, x, gate_up, down, ids, weights, gate_up_bias, down_b
     return bf16(bf16(results * bf16(weights).unsqueeze(2)).sum(1)).to(problem.out_dtype)
 
 
-def products(multiply):
-    """The three products, from `multiply(x, weight)`."""
+def matmuls(multiply):
+    """The three matmuls, from `multiply(x, weight)`."""
     functions = {"linear": _linear, "grouped_gemm": _grouped_gemm, "moe": _moe}
     return {op: functools.partial(function, multiply) for op, function in functions.items()}

@@ -15,7 +15,7 @@ from qruntime_reference.rounding import choose_scales
 from tests.core import coarse_kernels as coarse
 from tests.core.coarse_kernels import REFERENCE, backend_of
 
-PRODUCTS = ("linear", "grouped_gemm", "moe")
+MATMULS = ("linear", "grouped_gemm", "moe")
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
@@ -67,7 +67,7 @@ FAULTS = {
     [
         (pytest.param if fault == "3% too large" or op == "moe" else full)(fault, op)
         for fault in FAULTS
-        for op in ("dequantize", *PRODUCTS, "quant_gmm")
+        for op in ("dequantize", *MATMULS, "quant_gmm")
         if (fault, op) != ("one column short", "dequantize")
     ],
 )
@@ -83,7 +83,7 @@ def test_a_fault_that_exact_operands_miss_shows_in_the_whole_result():
         fraction, exponent = q.scale.float().frexp()
         return coarse.rounds_operands(x, dataclasses.replace(q, scale=((fraction * 16).round() / 16).ldexp(exponent)))
 
-    outcome = check(Case("linear", "int8", rows=16), backend_of(coarse.products(coarser_than_declared)))
+    outcome = check(Case("linear", "int8", rows=16), backend_of(coarse.matmuls(coarser_than_declared)))
     assert outcome.status == "failed" and "as a whole" in outcome.detail
 
 
@@ -99,9 +99,9 @@ CORRECT = [
 @pytest.mark.parametrize("multiply", CORRECT)
 @pytest.mark.parametrize("everything", [False, full(True)], ids=["sample", "all"])
 def test_a_kernel_that_only_rounds_passes(multiply, everything):
-    chosen = sample(*PRODUCTS, everything=everything)
+    chosen = sample(*MATMULS, everything=everything)
     chosen = chosen if everything or multiply is coarse.rounds_operands else chosen[CORRECT.index(multiply) :: 4]
-    assert not with_status("failed", chosen, backend_of(coarse.products(multiply)))
+    assert not with_status("failed", chosen, backend_of(coarse.matmuls(multiply)))
 
 
 def test_a_kernel_may_round_x_before_it_quantizes():
@@ -114,7 +114,7 @@ def test_a_kernel_may_round_x_before_it_quantizes():
 
 def test_a_kernel_that_rounds_fails_if_it_declares_nothing():
     chosen = [case for case in sample("linear") if case.dtype == torch.float32][:20]
-    assert not with_status("passed", chosen, backend_of(coarse.products(coarse.rounds_every_step), Precision()))
+    assert not with_status("passed", chosen, backend_of(coarse.matmuls(coarse.rounds_every_step), Precision()))
 
 
 def quantizer(scale_ulps=0, nudge=0.0):
@@ -150,19 +150,19 @@ def test_a_quantizer_is_allowed_just_what_it_declares(function, precision, mode,
     assert with_status(status, [case], backend_of({"quantize": function}, precision))
 
 
-@pytest.mark.parametrize("op", PRODUCTS)
+@pytest.mark.parametrize("op", MATMULS)
 @pytest.mark.parametrize("rounded_by", ["the kernel", "the core"])
 @pytest.mark.parametrize(
     ("nudge", "precision", "status"),
     [(1 / 16, LEEWAY, "passed"), (1 / 16, Precision(), "failed"), (0.5, LEEWAY, "failed")],
 )
-def test_and_so_are_the_products_behind_it(monkeypatch, op, rounded_by, nudge, precision, status):
+def test_and_so_are_the_matmuls_behind_it(monkeypatch, op, rounded_by, nudge, precision, status):
     if rounded_by == "the kernel":
         monkeypatch.setattr("qruntime_reference.rounding.nearest_codes", lambda v, f: nearest_codes(v + nudge, f))
         backend = backend_of({op: REFERENCE[op]}, precision)
     else:
         backend = backend_of({"quantize": quantizer(nudge=nudge)}, precision)
-        for kernel in backend_of({name: REFERENCE[name] for name in PRODUCTS[:2]}, Precision()).kernels:
+        for kernel in backend_of({name: REFERENCE[name] for name in MATMULS[:2]}, Precision()).kernels:
             kernel.offers = lambda problem: problem.input_format is None
             backend.kernels.append(kernel)
     case = Case(op, "int8", rows=16, input_format="int8", experts=0 if op == "linear" else 3)
@@ -174,8 +174,8 @@ def test_one_call_of_a_bound_kernel_can_be_checked_without_a_case():
     values = Quantized(w.format, w.codes, w.scale)
     packed, precision = Packed.from_quantized(values), coarse.BFLOAT16
     problem = Problem("linear", x.device, packed.encoding, packed.shape, x.dtype, x.dtype)
-    y = coarse.products(coarse.rounds_operands)["linear"](problem, x, packed, None, None)
-    expected = oracle.product(oracle.rounded_input(x, None, None, precision), oracle.weight(values), None, precision)
+    y = coarse.matmuls(coarse.rounds_operands)["linear"](problem, x, packed, None, None)
+    expected = oracle.matmul(oracle.rounded_input(x, None, None, precision), oracle.weight(values), None, precision)
     assert_result(y, expected, x.dtype)
     with pytest.raises(AssertionError, match="values are wrong"):
         assert_result(y * 1.05, expected, x.dtype)

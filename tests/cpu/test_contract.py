@@ -45,7 +45,7 @@ def test_every_row_count_around_the_change_of_kernel(backend, format, input_form
 @pytest.mark.parametrize(
     ("input_format", "mode"), [("int8-tensor", "dynamic"), ("int8-g32", "static"), ("fp8", "quantized")]
 )
-def test_products_with_more_rows_than_one_wave(backend, input_format, mode):
+def test_matmuls_with_more_rows_than_one_wave(backend, input_format, mode):
     case = Case("linear", "uint4-g32", 2500, 20, 72, input_format=input_format, input_mode=mode, bias=True)
     assert_all_pass([case, dataclasses.replace(case, op="grouped_gemm", experts=3, routing="short")], backend)
 

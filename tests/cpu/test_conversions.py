@@ -64,7 +64,7 @@ def test_any_rank(backend, shape, format):
 
 @pytest.mark.parametrize("format", ["fp8", "e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
 @pytest.mark.parametrize("rows", [1, 40])
-def test_products_decode_every_fp8_code(backend, format, rows):
+def test_matmuls_decode_every_fp8_code(backend, format, rows):
     codes = torch.zeros(256, 64, dtype=torch.uint8)
     codes[:, 5] = torch.arange(256)
     w = codes.view(qr.Format.parse(format).code_dtype)

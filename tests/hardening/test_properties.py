@@ -130,8 +130,8 @@ def test_each_group_gets_its_own_expert(format, counts, spare, list_type, stridi
     group_list = torch.tensor(counts if list_type else list(itertools.accumulate(counts)), dtype=torch.int32)
     x_view, list_view = restrided(x, striding), restrided(group_list, striding)
     found = qr.grouped_gemm(x_view, w, group_list=list_view, group_list_type=list_type)
-    products = [rows @ matrix.T for rows, matrix in zip(x[: sum(counts)].split(counts), w.dequantize(), strict=True)]
-    torch.testing.assert_close(found, torch.cat([*products, torch.zeros(spare, 19)]))
+    matmuls = [rows @ matrix.T for rows, matrix in zip(x[: sum(counts)].split(counts), w.dequantize(), strict=True)]
+    torch.testing.assert_close(found, torch.cat([*matmuls, torch.zeros(spare, 19)]))
 
 
 wild_integers = st.integers(-2, 8) | st.sampled_from([-(2**63), 2**31, 2**32, 2**32 + 1, 2**62, 2**63 - 1])
@@ -142,12 +142,12 @@ def test_a_group_list_is_valid_or_refused(values, list_type):
     ends = list(itertools.accumulate(values)) if list_type else values
     groups = {"group_list": torch.tensor(values), "group_list_type": list_type}
     codes, x = torch.ones(4, 8, 8, dtype=torch.int8), torch.ones(8, 8)
-    for product, rows in ((qr.grouped_gemm, x), (qr.quant_gmm, x.to(torch.int8))):
+    for matmul, rows in ((qr.grouped_gemm, x), (qr.quant_gmm, x.to(torch.int8))):
         if [0, *ends, 8] == sorted([0, *ends, 8]):
-            assert product(rows, codes, torch.ones(4, 8), **groups).sum() == ends[-1] * 64
+            assert matmul(rows, codes, torch.ones(4, 8), **groups).sum() == ends[-1] * 64
         else:
             with pytest.raises(ValueError, match="group_list"):
-                product(rows, codes, torch.ones(4, 8), **groups)
+                matmul(rows, codes, torch.ones(4, 8), **groups)
 
 
 @given(st.lists(wild_integers, min_size=6, max_size=6), stridings)

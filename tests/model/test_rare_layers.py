@@ -49,11 +49,11 @@ def ops_of(model, *inputs, **options):
 def kernels_of(model, *inputs):
     """These run inside torch's own operators, where no log sees them."""
     with (
-        mock.patch.object(linear, "packed_linear", wraps=linear.packed_linear) as products,
+        mock.patch.object(linear, "packed_linear", wraps=linear.packed_linear) as matmuls,
         mock.patch.object(conv, "packed_conv", wraps=conv.packed_conv) as convolutions,
     ):
         model(*inputs)
-    return ["linear"] * products.call_count + ["conv"] * convolutions.call_count
+    return ["linear"] * matmuls.call_count + ["conv"] * convolutions.call_count
 
 
 def distance(found, exact):
@@ -135,14 +135,14 @@ def test_a_stack_that_is_shown_as_a_matrix_reads_and_writes_as_one():
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-@pytest.mark.parametrize(("kind", "products"), [("self", 2), ("cross", 3), ("apart", 4), ("other sizes", 4)])
-def test_attention_runs_on_the_kernels(kind, products, batch_first):
+@pytest.mark.parametrize(("kind", "matmuls"), [("self", 2), ("cross", 3), ("apart", 4), ("other sizes", 4)])
+def test_attention_runs_on_the_kernels(kind, matmuls, batch_first):
     size = 48 if kind == "other sizes" else 32
     layer = nn.MultiheadAttention(32, 4, batch_first=batch_first, kdim=size, vdim=size).eval()
     q, k, v = torch.randn(5, 5, 32), torch.randn(5, 5, size), torch.randn(5, 5, size)
     inputs = {"self": (q, q, q), "cross": (q, k, k)}.get(kind, (q, k, v))
     twin = quantized_with_twin(layer)
-    assert kernels_of(layer, *inputs) == ["linear"] * products
+    assert kernels_of(layer, *inputs) == ["linear"] * matmuls
     torch.testing.assert_close(layer(*inputs), twin(*inputs))
     with torch.inference_mode():
         torch.testing.assert_close(layer(*inputs), twin(*inputs))

@@ -32,11 +32,11 @@ def test_linear_passes_gradients_straight_through(format, input_format):
     assert_same_gradients(y.relu_(), (x, w, bias), F.linear(rounded, values, bias).relu(), (rounded, values, bias))
 
 
-@pytest.mark.parametrize("product", [F.linear, lambda x, w: x @ w.T, lambda x, w: F.linear(x, w * 1)])
-def test_a_quantized_parameter_collects_a_float_gradient(product):
+@pytest.mark.parametrize("matmul", [F.linear, lambda x, w: x @ w.T, lambda x, w: F.linear(x, w * 1)])
+def test_a_quantized_parameter_collects_a_float_gradient(matmul):
     x, w = torch.randn(3, 64), torch.nn.Parameter(qr.quantize(torch.randn(5, 64), "int4-g32"))
     for _ in range(2):
-        product(x, w).sum().backward()
+        matmul(x, w).sum().backward()
     torch.testing.assert_close(w.grad, 2 * x.sum(0).expand(5, 64))
 
 
@@ -74,7 +74,7 @@ def test_function_transforms():
     torch.testing.assert_close(gradient, q.dequantize().sum(0).expand_as(x))
 
 
-def test_autocast_lowers_the_product_as_it_does_for_float():
+def test_autocast_lowers_the_matmul_as_it_does_for_float():
     x, q = leaf(3, 64), qr.quantize(torch.randn(5, 64), "int8")
     with torch.autocast("cpu", torch.bfloat16):
         y = F.linear(x, q)

@@ -75,12 +75,12 @@ def test_other_reads_dequantize(q):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_torch_products_run_the_kernel(q, mode):
+def test_torch_matmuls_run_the_kernel(q, mode):
     x, bias = torch.randn(2, 3, 100), torch.randn(37)
     with mode():
         y = qr.linear(x, q)
-        for product in (F.linear(x, q), x @ q.T, torch.matmul(x, q.t()), torch.mm(x.view(6, 100), q.t()).view(y.shape)):
-            assert torch.equal(product, y)
+        for matmul in (F.linear(x, q), x @ q.T, torch.matmul(x, q.t()), torch.mm(x.view(6, 100), q.t()).view(y.shape)):
+            assert torch.equal(matmul, y)
         assert torch.equal(torch.addmm(bias, x[0], q.t()), qr.linear(x[0], q, bias=bias))
         torch.testing.assert_close(y @ q, y @ q.dequantize())
 

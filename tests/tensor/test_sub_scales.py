@@ -29,7 +29,7 @@ def has_sub_scales(q):
 
 
 @pytest.mark.parametrize("format", FILE_BITS)
-def test_values_products_and_size(format):
+def test_values_matmuls_and_size(format):
     q, flat = twins(format, 48, 512)
     assert 8 * q.nbytes / q.numel() <= 1.1 * FILE_BITS[format]
     assert torch.equal(q.dequantize(), flat.dequantize()) and torch.equal(q.scale, flat.scale)

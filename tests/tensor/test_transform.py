@@ -22,8 +22,8 @@ each_kind = pytest.mark.parametrize("kinds", KINDS)
 @each_kind
 def test_every_reading_gives_the_map(kinds):
     (q, w), x, bias = weight_and_matrix(kinds, 24, 72), torch.randn(2, 3, 72), torch.randn(24)
-    for product in (F.linear, lambda x, w, b: x @ w.T + b, lambda x, w, b: torch.addmm(b, x[0], w.t())):
-        assert_close(product(x, q, bias), product(x, w, bias))
+    for matmul in (F.linear, lambda x, w, b: x @ w.T + b, lambda x, w, b: torch.addmm(b, x[0], w.t())):
+        assert_close(matmul(x, q, bias), matmul(x, w, bias))
     assert_close(q.dequantize(), w)
     assert_close(q.relu() + 0, w.relu())
     assert_close(qr.linear(x, q, bias=bias), F.linear(x, w, bias))

@@ -1,4 +1,4 @@
-"""Weights with each kind of transform, and the matrices that they stand for, worked out apart from the product."""
+"""Weights with each kind of transform, and the matrices that they stand for, worked out without the code under test."""
 
 import torch
 

@@ -42,7 +42,7 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     gptq.check_integer_type(settings)
     if not _PACKING.fullmatch(packing):
         raise settings.error(f"packing_format {packing!r} is not supported, only those of GPTQ and AWQ")
-    default = gptq.Scheme(is_version_1="gptq" in packing and "gptqmodel" not in packing).updated(settings)
+    default = gptq.GptqScheme(is_version_1="gptq" in packing and "gptqmodel" not in packing).updated(settings)
     overrides = _Overrides(settings)
     settings.refuse_others("scale_dtype")
     catalog = Catalog(source)

@@ -46,7 +46,7 @@ _STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
 
 
 @dataclass(frozen=True)
-class _Arguments:
+class _QuantizationArgs:
     """How weights, inputs or outputs are quantized."""
 
     bits: int
@@ -57,7 +57,7 @@ class _Arguments:
     block: tuple[int, int] | None
 
     @staticmethod
-    def parse(settings: Settings) -> "_Arguments":
+    def parse(settings: Settings) -> "_QuantizationArgs":
         size = settings.group_size("group_size", -1)
         usual = "group" if size else "tensor" if settings.get("group_size") is None else "channel"
         strategy, block = settings.text("strategy", usual, _STRATEGIES), settings.block("block_structure")
@@ -69,7 +69,7 @@ class _Arguments:
         if bits not in ((4, 8) if is_float else range(1, 9)):
             raise settings.error(f"num_bits {bits} is not supported for the type {settings.text('type', 'int')}")
         is_static = settings.text("dynamic", "false", ("false", "true", "local")) == "false"
-        arguments = _Arguments(bits, is_float, settings.flag("symmetric", True), is_static, strategy, block)
+        arguments = _QuantizationArgs(bits, is_float, settings.flag("symmetric", True), is_static, strategy, block)
         settings.refuse_others("actorder observer observer_kwargs scale_dtype zp_dtype")
         return arguments
 
@@ -88,16 +88,16 @@ class _Arguments:
 
 
 @dataclass(frozen=True)
-class _Scheme:
-    weights: _Arguments | None
-    inputs: _Arguments | None
-    outputs: _Arguments | None
+class _ConfigGroup:
+    weights: _QuantizationArgs | None
+    inputs: _QuantizationArgs | None
+    outputs: _QuantizationArgs | None
 
     @staticmethod
-    def parse(settings: Settings) -> "_Scheme":
+    def parse(settings: Settings) -> "_ConfigGroup":
         settings.text("format", "naive-quantized", _FORMATS)
         sections = map(settings.section, ("weights", "input_activations", "output_activations"))
-        scheme = _Scheme(*(_Arguments.parse(section) if section else None for section in sections))
+        scheme = _ConfigGroup(*(_QuantizationArgs.parse(section) if section else None for section in sections))
         if scheme.weights and scheme.outputs and not (scheme.outputs.is_static and scheme.outputs.activation_format(1)):
             raise settings.error("output_activations are supported only at one static, symmetric 8-bit scale")
         settings.refuse_others("targets")
@@ -108,16 +108,16 @@ class _Targets:
     """A layer's name decides first, then a pattern, then its class."""
 
     def __init__(self, settings: Settings) -> None:
-        self.by_name: dict[str, _Scheme] = {}
+        self.by_name: dict[str, _ConfigGroup] = {}
         for name, values in settings.table("config_groups").items():
             group = Settings(values, f"{settings.origin}: {name}")
-            if (scheme := _Scheme.parse(group)).weights:  # The others round attention, or a float layer's inputs.
+            if (scheme := _ConfigGroup.parse(group)).weights:  # The others round attention, or a float layer's inputs.
                 self.by_name |= dict.fromkeys(group.names("targets") or ["Linear"], scheme)
         targets = sorted(self.by_name.items(), key=lambda item: item[0])
         self.patterns = [(settings.pattern(name[3:]), scheme) for name, scheme in targets if name.startswith("re:")]
         self.classes = {name: scheme for name, scheme in targets if re.fullmatch(r"[A-Z]\w*", name)}
 
-    def find(self, name: str) -> _Scheme | None:
+    def find(self, name: str) -> _ConfigGroup | None:
         if scheme := self.by_name.get(name) or next((s for pattern, s in self.patterns if pattern.match(name)), None):
             return scheme
         # Files do not record classes. A wrong choice of group shows up in the shapes of the layer's tensors.
@@ -151,7 +151,7 @@ def _zero_points(tensor: StoredTensor, bits: int, grid: Shape) -> Tensor:
     return unpack_bits(_stream(tensor.read().view(-1, grid[1]).T, bits, grid[0], tensor), bits, grid[0]).T
 
 
-def _offer(layer: Layer, scheme: _Scheme) -> None:
+def _offer(layer: Layer, scheme: _ConfigGroup) -> None:
     weights = scheme.weights
     assert weights is not None
     bits, scale = weights.bits, layer.take("weight_scale", (*FLOATS, *EXPONENTS, torch.float8_e4m3fn))
@@ -226,7 +226,7 @@ def _offer(layer: Layer, scheme: _Scheme) -> None:
     layer.offer(weight, read)
 
 
-def _has_partial_input_groups(layer: Layer, scheme: _Scheme) -> bool:
+def _has_partial_input_groups(layer: Layer, scheme: _ConfigGroup) -> bool:
     """The format does not define those, and its own package cannot run such a scheme. Its inputs stay in float."""
     weight, block = layer.catalog.left.get(f"{layer.prefix}weight"), scheme.inputs and scheme.inputs.block
     return bool(weight and block and math.prod(weight.shape[1:]) % block[1])

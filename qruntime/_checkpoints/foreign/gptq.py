@@ -31,7 +31,7 @@ _WORDS = (torch.int32,)
 
 
 @dataclass(frozen=True)
-class Scheme:
+class GptqScheme:
     bits: int = 4
     group_size: int | None = 128
     is_symmetric: bool = True
@@ -40,7 +40,7 @@ class Scheme:
     borrows: bool = False
     """Whether version 1's subtraction was done on whole words, so that a zero point of 0 borrowed from the next."""
 
-    def updated(self, settings: Settings) -> "Scheme":
+    def updated(self, settings: Settings) -> "GptqScheme":
         return replace(
             self,
             bits=settings.integer("bits", self.bits, range(2, 9)),
@@ -56,7 +56,7 @@ def check_integer_type(settings: Settings) -> None:
         raise settings.error(f"data_type {settings.get('data_type')!r} is not supported, only integers")
 
 
-def _zero_points(words: Tensor, outputs: int, scheme: Scheme) -> Tensor | None:
+def _zero_points(words: Tensor, outputs: int, scheme: GptqScheme) -> Tensor | None:
     """uint8 `[N, groups]`; None if all lie in the middle of the range."""
     bits, middle = scheme.bits, 1 << (scheme.bits - 1)
     zeros = unpack_bits(as_bytes(words), bits, outputs)
@@ -71,7 +71,7 @@ def _zero_points(words: Tensor, outputs: int, scheme: Scheme) -> Tensor | None:
     return zeros.T
 
 
-def offer(layer: Layer, scheme: Scheme) -> None:
+def offer(layer: Layer, scheme: GptqScheme) -> None:
     qweight, qzeros = layer.take("qweight", _WORDS, rank=2), layer.take("qzeros", _WORDS)
     scales = layer.take("scales")
     index_dtypes = (torch.int32, torch.int64)
@@ -96,7 +96,7 @@ def offer(layer: Layer, scheme: Scheme) -> None:
     layer.offer(qweight, read)
 
 
-def _overrides(settings: Settings, default: Scheme) -> list[tuple[re.Pattern[str], Scheme]]:
+def _overrides(settings: Settings, default: GptqScheme) -> list[tuple[re.Pattern[str], GptqScheme]]:
     """GPTQModel's `dynamic`: settings for the modules that match a pattern. "-:" marks those left in float."""
     overrides = []
     for pattern, values in settings.table("dynamic").items():
@@ -113,7 +113,7 @@ def read(source: Source, settings: Settings) -> list[Entry]:
     settings.text("pack_dtype", "int32", ("int32", "torch.int32"))
     settings.text("method", "gptq", ("gptq",))
     check_integer_type(settings)
-    default = Scheme(is_version_1=version == "gptq", borrows="gptqmodel" in settings.text("meta")).updated(settings)
+    default = GptqScheme(is_version_1=version == "gptq", borrows="gptqmodel" in settings.text("meta")).updated(settings)
     overrides = _overrides(settings, default)
     settings.refuse_others(_HARMLESS)
     catalog = Catalog(source)

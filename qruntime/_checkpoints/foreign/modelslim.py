@@ -61,7 +61,7 @@ def _format(element: str, shape: Shape, scale: StoredTensor, group_size: int) ->
     return Format(element, "tensor") if count == 1 else grouped(element, group_size if groups > 1 else None, inputs)
 
 
-class _Weight:
+class _ModelSlimWeight:
     """One layer's weight as most types store it. Subclasses replace the steps that their types differ in."""
 
     scale_name, offset_name = "weight_scale", "weight_offset"
@@ -98,41 +98,41 @@ class _Weight:
         self.layer.offer(self.codes, read, self.shape)
 
 
-class _StaticWeight(_Weight):
+class _StaticWeight(_ModelSlimWeight):
     def __init__(self, layer: Layer, kind: str) -> None:
         super().__init__(layer, kind)
         self.input_scale, self.input_offset = layer.take("input_scale"), layer.take("input_offset", _OFFSETS)
-        self.product_scale = layer.take("deq_scale", (torch.float32, torch.int64))
+        self.deq_scale = layer.take("deq_scale", (torch.float32, torch.int64))
         self.quant_bias = layer.take("quant_bias", (torch.int32,))
         check_shape(self.input_offset, (), "an offset for the whole input")
         check_shape(self.quant_bias, self.shape[:1], self.codes.name)
-        if math.prod(self.product_scale.shape) > 1:
-            check_shape(self.product_scale, self.shape[:1], self.codes.name)
+        if math.prod(self.deq_scale.shape) > 1:
+            check_shape(self.deq_scale, self.shape[:1], self.codes.name)
         if "bias" not in layer:  # The vendor's programs read only quant_bias, so a writer may leave it out.
             name, read = f"{layer.prefix}bias", functools.cache(self._read_bias)
             layer.catalog.offered[name] = PlainEntry(name, self.quant_bias.file, self.shape[:1], torch.float32, read)
 
-    def _read_product_scale(self) -> Tensor:
+    def _read_deq_scale(self) -> Tensor:
         """For a model that is not bf16, its bits are the low half of an int64."""
-        values = self.product_scale.read().flatten()
+        values = self.deq_scale.read().flatten()
         return values if values.is_floating_point() else values.int().view(torch.float32)
 
     def _read_bias(self) -> Tensor:
         shift = self.codes.read().sum(1, dtype=torch.int32).double() * self.input_offset.read().item()
         steps = self.quant_bias.read().flatten() + shift
         is_rounding = (steps.abs() <= 0.5 + shift.abs() * 2.0**-23).all()  # The writer works in fp32.
-        return torch.zeros_like(steps).float() if is_rounding else steps.float() * self._read_product_scale()
+        return torch.zeros_like(steps).float() if is_rounding else steps.float() * self._read_deq_scale()
 
     def take_scale(self) -> StoredTensor:
-        return self.layer.optional(self.scale_name) or self.product_scale
+        return self.layer.optional(self.scale_name) or self.deq_scale
 
     def read_scales(self, scale: StoredTensor, grid: Shape) -> Tensor:
-        if scale is not self.product_scale:
+        if scale is not self.deq_scale:
             return super().read_scales(scale, grid)
-        return (self._read_product_scale() / read_static_scale(self.input_scale)).view(grid)
+        return (self._read_deq_scale() / read_static_scale(self.input_scale)).view(grid)
 
 
-class _FourBitWeight(_Weight):
+class _FourBitWeight(_ModelSlimWeight):
     def __init__(self, layer: Layer, kind: str, is_packed: bool) -> None:
         super().__init__(layer, kind)
         self.is_packed, self.shape = is_packed, (self.shape[0] * (2 if is_packed else 1), self.shape[1])
@@ -215,5 +215,5 @@ def read(source: Source, settings: Settings) -> list[Entry]:
         if kind == "W4A8_DYNAMIC":
             _FourBitWeight(layer, kind, is_packed).offer(group_size)
         elif kind != "FLOAT":
-            (_StaticWeight if kind in ("W8A8", "W8A8_MIX") else _Weight)(layer, kind).offer(group_size)
+            (_StaticWeight if kind in ("W8A8", "W8A8_MIX") else _ModelSlimWeight)(layer, kind).offer(group_size)
     return list(map(_as_optional, catalog.entries()))

@@ -4,7 +4,7 @@ With `use_hadamard`, that sum is the weight with its rows rotated in blocks.
 Codes are flat, so the shape comes from the model, and the groups from the shape of `scale`:
 
 linear, embedding  [N, 1] or [N, groups, 1]
-for int8 products  [1, N], with 8-bit codes stored as [K, N] and the low-rank factors transposed
+for int8 matmuls  [1, N], with 8-bit codes stored as [K, N] and the low-rank factors transposed
 convolution        [out, 1, *kernel] or [out, groups, 1, *kernel]: groups of input channels, at each kernel position
 """
 
@@ -73,8 +73,8 @@ def _number_type(name: str, settings: Settings) -> NumberType:
         raise settings.error(f"{name}: {error}") from None
 
 
-def _is_for_product(name: str, settings: Settings, expected: Expected) -> bool:
-    """Whether SDNQ prepares this layer for a product with quantized inputs."""
+def _is_for_matmul(name: str, settings: Settings, expected: Expected) -> bool:
+    """Whether SDNQ prepares this layer for a matmul with quantized inputs."""
     return (
         settings.flag("use_quantized_matmul" if len(expected.shape) == 2 else "use_quantized_matmul_conv")
         and not any(_matches(name, pattern) for pattern in settings.names("modules_to_not_use_matmul"))
@@ -84,18 +84,18 @@ def _is_for_product(name: str, settings: Settings, expected: Expected) -> bool:
 
 
 def _input_format(settings: Settings, numbers: NumberType) -> Format | None:
-    product = settings.text("quantized_matmul_dtype", numbers.name)
-    return None if product in ("fp16", "float16") else Format.parse("int8" if "int" in product else "fp8")
+    matmul = settings.text("quantized_matmul_dtype", numbers.name)
+    return None if matmul in ("fp16", "float16") else Format.parse("int8" if "int" in matmul else "fp8")
 
 
-def _is_transposed(weight: StoredTensor, scale: StoredTensor, expected: Expected, is_for_product: bool) -> bool:
+def _is_transposed(weight: StoredTensor, scale: StoredTensor, expected: Expected, is_for_matmul: bool) -> bool:
     """Whether unpacked codes are `[K, N]`. The scales tell; if there is only one, the shape or else the config."""
     outputs, inputs = expected.stored_shape
     if len(scale.shape) != 2:
         return False
     if scale.shape != (1, 1):
         return scale.shape == (1, outputs)
-    return weight.shape == (inputs, outputs) and (weight.shape != expected.shape or is_for_product)
+    return weight.shape == (inputs, outputs) and (weight.shape != expected.shape or is_for_matmul)
 
 
 def _check_codes(
@@ -151,11 +151,11 @@ def _grid(values: Tensor, format: Format, expected: Expected) -> Tensor:
     return values.reshape(format.scale_shape(expected.stored_shape))
 
 
-def _low_rank(up: StoredTensor, down: StoredTensor, expected: Expected, is_for_product: bool) -> Transform:
+def _low_rank(up: StoredTensor, down: StoredTensor, expected: Expected, is_for_matmul: bool) -> Transform:
     rows, columns = expected.shape[0], math.prod(expected.shape[1:])
     rank = math.prod(up.shape) // rows
     fits = (up.shape, down.shape) == ((rows, rank), (rank, columns))
-    if (up.shape, down.shape) == ((rank, rows), (columns, rank)) and (is_for_product or not fits):
+    if (up.shape, down.shape) == ((rank, rows), (columns, rank)) and (is_for_matmul or not fits):
         return Transform(up=up.read().T, down=down.read().T)
     if not fits:
         raise up.error(f"factors {list(up.shape)} and {list(down.shape)} do not make a weight {list(expected.shape)}")
@@ -212,8 +212,8 @@ def _offer(layer: Layer, settings: Settings) -> None:
     float_shape = _rotated_convolution(weight, scale, numbers.bits, settings)
 
     def read(expected: Expected) -> QuantizedWeight:
-        is_for_product = _is_for_product(name, settings, expected)
-        is_transposed = not numbers.is_packed and _is_transposed(weight, scale, expected, is_for_product)
+        is_for_matmul = _is_for_matmul(name, settings, expected)
+        is_transposed = not numbers.is_packed and _is_transposed(weight, scale, expected, is_for_matmul)
         _check_codes(weight, scale, numbers, expected, is_transposed)
         if is_transposed and not (settings.flag("use_quantized_matmul") or settings.flag("use_quantized_matmul_conv")):
             raise weight.error("it or its scale is transposed, but the config does not have use_quantized_matmul")
@@ -225,10 +225,10 @@ def _offer(layer: Layer, settings: Settings) -> None:
         rotation = _rotation(settings, expected.shape[1])
         if rotation and arrangement.kind not in ("plain", "conv") and not float_shape:
             raise weight.error("use_hadamard is not supported for a transposed weight")
-        low_rank = _low_rank(*factors, expected, is_for_product) if factors else NO_TRANSFORM
+        low_rank = _low_rank(*factors, expected, is_for_matmul) if factors else NO_TRANSFORM
         return QuantizedWeight(
             from_codes(format, codes, _grid(scales, format, expected), offsets),
-            _input_format(settings, numbers) if is_for_product and len(expected.shape) == 2 else None,
+            _input_format(settings, numbers) if is_for_matmul and len(expected.shape) == 2 else None,
             arrangement=arrangement,
             transform=_rotated(low_rank, rotation),
         )

@@ -97,7 +97,7 @@ class GgufSource(Source):
         else:
             raise self._unknown_architecture()
         self._warn_of_widening()
-        return Checkpoint(self, entries, is_native=False)
+        return Checkpoint(self, entries, is_ours=False)
 
     def _usual_dtype(self) -> torch.dtype:
         """fp32, in which llama.cpp computes; but a float file keeps the dtype of most of its bytes."""

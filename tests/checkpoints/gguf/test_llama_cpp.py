@@ -9,7 +9,7 @@ import torch
 
 import qruntime as qr
 from qruntime._checkpoints.gguf.templates import NAMED_TEMPLATES
-from qruntime._models import StoredModel
+from qruntime._frontend import StoredModel
 from qruntime._text.templates import render
 from tests.checkpoints.gguf.models import IDS, OPTIONS, TEXT, WIDE, divergence, exported, logits, tiny, tokenizer
 

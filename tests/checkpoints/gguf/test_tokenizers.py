@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import qruntime as qr
 from qruntime._checkpoints.gguf.splitting import SPLITTINGS, name_of
-from qruntime._models import StoredModel
+from qruntime._frontend import StoredModel
 from qruntime._text.detokenizer import Detokenizer, Vocabulary
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.models import TEXT, VOCABULARY, exported, tiny, tokenizer

@@ -10,9 +10,9 @@ from torch import nn
 
 import qruntime as qr
 from qruntime._cli.main import main
+from qruntime._frontend import StoredModel
 from qruntime._model.added_bias import add_bias
 from qruntime._model.extras import Extras, set_extras
-from qruntime._models import StoredModel
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.models import TEXT, WIDE, assert_same_weights, exported, logits, rope, tiny, tokenizer
 

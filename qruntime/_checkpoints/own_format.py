@@ -168,7 +168,7 @@ def has_records(tensors: Mapping[str, StoredTensor]) -> bool:
     return any(_is_record(tensors, name) for name in tensors)
 
 
-def is_native(source: Source) -> bool:
+def is_ours(source: Source) -> bool:
     """Whether we wrote this. A version that we cannot read is refused here, before anything else is looked at."""
     for file, metadata in source.file_metadata.items():
         check_version(metadata.get(VERSION_KEY, 1), file)
@@ -264,7 +264,7 @@ def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list
     )
 
 
-def read_native(source: Source) -> Iterator[Entry]:
+def read_entries(source: Source) -> Iterator[Entry]:
     consumed: set[str] = set()
     added_biases = set(source.metadata.get(_BIASES_KEY, "").split())
     for name in sorted(source.tensors):  # A record sorts before its parts.

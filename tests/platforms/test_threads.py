@@ -25,7 +25,7 @@ def connect(request):
     threads.borrow_torch_threads.__wrapped__()
 
 
-def product():
+def matmul():
     x, w = torch.randn(64, 1024), qr.quantize(torch.randn(1024, 1024), "int4-g128")
     return lambda: qr.linear(x, w)
 
@@ -41,16 +41,16 @@ def share_of_other_threads(work):
 
 
 def test_other_threads_take_part_unless_there_is_a_limit(connect):
-    work = product()
+    work = matmul()
     assert connect()
     assert any(share_of_other_threads(work) > 0.25 for _ in range(10))
     assert connect(1)
     assert any(share_of_other_threads(work) < 0.1 for _ in range(10))
 
 
-def test_products_and_optimized_models_give_the_bits_of_one_thread(connect):
+def test_matmuls_and_optimized_models_give_the_bits_of_one_thread(connect):
     sizes = dict(vocab_size=256, hidden_size=256, intermediate_size=512, num_attention_heads=4, num_hidden_layers=1)
-    model, ids, work = tf.LlamaForCausalLM(tf.LlamaConfig(**sizes)).eval(), torch.randint(256, (1, 30)), product()
+    model, ids, work = tf.LlamaForCausalLM(tf.LlamaConfig(**sizes)).eval(), torch.randint(256, (1, 30)), matmul()
     qr.quantize_model(model, "w8a8")
     assert connect() and qr.optimize(model).path == "native"
 

@@ -1,4 +1,4 @@
-"""What the public products do around their kernels. The contract suite checks the numbers."""
+"""What the public matmuls do around their kernels. The contract suite checks the numbers."""
 
 import pytest
 import torch

@@ -32,7 +32,7 @@ def parse_input_format(name: str | None) -> Format | None:
     return format
 
 
-def product_problem(
+def matmul_problem(
     x: Tensor,
     w: Packed,
     bias: Tensor | None,
@@ -41,7 +41,7 @@ def product_problem(
     out_dtype: torch.dtype,
     group_list_type: int | None = None,
 ) -> Problem:
-    """Check the arguments of a linear product, or of a grouped one if `group_list_type` is given."""
+    """Check the arguments of `linear`, or of `grouped_gemm` if `group_list_type` is given."""
     format, device = parse_input_format(input_format), x.device
     check_rank("x", x.shape, "M, K")
     check_rank("the weight", w.shape, "N, K" if group_list_type is None else "E, N, K")
@@ -69,7 +69,7 @@ def product_problem(
     )
 
 
-def product_kernel(problem: Problem) -> Run:
+def matmul_kernel(problem: Problem) -> Run:
     """The chosen kernel, behind whatever steps turn the problem into the one that it took."""
     choice = choose(problem)
     run, taken = choice.run, choice.problem
@@ -100,16 +100,16 @@ def _prepare(
     group_list: Tensor | None = None,
     group_list_type: int | None = None,
 ) -> tuple[Run | None, Encoding, Shape]:
-    """The kernel, which an empty product does not have, and the weight's encoding and shape."""
+    """The kernel, which an empty matmul does not have, and the weight's encoding and shape."""
     w = from_arguments(parts, tag, shape)
-    problem = product_problem(x, w, bias, input_format, input_scale, out_dtype, group_list_type)
+    problem = matmul_problem(x, w, bias, input_format, input_scale, out_dtype, group_list_type)
     if group_list is not None and group_list_type is not None:
         check_group_list(group_list, group_list_type, w.shape[0], x.device)
-    return None if x.shape[0] == 0 or 0 in w.shape else product_kernel(problem), w.encoding, w.shape
+    return None if x.shape[0] == 0 or 0 in w.shape else matmul_kernel(problem), w.encoding, w.shape
 
 
 def _fake_linear(x: Tensor, parts: Sequence[Tensor], tag: str, shape: Sequence[int], *options: Any) -> Tensor:
-    problem = product_problem(x, from_arguments(parts, tag, shape), *options)
+    problem = matmul_problem(x, from_arguments(parts, tag, shape), *options)
     return x.new_empty((x.shape[0], shape[-2]), dtype=problem.out_dtype)
 
 
