@@ -20,4 +20,4 @@ npu-check: ## On an Ascend NPU: run the contract suite, then a benchmark of eage
 	QRUNTIME_REQUIRE_NATIVE=0 $(NPU_PYTHON) -m pip install -q --no-deps --target $(NPU_FOLDER) . pluggy safetensors tqdm
 	export PYTHONPATH=$(NPU_FOLDER):$$PYTHONPATH; \
 	$(NPU_PYTHON) $(NPU_FOLDER)/bin/qruntime check-backend ascend --full; suite=$$?; \
-	$(NPU_PYTHON) benchmarks/npu/products.py && exit $$suite
+	$(NPU_PYTHON) benchmarks/npu/matmuls.py && exit $$suite

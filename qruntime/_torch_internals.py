@@ -5,6 +5,7 @@ which has no time for a call.
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -223,3 +224,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def plain_name(name: str) -> str:
     """Without the words that the wrappers of `torch.compile` and of checkpointing add."""
     return ".".join(word for word in name.split(".") if word not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def thread_has_cuda_graph_trees() -> bool:
+    """Before torch 2.13, Inductor's CUDA graphs work only in the thread that first imported them."""
+    importlib.import_module("torch._inductor.cudagraph_trees")
+    return bool(torch.__version__ >= "2.13" or torch._C._is_key_in_tls("tree_manager_containers"))

@@ -9,17 +9,14 @@ from importlib.util import find_spec
 
 import torch
 
+from qruntime._program import is_capturing
 from qruntime.backend import Backend, Unavailable, hookimpl
-from qruntime_ascend.limits import ASCEND_950, ATLAS_A2, Chip
+from qruntime_ascend.limits import ASCEND_950, ATLAS_A2, Chip, for_release
 
 NOTE = "calls and graphs are checked against torch-npu, and have never run on an NPU"
 
 # A bare "Ascend910B" is a chip of the generation before A2. The 950 has two names.
 _CHIPS = {r"Ascend(910B[0-9]|910_93)": ATLAS_A2, r"Ascend(910_95|950)": ASCEND_950}
-
-
-def _can_wait(device: torch.device) -> bool:
-    return device.type != "npu" or not torch.get_device_module("npu").is_current_stream_capturing()
 
 
 def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
@@ -41,7 +38,7 @@ def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
         half_inputs=True,
         compile_options={"backend": "npugraph_ex"},  # It replays the eager operators, and so needs no converters.
         note=NOTE,
-        can_wait=_can_wait,
+        can_wait=lambda device: not is_capturing(device),
     )
 
 
@@ -56,7 +53,7 @@ def _chip_or_reason() -> Chip | str:
     name = npu.get_device_name(0)
     for pattern, chip in _CHIPS.items():
         if re.match(pattern, name):
-            return chip
+            return for_release(chip, sys.modules["torch_npu"].__version__)
     reason = f"the kernels need an Atlas A2 (910B1 and later), an Atlas A3 or an Ascend 950, and this is an {name}"
     if name.startswith("Ascend310P"):
         return f"{reason}, which has no bfloat16, and other int8 operators that take only float16 and NZ weights"

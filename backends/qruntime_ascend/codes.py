@@ -66,3 +66,21 @@ def rows_of(words: Tensor, index: Tensor) -> Tensor:
     index = index.int()  # Dividing int64 would take the AI CPU too.
     low, high = _halves(_bytes_of(words).index_select(1, index // 2))
     return _canonical_data(torch.where(index % 2 == 0, low, high).T)
+
+
+def widened(data: Tensor, bits: int, inner: int) -> Tensor:
+    """Canonical data of under 8 bits, as that of the same signed codes in 4 bits or in int8."""
+    if bits == 4:
+        return data
+    codes, middle = unpack_bits(data, bits, inner), 1 << (bits - 1)
+    return pack_bits(codes + (8 - middle), 4) if bits < 4 else codes.view(torch.int8) - middle
+
+
+def narrowed(data: Tensor, bits: int, inner: int) -> Tensor:
+    """The inverse of `widened`."""
+    if bits == 4:
+        return data
+    middle = 1 << (bits - 1)
+    return pack_bits(
+        unpack_bits(data, 4, inner) - (8 - middle) if bits < 4 else (data + middle).view(torch.uint8), bits
+    )

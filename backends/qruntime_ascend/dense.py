@@ -14,21 +14,21 @@ from qruntime_ascend.limits import BFLOAT16, MAX_SIDE, is_integer_pair, why_not_
 _SLICE_COLUMNS = MAX_SIDE // 512 * 512
 
 
-def _in_slices(product: Callable[..., Tensor], codes: Tensor, *by_column: Tensor | None) -> Tensor:
-    """Run `product(codes, *by_column)` within the limit on N, which the output heads of large vocabularies pass."""
+def _in_slices(matmul: Callable[..., Tensor], codes: Tensor, *by_column: Tensor | None) -> Tensor:
+    """Run `matmul(codes, *by_column)` within the limit on N, which the output heads of large vocabularies pass."""
     if codes.shape[1] <= MAX_SIDE:
-        return product(codes, *by_column)
+        return matmul(codes, *by_column)
     results = []
     for start in range(0, codes.shape[1], _SLICE_COLUMNS):
         columns = slice(start, start + _SLICE_COLUMNS)
         # Each slice of a matrix stays the transpose of a contiguous one.
         operands = (t if t is None else t[columns] if t.dim() == 1 else t.T[columns].T for t in (codes, *by_column))
-        results.append(product(*operands))
+        results.append(matmul(*operands))
     return torch.cat(results, dim=1)
 
 
-def integer_product(x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    def product(codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+def integer_matmul(x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         if dtype != torch.float32:
             y: Tensor = torch.ops.npu.npu_quant_matmul(
                 x, codes, scale, pertoken_scale=token_scale, bias=bias, output_dtype=dtype
@@ -38,18 +38,18 @@ def integer_product(x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | No
         y = torch.ops.npu.npu_quant_matmul(x, codes, scale, output_dtype=torch.int32) * scale * token_scale.unsqueeze(1)
         return y if bias is None else y + bias
 
-    return _in_slices(product, w.codes, w.wide_scale, bias if bias is None or bias.dtype == dtype else bias.float())
+    return _in_slices(matmul, w.codes, w.wide_scale, bias if bias is None or bias.dtype == dtype else bias.float())
 
 
-def weight_only_product(x: Tensor, w: Weight, bias: Tensor | None) -> Tensor:
+def weight_only_matmul(x: Tensor, w: Weight, bias: Tensor | None) -> Tensor:
     """x and the result are bf16."""
 
-    def product(codes: Tensor, scale: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
+    def matmul(codes: Tensor, scale: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:
         y: Tensor = torch.ops.npu.npu_weight_quant_batchmatmul(x, codes, scale, offset, None, None, bias, w.group)
         return y
 
     bias = None if bias is None else pad_columns(bias.float(), w.scale.shape[-1])
-    return first_columns(_in_slices(product, w.codes, w.scale, w.offset, bias), w.columns)
+    return first_columns(_in_slices(matmul, w.codes, w.scale, w.offset, bias), w.columns)
 
 
 class IntegerLinear(Kernel):
@@ -70,7 +70,7 @@ class IntegerLinear(Kernel):
         assert format is not None
 
         def run(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-            return integer_product(*integer_rows(x, format, input_scale), storage.weight(w), bias, problem.out_dtype)
+            return integer_matmul(*integer_rows(x, format, input_scale), storage.weight(w), bias, problem.out_dtype)
 
         return run
 
@@ -93,6 +93,6 @@ class WeightOnlyLinear(Kernel):
 
         def run(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
             rows = bfloat16_rows(x, problem.input_format, input_scale)
-            return weight_only_product(rows, storage.weight(w), bias).to(problem.out_dtype)
+            return weight_only_matmul(rows, storage.weight(w), bias).to(problem.out_dtype)
 
         return run

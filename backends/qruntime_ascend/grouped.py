@@ -12,7 +12,7 @@ from qruntime_ascend.codes import first_columns, pad_columns
 from qruntime_ascend.inputs import bfloat16_rows, integer_rows, with_quantizer
 from qruntime_ascend.layout import Storage, Weight
 from qruntime_ascend.limits import BFLOAT16, Chip, is_int4_pair, why_not_weight_only
-from qruntime_ascend.tiles import untiled_with_warning
+from qruntime_ascend.nz import to_nd_with_warning
 
 ONE_OUTPUT, SPLIT_ROWS = 3, 0  # The vendor's `split_item` and `group_type`.
 TOTALS, COUNTS = 0, 1  # The values of `group_list_type`.
@@ -32,7 +32,7 @@ class Groups:
 
     @property
     def is_single(self) -> bool:
-        """The grouped product refuses one expert, so that goes to a dense product."""
+        """The grouped matmul refuses one expert, so that goes to a dense matmul."""
         return self.group_list.shape[0] == 1
 
     @property
@@ -81,12 +81,12 @@ class Groups:
         return y
 
 
-def integer_product(
+def integer_matmul(
     x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | None, groups: Groups, dtype: torch.dtype
 ) -> Tensor:
     """int8 by int8, or by int4, which gives no fp32."""
     if groups.is_single:
-        return dense.integer_product(x, token_scale, w, None if bias is None else bias[0], dtype)
+        return dense.integer_matmul(x, token_scale, w, None if bias is None else bias[0], dtype)
     if w.coded_scale is not None:
         y = groups.counted.matmul(
             x, w.codes, dtype, scale=w.coded_scale, bias=w.correction, per_token_scale=token_scale
@@ -102,13 +102,13 @@ def integer_product(
     return y if bias is None else (y + groups.for_each_row(bias)).to(dtype)
 
 
-def weight_only_product(x: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
+def weight_only_matmul(x: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
     """x and the result are bf16."""
     if groups.is_single:
-        return dense.weight_only_product(x, w, None if bias is None else bias[0])
+        return dense.weight_only_matmul(x, w, None if bias is None else bias[0])
     x = pad_columns(x, w.codes.shape[1])
     bias = None if bias is None else pad_columns(bias.float(), w.scale.shape[-1])
-    codes = untiled_with_warning(w.codes) if w.fits_tiles else w.codes
+    codes = to_nd_with_warning(w.codes) if w.fits_nz else w.codes
     y = groups.matmul(x, codes, x.dtype, bias=bias, antiquant_scale=w.scale, antiquant_offset=w.offset)
     if w.group_offset is not None:  # An offset meets every input of its group, and so their sum.
         y = y + groups.matmul(x.unflatten(1, (-1, w.group)).sum(2), w.group_offset, x.dtype)
@@ -123,17 +123,17 @@ class IntegerGroupedGemm(dense.IntegerLinear):
         # bf16 output has bf16 scales, and a bias is added to a result that is rounded already.
         return with_quantizer(Precision(operands=torch.finfo(problem.out_dtype).eps / 2), problem)
 
-    def product_dtype(self, problem: Problem) -> torch.dtype:
+    def matmul_dtype(self, problem: Problem) -> torch.dtype:
         return problem.out_dtype
 
     def bind(self, problem: Problem) -> Run:
         storage, format = Storage(problem.encoding, problem.shape), problem.input_format
-        dtype = self.product_dtype(problem)
+        dtype = self.matmul_dtype(problem)
         assert format is not None
 
         def run(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor) -> Tensor:
             groups = Groups.clamped(group_list, problem.group_list_type, x.shape[0])
-            y = integer_product(*integer_rows(x, format, input_scale), storage.weight(w), bias, groups, dtype)
+            y = integer_matmul(*integer_rows(x, format, input_scale), storage.weight(w), bias, groups, dtype)
             return groups.clear_unwritten(y).to(problem.out_dtype)
 
         return run
@@ -154,7 +154,7 @@ class Int4GroupedGemm(IntegerGroupedGemm):
     def precision(self, problem: Problem) -> Precision:
         return with_quantizer(BFLOAT16, problem)
 
-    def product_dtype(self, problem: Problem) -> torch.dtype:
+    def matmul_dtype(self, problem: Problem) -> torch.dtype:
         return torch.bfloat16
 
 
@@ -167,9 +167,7 @@ class WeightOnlyGroupedGemm(dense.WeightOnlyLinear):
 
         def run(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor) -> Tensor:
             groups = Groups.clamped(group_list, problem.group_list_type, x.shape[0])
-            y = weight_only_product(
-                bfloat16_rows(x, problem.input_format, input_scale), storage.weight(w), bias, groups
-            )
+            y = weight_only_matmul(bfloat16_rows(x, problem.input_format, input_scale), storage.weight(w), bias, groups)
             return groups.clear_unwritten(y).to(problem.out_dtype)
 
         return run

@@ -1,4 +1,4 @@
-"""int8 quantization by `npu_dynamic_quant` and `npu_quantize`: the `quantize` op, and the inputs of products."""
+"""int8 quantization by `npu_dynamic_quant` and `npu_quantize`: the `quantize` op, and the inputs of matmuls."""
 
 import dataclasses
 
@@ -60,7 +60,7 @@ def integer_rows(x: Tensor, format: Format, scale: Tensor | None = None) -> tupl
 
 
 def bfloat16_rows(x: Tensor, format: Format | None, scale: Tensor | None = None) -> Tensor:
-    """x for a weight-only product, rounded through an int8 format if it has one."""
+    """x for a weight-only matmul, rounded through an int8 format if it has one."""
     if format is not None:
         if scale is None or x.dtype != torch.int8:
             x, scale = quantize_int8(x, format, scale)

@@ -1,6 +1,7 @@
-"""What the vendor's matrix products accept, as reasons for declining."""
+"""What the vendor's matrix matmuls accept, as reasons for declining."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,14 +22,38 @@ BFLOAT16 = Precision(operands=2.0**-8)
 class Chip:
     """What the generations differ in."""
 
-    has_int4_product: bool
-    """Whether the grouped products multiply int8 by int4."""
+    has_int4_matmul: bool
+    """Whether int8 by int4 runs on the grouped matmuls. The 950's rules for that differ, and are not followed yet."""
     fuses_plain_int8: bool
-    """Whether the product with SwiGLU takes int8 weights that are not in the NZ format."""
+    """Whether the matmul with SwiGLU takes int8 weights that are not in the NZ format."""
+    fuses_int4: bool = False
+    """Whether that matmul takes int4 weights."""
+    needs_dequant_dtype: bool = False
+    """Whether it must be told that it works in fp32. Older schemas default to 0, which the 950 reads as uint8."""
 
 
-ATLAS_A2 = Chip(has_int4_product=True, fuses_plain_int8=False)  # And A3.
-ASCEND_950 = Chip(has_int4_product=False, fuses_plain_int8=True)
+ATLAS_A2 = Chip(has_int4_matmul=True, fuses_plain_int8=False, fuses_int4=True)  # And A3.
+ASCEND_950 = Chip(has_int4_matmul=False, fuses_plain_int8=True, needs_dequant_dtype=True)
+# The first torch-npu of release 26.1 for each torch that has older ones, as (major, minor, post).
+_RELEASE_26_1 = ((2, 9, 6), (2, 10, 4))
+
+
+def for_release(chip: Chip, version: str) -> Chip:
+    """Before 26.1, torch-npu's wrapper of the matmul with SwiGLU misreads int4 weights."""
+    found = re.match(r"(\d+)\.(\d+)[.\d]*(?:post(\d+))?", version)
+    own = tuple(int(number or 0) for number in found.groups()) if found else ()
+    is_older = any(own[:2] == first[:2] and own < first for first in _RELEASE_26_1)
+    return replace(chip, fuses_int4=False) if is_older else chip
+
+
+def held_bits(format: Format) -> int:
+    """The vendor has int4 and int8, which hold the codes of narrower integers exactly."""
+    return 4 if format.bits <= 4 else 8
+
+
+def is_held_as(format: Format, bits: int) -> bool:
+    """Whether its codes are signed integers of that width on the NPU, with no offset."""
+    return format.kind == "int" and held_bits(format) == bits
 
 
 def group_size(format: Format, inner: int) -> int:
@@ -38,25 +63,25 @@ def group_size(format: Format, inner: int) -> int:
 
 def why_not_sizes(experts: int, columns: int, inner: int) -> str | None:
     if experts > MAX_EXPERTS:
-        return f"the grouped product takes at most {MAX_EXPERTS} experts, got {experts}"
+        return f"the grouped matmul takes at most {MAX_EXPERTS} experts, got {experts}"
     if inner > MAX_SIDE or columns > MAX_SIDE:
         return f"K and N must be at most {MAX_SIDE} after padding, got K={inner} and N={columns}"
     return None
 
 
 def why_not_weight(format: Format, shape: Shape) -> str | None:
-    """Why the vendor's products cannot take a matrix `[N, K]` or a stack `[E, N, K]`."""
+    """Why the vendor's matmuls cannot take a matrix `[N, K]` or a stack `[E, N, K]`."""
     experts, (columns, inner) = shape[0] if len(shape) == 3 else 1, shape[-2:]
-    if format.kind not in ("int", "uint") or format.bits not in (4, 8):
-        return f"the weight must be int8, uint8, int4 or uint4, got {format.element}"
+    if format.kind not in ("int", "uint"):
+        return f"the weight must have integer codes, got {format.element}"
     group = group_size(format, inner)
     if group % GROUP_MULTIPLE:
         return f"the group size must be a multiple of {GROUP_MULTIPLE}, got {group}"
     if experts > 1 and group:
-        if format.bits == 8:
-            return f"8-bit experts must have one scale for each row, got {format}"
+        if held_bits(format) == 8:
+            return f"experts of 5 to 8 bits must have one scale for each row, got {format}"
         inner += -inner % group
-    if format.bits == 4:
+    if held_bits(format) == 4:
         columns += -columns % INT4_PER_WORD
     elif experts == 1:
         columns = 1  # Any N will do, since the rows of an 8-bit matrix are taken a slice at a time.
@@ -64,16 +89,16 @@ def why_not_weight(format: Format, shape: Shape) -> str | None:
 
 
 def is_integer_pair(format: Format, inner: int, input_format: Format | None) -> bool:
-    """Whether the product is int8 by int8 with one scale for each row of both, and so one integer sum along K."""
-    if input_format is None or not format.element == input_format.element == "int8":
+    """Whether the matmul is int8 by int8 with one scale for each row of both, and so one integer sum along K."""
+    if input_format is None or input_format.element != "int8" or not is_held_as(format, 8):
         return False
     return not group_size(format, inner) and not group_size(input_format, inner)
 
 
-def fits_int4_product(format: Format, shape: Shape) -> bool:
-    """Whether these are experts that the int8 by int4 product takes."""
+def fits_int4_matmul(format: Format, shape: Shape) -> bool:
+    """Whether these are experts that the int8 by int4 matmul takes."""
     inner = shape[-1]
-    if format.element != "int4" or len(shape) != 3 or shape[0] < 2 or inner > _INT4_MAX_INNER:
+    if not is_held_as(format, 4) or len(shape) != 3 or shape[0] < 2 or inner > _INT4_MAX_INNER:
         return False
     if group := group_size(format, inner):
         return bool(group % MAX_EXPERT_GROUP == 0 and inner % MAX_EXPERT_GROUP == 0)
@@ -81,13 +106,13 @@ def fits_int4_product(format: Format, shape: Shape) -> bool:
 
 
 def is_int4_pair(format: Format, shape: Shape, input_format: Format | None, chip: Chip) -> bool:
-    """Whether the product is int8, with one scale for each row, by int4 that the chip multiplies as it is."""
+    """Whether the matmul is int8, with one scale for each row, by int4 that the chip multiplies as it is."""
     if input_format is None or input_format.element != "int8" or group_size(input_format, shape[-1]):
         return False
-    return chip.has_int4_product and fits_int4_product(format, shape)
+    return chip.has_int4_matmul and fits_int4_matmul(format, shape)
 
 
 def why_not_weight_only(problem: Problem) -> str | None:
     if (problem.out_dtype if problem.x_is_quantized else problem.x_dtype) == torch.float32:
-        return "the weight-only products take 16-bit inputs, got float32; cast the model to bfloat16"
+        return "the weight-only matmuls take 16-bit inputs, got float32; cast the model to bfloat16"
     return why_not_weight(problem.format, problem.shape)

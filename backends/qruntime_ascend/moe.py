@@ -1,10 +1,10 @@
-"""`moe`: the vendor's routing ops around two grouped products. What passes between them is bf16."""
+"""`moe`: the vendor's routing ops around two grouped matmuls. What passes between them is bf16."""
 
 import torch
 from torch import Tensor
 
 from qruntime.backend import ACTIVATIONS, Kernel, Op, Packed, Precision, Problem, Run
-from qruntime_ascend.grouped import COUNTS, Groups, integer_product, weight_only_product
+from qruntime_ascend.grouped import COUNTS, Groups, integer_matmul, weight_only_matmul
 from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8, with_quantizer
 from qruntime_ascend.layout import Storage, Weight
 from qruntime_ascend.limits import BFLOAT16, Chip, is_int4_pair, is_integer_pair, why_not_weight
@@ -40,7 +40,7 @@ def _gate(activation: str, gate_up: Tensor) -> Tensor:
 
 
 def _weighted_sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor) -> Tensor:
-    """A slot with no row is skipped, weight and all. So nothing reads the rows that the products left unwritten."""
+    """A slot with no row is skipped, weight and all. So nothing reads the rows that the matmuls left unwritten."""
     (tokens, top_k), width = weights.shape, rows.shape[1]
     # The kernel for four experts and rows that it has to cut loses the second, unless it has a sum to start from.
     start = rows.new_zeros(tokens, width) if top_k == 4 and width > _MAX_UNCUT_ROW else None
@@ -58,7 +58,7 @@ class RoutedMoe(Kernel):
         self.chip = chip
 
     def offers(self, problem: Problem) -> bool:
-        """The core runs the rest as two grouped products. A scale for a whole tensor would see the unwritten rows."""
+        """The core runs the rest as two grouped matmuls. A scale for a whole tensor would see the unwritten rows."""
         format = problem.input_format
         by_row = format is None or format.granularity != "tensor"
         return problem.x_dtype != torch.float32 and is_float_or_int8(format) and by_row
@@ -82,11 +82,11 @@ class RoutedMoe(Kernel):
         )
         is_integer_swiglu = first_is_integer and second_is_integer and activation == "silu"
 
-        def second_product(y: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
+        def second_matmul(y: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
             hidden = _gate(activation, y)
             if format and second_is_integer:
-                return integer_product(*integer_rows(hidden, format), w, bias, groups, torch.bfloat16)
-            return weight_only_product(bfloat16_rows(hidden, format), w, bias, groups)
+                return integer_matmul(*integer_rows(hidden, format), w, bias, groups, torch.bfloat16)
+            return weight_only_matmul(bfloat16_rows(hidden, format), w, bias, groups)
 
         def run(
             x: Tensor,
@@ -104,12 +104,12 @@ class RoutedMoe(Kernel):
                 rows, scales, row_of_slot, groups = _route(bfloat16_rows(x, format), ids, experts, _UNQUANTIZED)
             if is_integer_swiglu and gate_up_bias is None:
                 hidden = quantized_swiglu(rows, scales, w1, groups, self.chip)
-                y = integer_product(*hidden, w2, down_bias, groups, torch.bfloat16)
+                y = integer_matmul(*hidden, w2, down_bias, groups, torch.bfloat16)
             elif first_is_integer:
-                y = integer_product(rows, scales, w1, gate_up_bias, groups, torch.bfloat16)
-                y = second_product(y, w2, down_bias, groups)
+                y = integer_matmul(rows, scales, w1, gate_up_bias, groups, torch.bfloat16)
+                y = second_matmul(y, w2, down_bias, groups)
             else:
-                y = second_product(weight_only_product(rows, w1, gate_up_bias, groups), w2, down_bias, groups)
+                y = second_matmul(weight_only_matmul(rows, w1, gate_up_bias, groups), w2, down_bias, groups)
             return _weighted_sum(y, row_of_slot, weights).to(problem.out_dtype)
 
         return run

@@ -54,12 +54,12 @@ class QuantGmm(Kernel):
         return BFLOAT16 if _is_fused(problem) and problem.out_dtype == torch.bfloat16 else Precision()
 
     def bind(self, problem: Problem) -> Run:
-        product = _fused if _is_fused(problem) else _from_sums
+        matmul = _fused if _is_fused(problem) else _from_sums
 
         def run(
             x: Tensor, w: Tensor, scale: Tensor, tokens: Tensor | None, bias: Tensor | None, group_list: Tensor
         ) -> Tensor:
             groups = Groups.clamped(group_list, problem.group_list_type, x.shape[0])
-            return groups.clear_unwritten(product(problem, x, w, scale, tokens, bias, groups))
+            return groups.clear_unwritten(matmul(problem, x, w, scale, tokens, bias, groups))
 
         return run

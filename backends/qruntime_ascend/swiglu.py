@@ -1,14 +1,14 @@
-"""The first half of an expert in as few operators as the weight allows: product, SwiGLU, and int8 quantization.
+"""The first half of an expert in as few operators as the weight allows: matmul, SwiGLU, and int8 quantization.
 
-In a graph the fused product is an op of our own. torch-npu's Meta function has no result for int4 with groups, its
+In a graph the fused matmul is an op of our own. torch-npu's Meta function has no result for int4 with groups, its
 converter leaves int4 as int32, and only at run time can a weight be asked whether it is in the NZ format.
 """
 
 import torch
 from torch import Tensor
 
-from qruntime_ascend import tiles
-from qruntime_ascend.grouped import COUNTS, Groups, integer_product
+from qruntime_ascend import nz
+from qruntime_ascend.grouped import COUNTS, Groups, integer_matmul
 from qruntime_ascend.host import holds_data
 from qruntime_ascend.layout import Weight
 from qruntime_ascend.limits import Chip
@@ -16,7 +16,7 @@ from qruntime_ascend.limits import Chip
 Rows = tuple[Tensor, Tensor]
 """int8 codes, and an fp32 scale for each row."""
 
-# On I, which is half of the product's N.
+# On I, which is half of the matmul's N.
 _WIDTH_MULTIPLE, _MAX_FUSED_WIDTH, _MAX_DEQUANT_WIDTH = 64, 5120, 10496
 _DYNAMIC = 1  # The `quant_mode` of `npu_dequant_swiglu_quant`.
 
@@ -41,14 +41,16 @@ def _in_one(
     scale: Tensor,
     correction: Tensor | None,
     counts: Tensor,
-    needs_tiles: bool,
+    needs_nz: bool,
+    needs_dtype: bool = False,
 ) -> Rows:
     """`scale` is `[E, N]`, or `[E, groups, N]`. int4 codes come with a `correction`."""
-    if needs_tiles and not tiles.is_tiled(codes):
+    if needs_nz and not nz.is_nz(codes):
         return _in_two(x, token_scale, codes, scale, counts)
     int4 = {} if correction is None else {"weight_assist_matrix": [correction], "dequant_mode": scale.dim() - 2}
+    dtype = {"dequant_dtype": torch.float32} if needs_dtype else {}
     hidden: Rows = torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2(
-        x, [codes], [scale], token_scale, counts, group_list_type=COUNTS, **int4
+        x, [codes], [scale], token_scale, counts, group_list_type=COUNTS, **int4, **dtype
     )
     return hidden
 
@@ -66,18 +68,15 @@ def quantized_swiglu(x: Tensor, token_scale: Tensor, w: Weight, groups: Groups, 
     width, is_eager = w.columns // 2, holds_data(x)
     if not groups.is_single and width % _WIDTH_MULTIPLE == 0:
         counts, in_one = groups.counted.group_list, _in_one if is_eager else _in_one_node
-        if w.coded_scale is not None and width <= _MAX_FUSED_WIDTH:
+        if w.coded_scale is not None and chip.fuses_int4 and width <= _MAX_FUSED_WIDTH:
             scale = w.coded_scale if w.group else w.coded_scale.squeeze(1)
             return in_one(x, token_scale, w.codes, scale, w.correction, counts, False)
         if w.wide_scale is not None and width <= _MAX_DEQUANT_WIDTH:
             # GE would convert a plain weight on every step, so a graph fuses only where weights get tiles.
-            if (
-                w.fits_tiles
-                and width <= _MAX_FUSED_WIDTH
-                and (is_eager or chip.fuses_plain_int8 or tiles.are_allowed())
-            ):
-                return in_one(x, token_scale, w.codes, w.wide_scale, None, counts, not chip.fuses_plain_int8)
+            if w.fits_nz and width <= _MAX_FUSED_WIDTH and (is_eager or chip.fuses_plain_int8 or nz.is_allowed()):
+                rules = not chip.fuses_plain_int8, chip.needs_dequant_dtype
+                return in_one(x, token_scale, w.codes, w.wide_scale, None, counts, *rules)
             return _in_two(x, token_scale, w.codes, w.wide_scale, counts)
-    gate_up = integer_product(x, token_scale, w, None, groups, torch.bfloat16)
+    gate_up = integer_matmul(x, token_scale, w, None, groups, torch.bfloat16)
     hidden: Rows = torch.ops.npu.npu_dynamic_quant(torch.ops.npu.npu_swiglu(gate_up))
     return hidden

@@ -9,51 +9,51 @@ from torch import Tensor
 from qruntime.backend import Packed, Precision, Problem, Run
 from qruntime_cuda.gpu import Gpu
 from qruntime_cuda.launch import launcher
+from qruntime_cuda.matmul import Matmul, slice_adder
 from qruntime_cuda.method import method_for
-from qruntime_cuda.product import Product, slice_adder
 from qruntime_cuda.specs import Routes
 
 _FEW_SLOTS = 1024
 """Up to this many are routed by the kernel with the smaller block."""
 
 
-def _empty_tiles(product: Product, rows: int, like: Tensor) -> tuple[Tensor, int]:
+def _empty_tiles(matmul: Matmul, rows: int, like: Tensor) -> tuple[Tensor, int]:
     """A table for the routing kernel to fill, and the rows of each tile in it."""
-    plan = product.plan((rows, product.K), 1, True)
+    plan = matmul.plan((rows, matmul.K), 1, True)
     return like.new_empty(plan.counts[1], 3, dtype=torch.int32), plan.tile.m
 
 
 class GroupTiler:
-    """Turns a group list, of `counts` or else of running totals, into a product's table of row tiles."""
+    """Turns a group list, of `counts` or else of running totals, into a matmul's table of row tiles."""
 
-    def __init__(self, product: Product, counts: bool) -> None:
-        self.product, self._launch = product, launcher("tile_groups", product.gpu, counts, 256)
+    def __init__(self, matmul: Matmul, counts: bool) -> None:
+        self.matmul, self._launch = matmul, launcher("tile_groups", matmul.gpu, counts, 256)
 
     def __call__(self, group_list: Tensor, rows: int) -> Tensor:
-        tiles, height = _empty_tiles(self.product, rows, group_list)
-        self._launch((self.product.experts + 1, 1), (tiles, group_list), (rows, self.product.experts, height))
+        tiles, height = _empty_tiles(self.matmul, rows, group_list)
+        self._launch((self.matmul.experts + 1, 1), (tiles, group_list), (rows, self.matmul.experts, height))
         return tiles
 
 
 def bind_grouped_gemm(problem: Problem, gpu: Gpu) -> Run:
-    product = Product(problem, gpu)
-    tiler = GroupTiler(product, problem.group_list_type == 1)
+    matmul = Matmul(problem, gpu)
+    tiler = GroupTiler(matmul, problem.group_list_type == 1)
 
     def grouped_gemm(x: Tensor, w: Packed, bias: Tensor | None, x_scale: Tensor | None, group_list: Tensor) -> Tensor:
-        return product.run(x, w, bias, x_scale, Routes(tiler(group_list, x.shape[0])))
+        return matmul.run(x, w, bias, x_scale, Routes(tiler(group_list, x.shape[0])))
 
     return grouped_gemm
 
 
 def bind_quant_gmm(problem: Problem, gpu: Gpu) -> Run:
-    product = Product(problem, gpu)
-    tiler = GroupTiler(product, problem.group_list_type == 1)
+    matmul = Matmul(problem, gpu)
+    tiler = GroupTiler(matmul, problem.group_list_type == 1)
 
     def quant_gmm(
         x: Tensor, weight: Tensor, scale: Tensor, x_scale: Tensor | None, bias: Tensor | None, group_list: Tensor
     ) -> Tensor:
         w = Packed(problem.encoding, problem.shape, (weight, scale))
-        return product.run(x, w, bias, x_scale, Routes(tiler(group_list, x.shape[0])))
+        return matmul.run(x, w, bias, x_scale, Routes(tiler(group_list, x.shape[0])))
 
     return quant_gmm
 
@@ -67,9 +67,9 @@ def _stages(problem: Problem) -> tuple[Problem, Problem]:
     )
 
 
-def moe_products(problem: Problem, gpu: Gpu) -> tuple[Product, Product]:
+def moe_matmuls(problem: Problem, gpu: Gpu) -> tuple[Matmul, Matmul]:
     first, second = _stages(problem)
-    return Product(first, gpu, "gate_up"), Product(second, gpu, "down")
+    return Matmul(first, gpu, "gate_up"), Matmul(second, gpu, "down")
 
 
 def moe_precision(problem: Problem, gpu: Gpu) -> Precision:
@@ -79,11 +79,11 @@ def moe_precision(problem: Problem, gpu: Gpu) -> Precision:
 
 
 def moe_variant(problem: Problem, gpu: Gpu, slots: int) -> Hashable:
-    return slots <= _FEW_SLOTS, *(product.variant(slots) for product in moe_products(problem, gpu))
+    return slots <= _FEW_SLOTS, *(matmul.variant(slots) for matmul in moe_matmuls(problem, gpu))
 
 
 def bind_moe(problem: Problem, gpu: Gpu) -> Run:
-    first, second = moe_products(problem, gpu)
+    first, second = moe_matmuls(problem, gpu)
     route_few, route_many = (launcher("route", gpu, block, num_warps=8) for block in (512, 4096))
     add_shares = {dtype: slice_adder(second.N, gpu) for dtype in (torch.bfloat16, torch.float32)}
     experts = first.experts

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-import torch
-
+from qruntime._program import is_capturing
 from qruntime.backend import Backend, Kernel, Op, Precision, Problem, Run
 from qruntime_cuda.experts import bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_precision, moe_variant
 from qruntime_cuda.gpu import Gpu, GpuOf, installed_gpu
 from qruntime_cuda.launch import on_device, precompiled
 from qruntime_cuda.layout import Planes
+from qruntime_cuda.matmul import Matmul
 from qruntime_cuda.method import LONGEST_INT32_SUM, method_for, why_not_in_bytes
-from qruntime_cuda.product import Product
 from qruntime_cuda.rounding import bind_quantize, can_round_to
 from qruntime_cuda.scaled_mm import bind_scaled_mm, why_not_scaled_mm
 from qruntime_cuda.weights import bind_dequantize
@@ -45,7 +44,7 @@ class Conversion(CudaKernel):
         return in_scope and 0 not in problem.shape and super().why_not(problem) is None
 
 
-class Matmul(CudaKernel):
+class MatmulKernel(CudaKernel):
     def why_not(self, problem: Problem) -> str | None:
         if reason := super().why_not(problem):
             return reason
@@ -60,17 +59,17 @@ class Matmul(CudaKernel):
 
     def variant(self, problem: Problem, rows: int) -> Hashable:
         gpu = self.gpu_of(problem.device)
-        return moe_variant(problem, gpu, rows) if self.op == "moe" else Product(problem, gpu).variant(rows)
+        return moe_variant(problem, gpu, rows) if self.op == "moe" else Matmul(problem, gpu).variant(rows)
 
     def bind(self, problem: Problem) -> Run:
         return on_device(problem, precompiled(self.binder(problem, self.gpu_of(problem.device))))
 
 
-class Linear(Matmul):
+class Linear(MatmulKernel):
     ignores_shapes = True
 
 
-class ScaledMm(Matmul):
+class ScaledMm(MatmulKernel):
     def offers(self, problem: Problem) -> bool:
         """ROCm's `_scaled_mm` has other rules."""
         in_float8 = all(format and format.kind == "float8" for format in (problem.format, problem.input_format))
@@ -85,11 +84,7 @@ class ScaledMm(Matmul):
 
 
 def _bind_linear(problem: Problem, gpu: Gpu) -> Run:
-    return Product(problem, gpu).run
-
-
-def _can_wait(device: torch.device) -> bool:
-    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+    return Matmul(problem, gpu).run
 
 
 def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note: str = "") -> Backend:
@@ -99,9 +94,9 @@ def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note:
         Conversion("triton_dequantize", "dequantize", bind_dequantize, gpu_of),
         ScaledMm("scaled_mm", "linear", bind_scaled_mm, gpu_of),
         Linear("triton_linear", "linear", _bind_linear, gpu_of),
-        Matmul("triton_grouped_gemm", "grouped_gemm", bind_grouped_gemm, gpu_of),
-        Matmul("triton_moe", "moe", bind_moe, gpu_of),
-        Matmul("triton_quant_gmm", "quant_gmm", bind_quant_gmm, gpu_of),
+        MatmulKernel("triton_grouped_gemm", "grouped_gemm", bind_grouped_gemm, gpu_of),
+        MatmulKernel("triton_moe", "moe", bind_moe, gpu_of),
+        MatmulKernel("triton_quant_gmm", "quant_gmm", bind_quant_gmm, gpu_of),
     )
     return Backend(
         "cuda",
@@ -111,6 +106,6 @@ def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note:
         layouts=(Planes(gpu_of),),
         half_inputs=True,
         note=note,
-        can_wait=_can_wait,
+        can_wait=lambda device: not is_capturing(device),
         compile_options={"options": {"triton.cudagraphs": True}},
     )

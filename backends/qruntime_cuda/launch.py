@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ Launch = Callable[[tuple[int, int], tuple[Tensor | None, ...], tuple[int, ...]],
 _INT32_MAX = 2**31 - 1
 # Every bucket of rows holds one of these, even when the rows are spread over thousands of experts.
 _SAMPLE_ROWS = tuple(1 << power for power in range(22))
+_LOADING = threading.RLock()
+"""Triton gives a kernel its launcher before it has loaded the binary, so a second thread could find no function."""
 
 
 @functools.cache
@@ -30,7 +33,7 @@ def launcher(name: str, gpu: Gpu, *fixed: Any, **options: Any) -> Launch:
     """The kernel of `jit/<name>.py` on one GPU. Its arguments are tensors, then counts, then those fixed here.
 
     Triton inspects every argument of every launch to choose a compiled variant, which takes longer than a small
-    product runs. But the kernels name their counts in `do_not_specialize`, and each tensor of a launcher must keep
+    matmul runs. But the kernels name their counts in `do_not_specialize`, and each tensor of a launcher must keep
     its dtype, or stay None. So all ordinary calls share one variant, and from the second go straight to it.
     """
     # Fused multiply-adds round differently from the reference, and Triton's default changes between releases.
@@ -56,9 +59,11 @@ def launcher(name: str, gpu: Gpu, *fixed: Any, **options: Any) -> Launch:
                 stream = current_stream(device)
                 run(grid[0], grid[1], 1, stream, function, metadata, None, None, None, *addresses, *counts, *fixed)
                 return
-        compiled = _triton_kernel(name).run(*tensors, *counts, *fixed, grid=grid, warmup=tensors[0].is_meta, **options)
-        if compiled is not None and ordinary:  # The interpreter compiles nothing.
-            loaded = _load(compiled)
+        with _LOADING:
+            arguments, only_compiles = (*tensors, *counts, *fixed), tensors[0].is_meta
+            compiled = _triton_kernel(name).run(*arguments, grid=grid, warmup=only_compiles, **options)
+            if compiled is not None and ordinary:  # The interpreter compiles nothing.
+                loaded = _load(compiled)
 
     return launch
 

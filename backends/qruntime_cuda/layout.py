@@ -1,4 +1,4 @@
-"""Codes of under 8 bits, arranged so that each thread of a tensor-core product loads just the codes it multiplies.
+"""Codes of under 8 bits, arranged so that each thread of a tensor-core matmul loads just the codes it multiplies.
 
 A code is cut into planes of 4, 2 and 1 bits, the widest holding the lowest bits: 7 = 4 + 2 + 1. In a plane of p bits,
 a block is 128 / p consecutive codes of one row, in four 32-bit words. Code `8j + 2t + h` of the block is in word t at

@@ -1,4 +1,4 @@
-"""How a product is computed: on which tensor cores, where its scales apply, and how exact that is."""
+"""How a matmul is computed: on which tensor cores, where its scales apply, and how exact that is."""
 
 import math
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ FP8_PRECISION = Precision(sums=2.0**-13, sum_length=128)
 """fp8 tensor cores keep about 14 bits of a sum, and truncate."""
 
 _TENSOR_CORE_SUMS = 2.0**-23  # fp32, truncated.
-_SPLIT_FP32_PRODUCT = 2.0**-21  # Three products in TF32, or six in bf16.
+_SPLIT_FP32_MATMUL = 2.0**-21  # Three products in TF32, or six in bf16.
 _LONGEST_RUN = 128
 _SHORTEST_RUNS = {8: 128, 4: 64}
-"""By the weight's bits. Rescaling the sums more often than this costs more than the 16-bit product does."""
+"""By the weight's bits. Rescaling the sums more often than this costs more than the 16-bit matmul does."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _in_bytes(problem: Problem, gpu: Gpu) -> Method:
     elif weight.kind == "int":  # They lie in the high half of their bytes.
         unit /= 16
     if weight.kind == "uint":
-        precision = Precision(_SPLIT_FP32_PRODUCT, max(precision.sums, _TENSOR_CORE_SUMS), precision.sum_length)
+        precision = Precision(_SPLIT_FP32_MATMUL, max(precision.sums, _TENSOR_CORE_SUMS), precision.sum_length)
     run = math.gcd(_SHORTEST_RUNS[4] if gpu.is_rdna else _LONGEST_RUN, columns, *groups)  # Longer ones spill there.
     if in_int32:
         return Method(True, "result", "nibbles", precision, run, unit)
@@ -96,7 +96,7 @@ def _in_floats(problem: Problem, gpu: Gpu) -> Method:
     if dtype == torch.float32 or group % 16 or columns % 16:
         family = "general"
     if dtype == torch.float32:
-        precision = Precision(_SPLIT_FP32_PRODUCT, _TENSOR_CORE_SUMS)
+        precision = Precision(_SPLIT_FP32_MATMUL, _TENSOR_CORE_SUMS)
     elif scales_weights or format.table or problem.input_format:
         precision = Precision(torch.finfo(dtype).eps / 2, _TENSOR_CORE_SUMS)
     else:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from qruntime.backend import Packed, Problem, Run
 from qruntime_cuda.gpu import Gpu
+from qruntime_cuda.matmul import Matmul
 from qruntime_cuda.method import why_not_in_bytes
-from qruntime_cuda.product import Product
 from qruntime_cuda.weights import group_size
 
 Mode = Literal["tensor", "row", "block"]
@@ -88,7 +88,7 @@ def why_not_scaled_mm(problem: Problem, gpu: Gpu) -> str | None:
 
 
 def bind_scaled_mm(problem: Problem, gpu: Gpu) -> Run:
-    mode, in_triton = _mode(problem), Product(problem, gpu)
+    mode, in_triton = _mode(problem), Matmul(problem, gpu)
     assert mode is not None
     quantizer = in_triton.quantizer
 

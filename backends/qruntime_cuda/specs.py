@@ -98,7 +98,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Steps(_Constant):
-    """What a product does around its dot."""
+    """What a matmul does around its dot."""
 
     scaling: Literal["result", "weights", "sums"]
     """Where scales that vary along K apply: on the weights before the dot, or on each step's sums after it."""
@@ -126,7 +126,7 @@ class Steps(_Constant):
     partial: bool
     """Whether K is split, so that the result is one of several that `add_slices` sums."""
     stage: Literal["gate_up", "down"] | None
-    """moe's first product gathers its rows and gates its result; the second weights and scatters it."""
+    """moe's first matmul gathers its rows and gates its result; the second weights and scatters it."""
     activation: str | None
 
 

@@ -1,4 +1,4 @@
-"""Tile shapes by architecture, kind of product and number of rows: the shipped table, and a user's tuned ones."""
+"""Tile shapes by architecture, kind of matmul and number of rows: the shipped table, and a user's tuned ones."""
 
 import dataclasses
 import json
@@ -78,7 +78,7 @@ def tuned_file() -> Path:
 def _checked(tiles: list[dict[str, int]]) -> tuple[Tile, ...]:
     found = tuple(Tile(**fields) for fields in tiles)
     if len(found) != len(BUCKETS) + 1:
-        raise ValueError(f"expected {len(BUCKETS) + 1} tiles for a product, got {len(found)}")
+        raise ValueError(f"expected {len(BUCKETS) + 1} tiles for a matmul, got {len(found)}")
     for tile in found:
         sides_fit = {tile.m, tile.n, tile.k} <= {16, 32, 64, 128, 256}
         if not (sides_fit and tile.warps in (4, 8) and tile.stages in range(1, 9) and tile.waves in range(17)):
@@ -87,12 +87,12 @@ def _checked(tiles: list[dict[str, int]]) -> tuple[Tile, ...]:
 
 
 def read_tuned_tiles() -> dict[str, tuple[Tile, ...]]:
-    """What `python -m qruntime_cuda.tune` has saved, by product: JSON in UTF-8. Any other file raises ValueError."""
+    """What `python -m qruntime_cuda.tune` has saved, by matmul: JSON in UTF-8. Any other file raises ValueError."""
     path = tuned_file()
     try:
         table = json.loads(path.read_text("utf-8-sig"))
         if not isinstance(table, dict):
-            raise ValueError("expected an object, with a list of tiles for each product")
+            raise ValueError("expected an object, with a list of tiles for each matmul")
         return {key: _checked(tiles) for key, tiles in table.items()}
     except FileNotFoundError:
         return {}
@@ -101,7 +101,7 @@ def read_tuned_tiles() -> dict[str, tuple[Tile, ...]]:
 
 
 def tiles_for(key: str, gpu: Gpu, family: Family) -> tuple[Tile, ...]:
-    """Tuning affects only speed, so a damaged file stops no product."""
+    """Tuning affects only speed, so a damaged file stops no matmul."""
     try:
         tuned = read_tuned_tiles().get(key)
     except ValueError as error:

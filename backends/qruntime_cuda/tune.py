@@ -1,4 +1,4 @@
-"""Time other tiles for one product on this GPU, and save the fastest for later processes. Nothing else ever tunes.
+"""Time other tiles for one matmul on this GPU, and save the fastest for later processes. Nothing else ever tunes.
 
 python -m qruntime_cuda.tune uint4-g64 8192x8192
 python -m qruntime_cuda.tune fp8 128x1536x2048 --input-format fp8 --moe
@@ -13,10 +13,10 @@ from dataclasses import replace
 import torch
 
 from qruntime.backend import Encoding, Format, Packed, Problem, Shape
-from qruntime_cuda.experts import GroupTiler, moe_products
+from qruntime_cuda.experts import GroupTiler, moe_matmuls
 from qruntime_cuda.gpu import Gpu, installed_gpu
 from qruntime_cuda.layout import Planes
-from qruntime_cuda.product import Product
+from qruntime_cuda.matmul import Matmul
 from qruntime_cuda.rounding import can_round_to
 from qruntime_cuda.specs import Routes, Tile
 from qruntime_cuda.tiles import BUCKETS, read_tuned_tiles, save_tuned_tiles, tuned_file
@@ -30,9 +30,9 @@ _WORTHWHILE = 0.98
 """A smaller gain is likely noise."""
 
 
-def _random_weight(product: Product) -> Packed:
+def _random_weight(matmul: Matmul) -> Packed:
     """Random codes, since zeros run faster than real data does."""
-    problem = product.problem
+    problem = matmul.problem
     specs = list(problem.encoding.canonical_parts(problem.shape).values())
     if problem.format.bits < 8:
         specs = list(Planes(installed_gpu).part_specs(problem.encoding, problem.shape))
@@ -42,45 +42,45 @@ def _random_weight(product: Product) -> Packed:
     return Packed(problem.encoding, problem.shape, parts)
 
 
-def _sample_call(product: Product, w: Packed, rows_each: int) -> Callable[[], object]:
-    """With the tiles that the product has now."""
-    device, experts = product.problem.device, product.experts
+def _sample_call(matmul: Matmul, w: Packed, rows_each: int) -> Callable[[], object]:
+    """With the tiles that the matmul has now."""
+    device, experts = matmul.problem.device, matmul.experts
     rows, routes = rows_each, None
     if experts:
         rows = rows_each * experts * 2 // 3
         drawn = torch.randint(experts, (rows,), generator=torch.Generator().manual_seed(0))
-        tiles = GroupTiler(product, counts=True)(drawn.bincount(minlength=experts).to(device), rows)
+        tiles = GroupTiler(matmul, counts=True)(drawn.bincount(minlength=experts).to(device), rows)
         routes = Routes(tiles, torch.randperm(rows, dtype=torch.int32, device=device), torch.ones(rows, device=device))
-    x = torch.randn(rows, product.K, dtype=product.problem.x_dtype, device=device)
-    return functools.partial(product.run, x, w, None, None, routes)
+    x = torch.randn(rows, matmul.K, dtype=matmul.problem.x_dtype, device=device)
+    return functools.partial(matmul.run, x, w, None, None, routes)
 
 
-def fastest_tiles(product: Product, timer: Timer) -> tuple[Tile, ...]:
+def fastest_tiles(matmul: Matmul, timer: Timer) -> tuple[Tile, ...]:
     """For each bucket of rows, vary one number of the tile at a time and keep what helps."""
-    w, best = _random_weight(product), product.tiles
-    for bucket, rows in enumerate((*BUCKETS, 512 if product.experts else 4096)):
-        product.use_tiles(best)
-        shortest = timer(_sample_call(product, w, rows))
+    w, best = _random_weight(matmul), matmul.tiles
+    for bucket, rows in enumerate((*BUCKETS, 512 if matmul.experts else 4096)):
+        matmul.use_tiles(best)
+        shortest = timer(_sample_call(matmul, w, rows))
         for field, values in _CHOICES.items():
             for value in values:
                 tiles = (*best[:bucket], replace(best[bucket], **{field: value}), *best[bucket + 1 :])
                 if tiles == best or (field == "m" and value > rows):
                     continue
-                product.use_tiles(tiles)
-                if (time := timer(_sample_call(product, w, rows))) < _WORTHWHILE * shortest:
+                matmul.use_tiles(tiles)
+                if (time := timer(_sample_call(matmul, w, rows))) < _WORTHWHILE * shortest:
                     best, shortest = tiles, time
-    product.use_tiles(best)
+    matmul.use_tiles(best)
     return best
 
 
-def products_of(arguments: argparse.Namespace, device: torch.device, gpu: Gpu) -> Sequence[Product]:
+def matmuls_of(arguments: argparse.Namespace, device: torch.device, gpu: Gpu) -> Sequence[Matmul]:
     shape, dtype = arguments.shape, getattr(torch, arguments.dtype)
     encoding = Encoding.default(arguments.format)
     problem = Problem("linear", device, encoding, shape, dtype, dtype, arguments.input_format, group_list_type=1)
     if not arguments.moe:
-        return [Product(replace(problem, op="grouped_gemm") if len(shape) == 3 else problem, gpu)]
+        return [Matmul(replace(problem, op="grouped_gemm") if len(shape) == 3 else problem, gpu)]
     down_shape = (shape[0], shape[2], shape[1] // 2)
-    return moe_products(
+    return moe_matmuls(
         replace(problem, op="moe", activation="silu", down_encoding=encoding, down_shape=down_shape), gpu
     )
 
@@ -98,7 +98,7 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("shape", type=_shape, help="NxK for linear, or ExNxK for grouped_gemm")
     parser.add_argument("--input-format", type=Format.parse, help="such as int8 or fp8-g128")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16", help="x's")
-    parser.add_argument("--moe", action="store_true", help="tune both products of moe; the shape is gate_up's")
+    parser.add_argument("--moe", action="store_true", help="tune both matmuls of moe; the shape is gate_up's")
     arguments = parser.parse_args(words)
     if arguments.moe and (len(arguments.shape) != 3 or arguments.shape[1] % 2):
         parser.error("--moe needs gate_up's shape, Ex2IxH")
@@ -126,10 +126,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("tuning needs a GPU, and torch sees none")
     device = torch.device("cuda", torch.cuda.current_device())
-    for product in products_of(arguments, device, installed_gpu(device)):
-        tiles = fastest_tiles(product, _gpu_time)
-        save_tuned_tiles(product.key, tiles)
-        print(product.key, *tiles, sep="\n  ")
+    for matmul in matmuls_of(arguments, device, installed_gpu(device)):
+        tiles = fastest_tiles(matmul, _gpu_time)
+        save_tuned_tiles(matmul.key, tiles)
+        print(matmul.key, *tiles, sep="\n  ")
     print(f"saved in {tuned_file()}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from qruntime._program import TorchExecutor
 from qruntime.backend import Backend, Kernel, Op, Problem, Run, hookimpl
-from qruntime_reference.products import conv, dequantize, grouped_gemm, linear, moe, quant_gmm
+from qruntime_reference.matmuls import conv, dequantize, grouped_gemm, linear, moe, quant_gmm
 from qruntime_reference.rounding import quantize
 
 

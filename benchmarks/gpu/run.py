@@ -23,7 +23,7 @@ from qruntime.backend import Backend
 _SAMPLES = 1 if INTERPRETED else 15
 _ROUNDS_IN_A_GRAPH = 1 if INTERPRETED else 4
 _LARGEST_ERROR = 0.1
-"""Of any row, against float inputs. Rounding two products' inputs to fp8 explains about 0.05."""
+"""Of any row, against float inputs. Rounding two matmuls' inputs to fp8 explains about 0.05."""
 
 
 def _microseconds(run: Callable[[], object]) -> float:

@@ -33,4 +33,4 @@ def explain(
         moved_input(transform, x, ends), None if input_format is None else Format.parse(input_format), input_scale
     )
     rest = (operand.format_name, operand.scale, dtype, 0 if grouped else None)
-    return describe(matmul_problem(operand.rows, packed, None, *rest))
+    return describe(matmul_problem(operand.rows, packed, None, *rest), len(operand.rows))

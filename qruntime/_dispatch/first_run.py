@@ -1,6 +1,7 @@
 """Try each compiled variant of an unproven kernel once, beside the reference, before a user's result rests on it."""
 
 import math
+import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from qruntime._dispatch.interface import Backend, Kernel, Problem, Run
 from qruntime._dispatch.layouts import part_specs, relayout
+from qruntime._dispatch.registry import thread_choice
 from qruntime._quant.packed import CANONICAL, Packed
 
 _FEWEST_VALUES = 16
@@ -17,8 +19,39 @@ _FEWEST_VALUES = 16
 _NOISE_PERIOD = 65521
 """A prime, so that no two rows of a trial's input are alike."""
 _MOST_SHAPES = 4096
-_ERRORS: dict[Hashable, float | None] = {}
-"""Of each variant that has been tried: how far it was off, or None if it passed."""
+_VERDICTS: dict[tuple[Backend, str, Problem, Hashable], str | None] = {}
+"""Of each variant that has been tried: how it failed, or None if it passed."""
+
+
+def trials_are_on() -> bool:
+    """`use_backend` asks for the backend's own results, as the contract suite must."""
+    return not thread_choice.backend and os.environ.get("QRUNTIME_FIRST_RUN_CHECK") != "0"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch-npu 2.9 raises a plain RuntimeError for it."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+
+
+def raised(error: Exception) -> str:
+    """A verdict. Triton's errors quote the kernel's source first, so the last line counts too."""
+    lines = str(error).strip().splitlines()
+    return f"raised {type(error).__name__} ({' ... '.join(dict.fromkeys(lines[:1] + lines[-1:]))[:300]})"
+
+
+def failure_of(backend: Backend, kernel: Kernel, problem: Problem, rows: int | None) -> str | None:
+    """How the variant for so many rows, or without `rows` any variant, failed its trial, with or without a bias."""
+    wanted = (backend, kernel.name, replace(_kind(problem), bias_dtype=None))
+    for (owner, name, kind, variant), verdict in list(_VERDICTS.items()):
+        is_same = verdict and (owner, name, replace(kind, bias_dtype=None)) == wanted
+        if is_same and (rows is None or variant == kernel.variant(problem, rows)):
+            return f"it {verdict} in its first trial"
+    return None
+
+
+def _kind(problem: Problem) -> Problem:
+    """Each batch of activations is another quantize problem, for the same compiled kernel."""
+    return replace(problem, shape=problem.shape[-1:]) if problem.op == "quantize" else problem
 
 
 class FirstRunCheck:
@@ -43,20 +76,18 @@ class FirstRunCheck:
         if type(data) not in (Tensor, torch.nn.Parameter) or data.is_meta:
             return self._run
         problem, rows = self._problem, math.prod(x.shape[:-1])
-        # Each batch of activations is another quantize problem, for the same compiled kernel.
-        kind = replace(problem, shape=problem.shape[-1:]) if problem.op == "quantize" else problem
-        key = (self._backend, self._kernel.name, kind, self._variant(rows, others))
-        if key not in _ERRORS:
+        key = (self._backend, self._kernel.name, _kind(problem), self._variant(rows, others))
+        if key not in _VERDICTS:
             assert self._backend.can_wait is not None
             if not self._backend.can_wait(problem.device):
                 return self._run
-            _ERRORS[key] = self._try(x, others, rows)
-        if (error := _ERRORS[key]) is not None:
+            _VERDICTS[key] = self._try(x, others, rows)
+        if verdict := _VERDICTS[key]:
             name = f"{self._backend.name}.{self._kernel.name}"
-            self._warn(f"{name} was {error:.0%} off in its first trial with {problem.format}; please report that")
+            self._warn(f"{name} {verdict} in its first trial with {problem.format}; please report that")
         if len(self._by_shape) >= _MOST_SHAPES:
             self._by_shape.clear()
-        run = self._by_shape[x.shape] = self._run if error is None else self._reference
+        run = self._by_shape[x.shape] = self._reference if verdict else self._run
         return run
 
     def _variant(self, rows: int, others: Sequence[Any]) -> Hashable:
@@ -68,8 +99,11 @@ class FirstRunCheck:
             return self._reference(x.view(-1, x.shape[-1]), *others).view(*x.shape[:-1], -1)
         return self._canonical_reference(*(_canonical(a) if isinstance(a, Packed) else a for a in (x, *others)))
 
+    def _reference_on_host(self, *arguments: Any) -> Any:
+        return self._reference(*map(_on_host, arguments))
+
     @torch.no_grad()
-    def _try(self, x: Any, others: Sequence[Any], rows: int) -> float | None:
+    def _try(self, x: Any, others: Sequence[Any], rows: int) -> str | None:
         """The call's own weights meet random inputs, since a first call is often a warm-up on zeros."""
         problem, shape = self._problem, x.shape
         if problem.op not in ("quantize", "dequantize"):
@@ -77,17 +111,34 @@ class FirstRunCheck:
             odd_counts = (2**power - 1 for power in range(2, rows.bit_length()))
             rows = next((count for count in odd_counts if self._variant(count, others) == variant), rows)
             shape, others = (rows, shape[-1]), _for_first_rows(problem, others, rows)
-        generator = torch.Generator("cpu").manual_seed(0)
+        verdict = None
+        # The reference on the device is as unproven as the kernel, so the CPU has the last word.
+        for reference in (self._reference, self._reference_on_host):
+            try:
+                error = self._error(x, shape, others, reference)
+            except Warning:  # The user's filter has made it an error.
+                raise
+            except Exception as failure:  # Vendors' libraries and compilers raise every kind.
+                if is_out_of_memory(failure):  # A model that only just fits must still run.
+                    return verdict
+                verdict = raised(failure)
+            else:
+                if error is None:
+                    return None
+                verdict = f"was {error:.0%} off"
+        return verdict
+
+    def _error(self, x: Any, shape: Sequence[int], others: Sequence[Any], reference: Run) -> float | None:
+        """How far the kernel is from the reference, or None if it is near enough."""
+        generator, dtype = torch.Generator("cpu").manual_seed(0), self._problem.out_dtype
         wrong = right = values = 0.0
-        try:
-            while values < _FEWEST_VALUES:
-                trial = x if isinstance(x, Packed) else _noise(shape, x.dtype, x.device, generator)
-                found, expected = (_values(run(trial, *others)) for run in (self._run, self._reference))
-                wrong, right = math.hypot(wrong, (found - expected).norm()), math.hypot(right, expected.norm())
-                values += expected.numel()
-        except torch.OutOfMemoryError:  # A model that only just fits must still run.
-            return None
-        smallest = torch.finfo(problem.out_dtype).tiny if problem.out_dtype.is_floating_point else 0.25
+        while values < _FEWEST_VALUES:
+            trial = x if isinstance(x, Packed) else _noise(shape, x.dtype, x.device, generator)
+            found, expected = (_values(run(trial, *others)) for run in (self._run, reference))
+            difference = found.to(expected.device) - expected
+            wrong, right = math.hypot(wrong, difference.norm()), math.hypot(right, expected.norm())
+            values += expected.numel()
+        smallest = torch.finfo(dtype).tiny if dtype.is_floating_point else 0.25
         if not math.isfinite(right) or wrong <= self._tolerance() * right + smallest * math.sqrt(values):
             return None
         return wrong / right if right and math.isfinite(wrong) else math.inf
@@ -129,6 +180,12 @@ def _noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, gener
     # As bytes, since few devices copy 8-bit floats.
     repeated = period.to(dtype).view(torch.uint8).to(device).repeat(-(-count // len(period)))
     return repeated[: count * dtype.itemsize].view(dtype).view(tuple(shape))
+
+
+def _on_host(argument: Tensor | Packed | None) -> Tensor | Packed | None:
+    if isinstance(argument, Packed):
+        return Packed(argument.encoding, argument.shape, tuple(part.cpu() for part in argument.parts))
+    return None if argument is None else argument.cpu()
 
 
 def _canonical(w: Packed) -> Packed:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from qruntime._dispatch.first_run import FirstRunCheck
+from qruntime._dispatch.first_run import FirstRunCheck, failure_of, trials_are_on
 from qruntime._dispatch.interface import Backend, Kernel, Op, Precision, Problem, Run, Unavailable
 from qruntime._dispatch.registry import environment_choice, get_backend, installed_backends, thread_choice
 from qruntime._errors import BackendError, FallbackWarning
@@ -41,7 +40,7 @@ class Choice:
 
     backend: Backend
     kernel: Kernel | None
-    """None for a moe that runs as two of the backend's grouped products."""
+    """None for a moe that runs as two of the backend's grouped matmuls."""
     problem: Problem
     declined: dict[str, str] = field(default_factory=dict)
     fallback_cause: str | None = None
@@ -51,8 +50,7 @@ class Choice:
         assert self.kernel is not None
         if self.fallback_cause:
             self._warn(self.fallback_cause)
-        # `use_backend` asks for the backend's own results, as the contract suite must.
-        if self.backend.can_wait and not thread_choice.backend and os.environ.get("QRUNTIME_FIRST_RUN_CHECK") != "0":
+        if self.backend.can_wait and trials_are_on():
             reference = _choose(self.problem, get_backend("reference"))
             return FirstRunCheck(self.backend, self.kernel, self.problem, reference.run, reference._warn).run
         return self.kernel.bind(self.problem)
@@ -118,7 +116,7 @@ def _as_packed_by(backend: Backend, problem: Problem) -> Problem:
     return replace(problem, encoding=placed(problem.encoding, problem.shape))
 
 
-def _products_of(moe: Problem) -> tuple[Problem, Problem]:
+def _matmuls_of(moe: Problem) -> tuple[Problem, Problem]:
     assert moe.down_encoding is not None and moe.down_shape is not None
     first = replace(moe, op="grouped_gemm", activation=None, down_encoding=None, down_shape=None)
     return first, replace(first, encoding=moe.down_encoding, shape=moe.down_shape)
@@ -142,7 +140,7 @@ def _ask(backend: Backend, problem: Problem, declined: dict[str, str]) -> Choice
                 if reason is None:
                     return Choice(backend, kernel, variant, declined)
                 declined[f"{backend.name}.{kernel.name}"] = reason
-    if problem.op == "moe" and all(_ask(backend, product, declined) for product in _products_of(problem)):
+    if problem.op == "moe" and all(_ask(backend, matmul, declined) for matmul in _matmuls_of(problem)):
         return Choice(backend, None, problem, declined)
     return None
 
@@ -183,16 +181,22 @@ def rotating_kernel(problem: Problem, rotation: int, down_rotation: int = 0) -> 
     return next((k.bind(rotated) for k in offered if k.why_not(rotated) is None), None)
 
 
-def describe(problem: Problem) -> Explanation:
+def describe(problem: Problem, rows: int | None = None) -> Explanation:
+    """`rows` (for moe, tokens times k) tells which of a kernel's variants is meant, since each has its own trial."""
     choice = choose(problem)
     if choice.kernel is None:
-        first, second = map(describe, _products_of(problem))
+        first, second = (describe(each, rows) for each in _matmuls_of(problem))
+        first = second if second.backend != choice.backend.name else first
         precision = max(first.precision, second.precision, key=lambda p: (p.operands, p.sums))
         names = ("operands", "scale_ulps", "tie_width")
         precision = replace(precision, **{n: max(getattr(e.precision, n) for e in (first, second)) for n in names})
-        # The values between the two products have x's dtype where the backend wants 16-bit inputs.
+        # The values between the two matmuls have x's dtype where the backend wants 16-bit inputs.
         between = torch.finfo(problem.x_dtype).eps / 2 if choice.backend.half_inputs else 0.0
         return replace(first, precision=replace(precision, operands=max(precision.operands, between)))
+    if trials_are_on() and (failure := failure_of(choice.backend, choice.kernel, choice.problem, rows)):
+        declined = choice.declined | {f"{choice.backend.name}.{choice.kernel.name}": failure}
+        choice = replace(_choose(choice.problem, get_backend("reference")), declined=declined)
+        assert choice.kernel is not None
     precision = choice.kernel.precision(choice.problem)
     rounds_input = choice.problem.input_format != problem.input_format
     if rounds_input:

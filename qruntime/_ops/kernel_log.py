@@ -32,9 +32,11 @@ class KernelLog(TorchDispatchMode):
             problem = moe_problem(args[0], from_arguments(*args[1:4]), from_arguments(*args[4:7]), *args[7:])
         else:
             return func(*args, **kwargs or {})
-        chosen, inputs = describe(problem), problem.input_format
+        result = func(*args, **kwargs or {})  # First, since the kernel may fail its trial in this very call.
+        rows = args[7].numel() if problem.op == "moe" else len(args[0])
+        chosen, inputs = describe(problem, rows), problem.input_format
         self.calls[problem.op, chosen.backend, chosen.kernel, problem.format.name, inputs.name if inputs else None] += 1
-        return func(*args, **kwargs or {})
+        return result
 
     def as_records(self) -> list[dict[str, Any]]:
         names = ("op", "backend", "kernel", "weights", "inputs")

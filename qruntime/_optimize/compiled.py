@@ -1,12 +1,12 @@
-"""The graph path: `generate` runs on a twin of the model, with a static cache and a compiled one-token step."""
+"""For `compile=True`: `generate` runs on a twin of the model, with a static cache and a compiled one-token step."""
 
 import functools
 import inspect
 import itertools
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ from qruntime._ops.registration import LIBRARY
 from qruntime._optimize.guards import Reliance
 from qruntime._optimize.replacement import Faster, Replacement, twin_of
 from qruntime._optimize.unaltered import check_no_hooks, is_replaced_by_others
+from qruntime._torch_internals import thread_has_cuda_graph_trees
 
 _SHORTEST_CACHE, _LONGEST_GUESS = 256, 1024
 # With these, `generate` feeds several tokens at a step, or hands out a cache that would later have to grow.
@@ -29,6 +30,8 @@ _NEEDS_OWN_CACHE = (
     *("cache", "past_key_values", "cache_implementation", "return_dict_in_generate"),
     *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "custom_generate"),
 )
+_Homes: TypeAlias = dict[Hashable, dict[Hashable, Tensor]]
+"""For each compiled step, the tensors of the cache that it runs on."""
 
 # A graph calls linear layers by number: passing a weight through torch's dispatcher costs more than multiplying by it.
 _layers: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
@@ -54,6 +57,7 @@ def _one_token_attention(module: Any, query: Tensor, key: Tensor, value: Tensor,
     if length > 1 or is_special or mask is None or mask.shape[1] > 1:
         return _SDPA(module, query, key, value, mask, **options)
     rows = query.reshape(batch, key.shape[1], -1, width)
+    mask = mask.expand(-1, -1, rows.shape[2], -1)  # Before 26.1, torch-npu does not broadcast a mask's rows.
     result = F.scaled_dot_product_attention(rows, key, value, mask, scale=options.get("scaling"))
     return result.reshape(batch, 1, heads, -1), None
 
@@ -70,14 +74,24 @@ def _step(model: Any, inputs: dict[str, Any]) -> Any:
 class _GrowingCache(StaticCache):
     """Its length is a power of two, since each is compiled once, and doubles when it is full."""
 
-    def __init__(self, config: Any, prompt: int, most: int) -> None:
+    def __init__(self, config: Any, prompt: int, most: int, homes: _Homes) -> None:
         self.capacity = max(1 << (min(most, prompt + _LONGEST_GUESS) - 1).bit_length(), _SHORTEST_CACHE)
         super().__init__(config, self.capacity)
         # A window that rolls counts in Python, so it would be compiled again at each step. The mask does its job.
         self.layers: list[Any] = [
             StaticLayer(self.capacity) if type(x) is StaticSlidingWindowLayer else x for x in self.layers
         ]
-        self.tokens, self.most = 0, most
+        self.tokens, self.most, self.homes = 0, most, homes
+
+    def move_home(self, step: Hashable) -> None:
+        """Into the tensors that this step has run on before. At any other address it would record one more graph."""
+        homes = self.homes.setdefault(step, {})
+        for index, layer in enumerate(self.layers):
+            for owner, held in [("", vars(layer)), *((n, d) for n, d in vars(layer).items() if isinstance(d, dict))]:
+                for name, tensor in held.items():
+                    if isinstance(tensor, Tensor):
+                        home = homes.setdefault((index, owner, name, tensor.shape), tensor)
+                        held[name] = home if home is tensor else home.copy_(tensor)
 
     def advance(self, tokens: int) -> None:
         self.tokens += tokens
@@ -102,6 +116,8 @@ class _Twin:
                 vars(layer)["forward"] = functools.partial(_call_layer, number, layer.weight.shape[0])
         self.compile_options = compile_options
         self.steps: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self.idle_homes: list[_Homes] = []
+        """One for each call that has run at the same time as others."""
         self.cache_name = cache_name(model)
         self.model.forward = functools.partial(_Twin.forward, weakref.proxy(self))  # A cycle would keep the weights.
         self.model.forward.__signature__ = inspect.signature(type(model).forward.__get__(model))
@@ -116,12 +132,15 @@ class _Twin:
         return output
 
     def _compiled(self, inputs: dict[str, Any], ids: Any, cache: _GrowingCache) -> Callable[..., Any]:
-        key = (len(ids), cache.capacity, torch.is_inference_mode_enabled(), *inputs)
+        extra: dict[str, Any] = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+        if self.compile_options.get("options", {}).get("triton.cudagraphs") and not thread_has_cuda_graph_trees():
+            extra |= {"triton.cudagraphs": False}
+        key = (len(ids), cache.capacity, torch.is_inference_mode_enabled(), *extra, *inputs)
+        cache.move_home(key)
         if key not in self.steps:
             # Dynamo files graphs under their function's code, where those of another model must not be found.
             own_step = types.FunctionType(_step.__code__.replace(), globals())
-            unguarded = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
-            options = self.compile_options | {"options": self.compile_options.get("options", {}) | unguarded}
+            options = self.compile_options | {"options": self.compile_options.get("options", {}) | extra}
             self.steps[key] = torch.compile(own_step, fullgraph=True, dynamic=False, **options)
         return self.steps[key]
 
@@ -141,8 +160,15 @@ class _Twin:
         if any(setting(name) is not None and setting(name) is not False for name in _NEEDS_OWN_CACHE):
             return None
         total = prompt.shape[1] + (setting("max_new_tokens") or setting("max_length") or _SHORTEST_CACHE // 2)
-        cache = _GrowingCache(self.model.config, prompt.shape[1], total)
-        return self.model.generate(**options | {self.cache_name: cache, "disable_compile": True})
+        try:
+            homes = self.idle_homes.pop()
+        except IndexError:
+            homes = {}
+        try:
+            cache = _GrowingCache(self.model.config, prompt.shape[1], total, homes)
+            return self.model.generate(**options | {self.cache_name: cache, "disable_compile": True})
+        finally:
+            self.idle_homes.append(homes)
 
 
 class CompiledGenerate(Replacement):

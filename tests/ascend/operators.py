@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from qruntime._torch_internals import is_composite
 from qruntime.backend import IMPLEMENTATIONS
-from tests.ascend.vendor_models.rules import is_tiled
+from tests.ascend.vendor_models.rules import is_nz
 
 _BYTES, _INTEGERS = (torch.int8, torch.uint8), (torch.int8, torch.uint8, torch.int32, torch.int64)
 # From the tables in ops-math's `op_api` folders: the dtypes of a first operand that the AI Core lacks. None: all.
@@ -43,7 +43,7 @@ class Operators(TorchDispatchMode):
             self.names.append(name := name.strip("_"))
             dtypes = _ON_THE_AI_CPU.get(name, ())
             dtype = (result if name == "cumsum" else tensors[0]).dtype if dtypes else None
-            reads_tiles = func.namespace == "aten" and name not in _TAKE_TILES and any(map(is_tiled, tensors))
+            reads_tiles = func.namespace == "aten" and name not in _TAKE_TILES and any(map(is_nz, tensors))
             if dtypes is None or dtype in dtypes or reads_tiles or name == "local_scalar_dense":
                 self.slow.append(name)
         return result

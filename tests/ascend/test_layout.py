@@ -6,6 +6,7 @@ import torch
 import qruntime as qr
 from qruntime._ops.convert import repack
 from qruntime_ascend import make_backend
+from tests.cuda.unwritten import assert_all_is_written
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +20,7 @@ def held(format, *shape):
     with qr.use_backend("reference"):
         source = qr.quantize(torch.randn(shape), format)
     q = qr.QTensor.from_codes(source.codes, source.scale, format, offset=source.offset)
-    assert q._contents.packed.encoding.layout.startswith("ascend-")
+    assert q._contents.packed.encoding.layout.startswith("ascend-") and torch.equal(q.codes, source.codes)
     return q
 
 
@@ -33,6 +34,7 @@ def test_int4_words_hold_eight_outputs_with_the_first_lowest():
     ("format", "shape"),
     [
         *itertools.product(["int8", "uint8", "int4", "uint4-g32"], [(13, 71), (3, 13, 71), (1, 13, 71), (3, 32, 64)]),
+        *itertools.product(["uint1", "int3-g32", "uint5", "int7"], [(13, 71), (3, 32, 64)]),
         ("uint8-g32", (13, 71)),
         ("uint4-g96", (3, 13, 200)),
     ],
@@ -42,6 +44,14 @@ def test_selected_rows_and_matrices_are_those_of_the_whole(format, shape):
     assert torch.equal(q.index_select(0, index).dequantize(), q.dequantize()[index])
     if len(shape) == 2:
         assert torch.equal(torch.nn.functional.embedding(index, q), q.dequantize()[index])
+
+
+@pytest.mark.parametrize("format", ["uint2-g32", "int3", "uint4-g96", "int4", "int6-g32", "uint7", "int8"])
+@pytest.mark.parametrize("shape", [(13, 71), (3, 13, 200), (3, 16, 64)])
+def test_padding_does_not_depend_on_what_the_memory_held(format, shape):
+    if format == "int6-g32" and len(shape) == 3:
+        shape = shape[1:]
+    assert_all_is_written(lambda: held(format, *shape))
 
 
 def test_the_first_layout_keeps_its_arrangement():

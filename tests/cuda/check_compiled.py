@@ -14,8 +14,8 @@ import torch
 
 from qruntime.backend import Format, Problem
 from qruntime_cuda.jit import instructions
+from qruntime_cuda.matmul import Matmul
 from qruntime_cuda.method import method_for
-from qruntime_cuda.product import Product
 from qruntime_cuda.tiles import Family
 from tests.cuda import sass
 from tests.cuda.calls import CPU, Call, launch_all
@@ -114,7 +114,7 @@ def multiplies_in_fp8(elements, arch):
     return elements <= {"fp8", "e5m2"} and arch not in (80, 86, "gfx1100")
 
 
-def product_instruction(call, arch):
+def matmul_instruction(call, arch):
     """A pattern for the tensor-core instruction that docs/cuda.md promises."""
     element, _, groups = call.format.partition("-")
     inputs = (call.input_format or "").partition("-")[0]
@@ -142,7 +142,7 @@ def test_compiles_within_the_hardware(call, arch):
             assert ("div.rn.f32" if on_nvidia else "v_div_fixup_f32") in report.text, report
             assert "div.full" not in report.text, report
         if report.name == "matmul":
-            assert re.search(product_instruction(call, arch), report.text), report
+            assert re.search(matmul_instruction(call, arch), report.text), report
             assert "cp.async" in report.text or not (call.main and on_nvidia), report
         if "wgmma" in report.text:
             assert not sass.early_writes(report.code), report
@@ -166,8 +166,8 @@ def compiled_for_sm_90(call, name="matmul"):
 
 @on_sm_90
 def test_without_the_guard_the_scan_finds_the_race_in_just_the_guarded_tritons(monkeypatch):
-    steps = Product._steps
-    monkeypatch.setattr(Product, "_steps", lambda *arguments: replace(steps(*arguments), wgmma=False))
+    steps = Matmul._steps
+    monkeypatch.setattr(Matmul, "_steps", lambda *arguments: replace(steps(*arguments), wgmma=False))
     (report,) = compiled_for_sm_90(Call("linear", "uint4-g64", rows=(1,)))
     assert bool(sass.early_writes(report.code)) == instructions.WGMMA_RACES.value
 

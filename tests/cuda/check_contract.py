@@ -34,7 +34,7 @@ LARGER = [
     Case("grouped_gemm", "int8", 50, 16, 32, BF16, "int8", experts=64, group_list_type=1),
     Case("moe", "uint4-g64", 3, 200, 128, BF16, experts=16, routing="short", activation="silu", bias=True),
     Case("moe", "fp8", 100, 72, 64, BF16, "fp8", experts=1, routing="short", activation="silu"),
-    # One token splits K in both products; many put x on the left, with one scale for gate and one for up, or with more.
+    # One token splits K in both matmuls; many put x on the left, with one scale for gate and one for up, or with more.
     Case("moe", "uint4-g64", 1, 520, 1024, BF16, experts=2, routing="short", activation="silu", bias=True),
     Case("moe", "int8", 2, 12, 1100, FP16, "int8", experts=3, activation="gelu", bias=True),
     Case("moe", "fp8-b128x128", 40, 128, 256, BF16, "fp8-g128", experts=2, activation="silu"),

@@ -37,7 +37,7 @@ def test_the_identity_reads_out_every_weight(element, dtype):
         w = on_the_backend(q)
         assert torch.equal(w.dequantize().cpu(), expected)
         found = qr.linear(torch.eye(208, dtype=dtype)[columns].to(DEVICE), w, out_dtype=torch.float32)
-    # Roundings of the table or scale, of the product, and of the sum with the offset, each at the group's range.
+    # Roundings of the table or scale, of the matmul, and of the sum with the offset, each at the group's range.
     bound = 3 * torch.finfo(dtype).eps / 2 * (expected.amax(1) - expected.amin(1))
     assert ((found.cpu() - expected.T[columns]).abs() <= bound).all()
 
@@ -120,7 +120,7 @@ def test_new_tables_and_negative_fp32_scales_in_groups_of_16(monkeypatch, elemen
         w = qr.QTensor.from_codes(codes.to(DEVICE), scale.to(DEVICE), format)
         assert torch.equal(w.dequantize(torch.float32).cpu(), expected)
         found = qr.linear(torch.eye(80, dtype=dtype, device=DEVICE), w, out_dtype=torch.float32).cpu()
-    # 16 bits round the scale and the product, and TF32 cuts the weight and the sum.
+    # 16 bits round the scale and the matmul, and TF32 cuts the weight and the sum.
     # fp16 has fewer bits for weights that are far below their row's largest.
     bound = max(1.01 * torch.finfo(dtype).eps, 2.0**-20) * expected.abs() + 2.0**-30 * expected.abs().amax(1, True)
     assert ((found.T - expected).abs() <= bound).all()
@@ -151,7 +151,7 @@ def test_every_e4m3_code_meets_fp8_inputs_exactly(arch):
 @pytest.mark.parametrize("format", ["uint4-g64", "int4-g128", "uint4", "int4"])
 @pytest.mark.parametrize("input_format", ["int8-g64", "fp8"])
 def test_w4a8_rounds_nothing_to_16_bits(format, input_format, arch):
-    """As the 16-bit product would, by 2**-9 of each weight and input."""
+    """As the 16-bit matmul would, by 2**-9 of each weight and input."""
     if input_format == "fp8" and not (INTERPRETED and arch != gpu().arch) and not gpu().float8_operand("float8_e4m3fn"):
         pytest.skip("this GPU has no fp8 tensor cores")
     (q, values), columns = reference_weight(torch.randn(24, 256), format), torch.randperm(256)[:48]

@@ -1,5 +1,6 @@
 """Launch through Triton's real loader and launcher, against a stand-in driver that records what it is given."""
 
+import concurrent.futures
 import json
 from unittest import mock
 
@@ -108,8 +109,8 @@ def test_either_stack_of_a_moe_may_have_the_bias(driver):
     for position, (name, bias) in enumerate(biases.items()):
         with driver.recording() as launches:
             call(**{name: bias})
-        products = [launch for launch in launches if launch.kernel.name == "matmul"]
-        assert [bias.data_ptr() in launch.parameters for launch in products] == [position == 0, position == 1]
+        matmuls = [launch for launch in launches if launch.kernel.name == "matmul"]
+        assert [bias.data_ptr() in launch.parameters for launch in matmuls] == [position == 0, position == 1]
 
 
 def test_on_amd_storage_past_2_gib_goes_through_the_jit(monkeypatch):
@@ -157,3 +158,20 @@ def test_after_the_first_call_no_batch_size_needs_the_jit(driver, monkeypatch):
         for rows in (1, 16, 17, 33, 34, 65, 67, 68, 256, 257, 600, 1100):
             call(rows)
     assert len({launch.kernel for launch in launches if launch.kernel.name == "matmul"}) == 9
+
+
+def test_a_second_thread_waits_until_a_kernel_is_loaded(driver, monkeypatch):
+    """Triton sets a kernel's launcher first, and its function only once the binary is loaded."""
+    absmax, tensors = launcher("absmax", made_up_gpu(90), 16, 64), (torch.empty(8).int(), torch.empty(16))
+    utilities, others = triton.runtime.driver.active.utils, []
+    load = utilities.load_binary
+
+    def load_slowly(*arguments):
+        others.append(pool.submit(absmax, (1, 1), tensors, (1,)))
+        concurrent.futures.wait(others, timeout=0.2)
+        return load(*arguments)
+
+    monkeypatch.setattr(utilities, "load_binary", load_slowly)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        absmax((1, 1), tensors, (1,))
+        assert [other.result() for other in others] == [None]

@@ -111,7 +111,7 @@ def test_the_first_run_check_passes_the_kernels(scheme, dtype, monkeypatch):
     """With no backend forced, as a user runs them. Its warning is an error here."""
     if INTERPRETED:
         monkeypatch.setattr(selection, "environment_choice", backend)
-    monkeypatch.setattr(first_run, "_ERRORS", errors := {})
+    monkeypatch.setattr(first_run, "_VERDICTS", errors := {})
     layers = nn.ModuleList([nn.Linear(128, 64), qr.nn.Experts(2, 128, 64)]).to(DEVICE, dtype)
     qr.quantize_model(layers, scheme, method="round")
     x, ids = torch.randn(2, 1, 128).to(DEVICE, dtype), torch.tensor([[[0]], [[1]]], device=DEVICE)

@@ -218,14 +218,14 @@ def test_a_new_batch_size_compiles_nothing(monkeypatch):
 
 @pytest.mark.parametrize("words", ["uint4-g64 16x64", "fp8 2x32x32 --input-format fp8 --moe"])
 def test_tuning_keeps_the_faster_tile(words):
-    for product in tune.products_of(tune.parse_arguments(words.split()), randn(1).device, gpu()):
-        shipped, calls = product.tiles, itertools.count()
+    for matmul in tune.matmuls_of(tune.parse_arguments(words.split()), randn(1).device, gpu()):
+        shipped, calls = matmul.tiles, itertools.count()
 
-        def timer(product, calls, call):
+        def timer(matmul, calls, call):
             """Runs the first call for real, and then pretends that five stages are best."""
             if next(calls) == 0:
                 call()
-            return 1.0 if product.tiles[product.bucket(len(call.args[0]))].stages == 5 else 2.0
+            return 1.0 if matmul.tiles[matmul.bucket(len(call.args[0]))].stages == 5 else 2.0
 
-        tiles = tune.fastest_tiles(product, functools.partial(timer, product, calls))
+        tiles = tune.fastest_tiles(matmul, functools.partial(timer, matmul, calls))
         assert [(tile.n, tile.stages) for tile in tiles] == [(tile.n, 5) for tile in shipped]

@@ -56,7 +56,7 @@ class Report:
     def serialized(self):
         """Whether ptxas gave up overlapping `wgmma`, and waits for each before the next."""
         drains = sum(one.name == "WARPGROUP.DEPBAR.LE" and one.operands.endswith("0x0") for one in self.loop)
-        return drains >= sum(one.is_product for one in self.loop) > 2
+        return drains >= sum(one.is_matmul for one in self.loop) > 2
 
     @property
     def instructions_a_weight(self):

@@ -18,7 +18,7 @@ class Instruction(NamedTuple):
         return int(self.operands.rpartition("0x")[2], 16) // 16 if self.name.startswith("BRA") else None
 
     @property
-    def is_product(self):
+    def is_matmul(self):
         return self.name.partition(".")[0].endswith("MMA")
 
     @property
@@ -43,7 +43,7 @@ def parse(text):
 def main_loop(code):
     """The indices of the first loop that holds tensor-core instructions, and no such loop itself."""
     loops = (range(one.target, at + 1) for at, one in enumerate(code) if one.target is not None and one.target < at)
-    return next(loop for loop in loops if any(code[at].is_product for at in loop))
+    return next(loop for loop in loops if any(code[at].is_matmul for at in loop))
 
 
 def early_writes(code):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 import subprocess
 import sys
 import sysconfig
@@ -15,12 +16,13 @@ import qruntime as qr
 import qruntime_cuda
 from qruntime.backend import Encoding, Format, Packed, Problem, pack_bits
 from qruntime_cuda import gpu, launch, layout, tiles, tune
-from qruntime_cuda.experts import moe_products
+from qruntime_cuda.experts import moe_matmuls
+from qruntime_cuda.matmul import Matmul
 from qruntime_cuda.method import why_not_in_bytes
-from qruntime_cuda.product import Product
 from qruntime_cuda.scaled_mm import broken_rule, why_not_scaled_mm
 from qruntime_cuda.specs import Tile
 from tests.cuda.machine import backend_for, made_up_gpu
+from tests.cuda.unwritten import assert_all_is_written
 
 CPU, BF16, FP32 = torch.device("cpu"), torch.bfloat16, torch.float32
 PLANES = layout.Planes(lambda device: made_up_gpu(90))
@@ -219,8 +221,8 @@ def test_moe_reads_no_values_and_its_launches_do_not_grow_with_the_experts(monke
 
 @pytest.mark.parametrize("inner", [1, 511, 1024, 4100, 28672])
 def test_splits_cover_k_and_none_is_empty(inner):
-    product = Product(linear_problem("int4-g32", shape=(128, inner)), made_up_gpu(90))
-    for plan in (product.plan((rows, inner), 1, True) for rows in (1, 64, 256, 4096)):
+    matmul = Matmul(linear_problem("int4-g32", shape=(128, inner)), made_up_gpu(90))
+    for plan in (matmul.plan((rows, inner), 1, True) for rows in (1, 64, 256, 4096)):
         span, splits = plan.counts[2] * plan.tile.k, plan.grid[1]
         assert (splits - 1) * span < inner <= splits * span
 
@@ -228,22 +230,22 @@ def test_splits_cover_k_and_none_is_empty(inner):
 def test_one_token_of_a_moe_keeps_every_multiprocessor_busy():
     problem = linear_problem("uint4-g64", None, (128, 1536, 2048), op="moe", activation="silu")
     problem = dataclasses.replace(problem, down_encoding=problem.encoding, down_shape=(128, 2048, 768))
-    for product in moe_products(problem, made_up_gpu(90)):
-        one, many = (product.plan((8 * tokens, product.K), 1, True) for tokens in (1, 64))
-        assert one.counts[1] == 8 and math.prod(one.grid) >= 2 * product.gpu.multiprocessors
+    for matmul in moe_matmuls(problem, made_up_gpu(90)):
+        one, many = (matmul.plan((8 * tokens, matmul.K), 1, True) for tokens in (1, 64))
+        assert one.counts[1] == 8 and math.prod(one.grid) >= 2 * matmul.gpu.multiprocessors
         assert many.grid[1] == 1
 
 
-def test_tuned_tiles_apply_to_their_product_alone(monkeypatch, tmp_path):
+def test_tuned_tiles_apply_to_their_matmul_alone(monkeypatch, tmp_path):
     monkeypatch.setenv("QRUNTIME_CUDA_TILES", str(tmp_path / "new" / "tiles.json"))
     tuned = (Tile(32, 64, 64, 4, 2),) * 4
     for words in ("int4 64x64", "int8 4x64x64 --moe"):
-        for product in tune.products_of(tune.parse_arguments(words.split()), CPU, made_up_gpu(90)):
-            tiles.save_tuned_tiles(product.key, tuned)
+        for matmul in tune.matmuls_of(tune.parse_arguments(words.split()), CPU, made_up_gpu(90)):
+            tiles.save_tuned_tiles(matmul.key, tuned)
     assert len(tiles.read_tuned_tiles()) == 3
-    assert Product(linear_problem("int4", shape=(64, 64)), made_up_gpu(90)).tiles[0] == tuned[0]
-    assert Product(linear_problem("int4", shape=(64, 128)), made_up_gpu(90)).tiles[0] != tuned[0]
-    assert Product(linear_problem("int4", shape=(64, 64)), made_up_gpu(80)).tiles[0] != tuned[0]
+    assert Matmul(linear_problem("int4", shape=(64, 64)), made_up_gpu(90)).tiles[0] == tuned[0]
+    assert Matmul(linear_problem("int4", shape=(64, 128)), made_up_gpu(90)).tiles[0] != tuned[0]
+    assert Matmul(linear_problem("int4", shape=(64, 64)), made_up_gpu(80)).tiles[0] != tuned[0]
 
 
 TUNED = '{"Größe": [' + ", ".join(['{"m": 32, "n": 64, "k": 64, "warps": 4, "stages": 2}'] * 4) + "]}\r\n"
@@ -277,3 +279,17 @@ def test_a_damaged_file_of_tiles_is_named_and_never_replaced(monkeypatch, tmp_pa
     with pytest.raises(ValueError, match=f"tiles.json: .*{cause}"):
         tiles.save_tuned_tiles("key", shipped)
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("format", ["uint1", "int3-g8", "uint4-g32", "int7-g16", "nf4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("shape", [(5, 21), (3, 7, 130)])
+def test_padding_does_not_depend_on_what_the_memory_held(format, shape):
+    def in_planes():
+        with qr.use_backend("reference"):
+            q = qr.quantize(torch.randn(shape), format)
+        q = pickle.loads(pickle.dumps(q))  # It is packed on arrival.
+        assert q._contents.packed.encoding.layout == PLANES.name
+        return q
+
+    with qr.use_backend(backend_for(90)):
+        assert_all_is_written(in_planes)

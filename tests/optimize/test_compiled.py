@@ -3,12 +3,15 @@
 import copy
 import dataclasses
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers as tf
+from torch.torch_version import TorchVersion
 
 import qruntime as qr
+from qruntime._optimize import compiled
 from qruntime_cpu.backend import make_backend
 from tests.optimize.families import SIZES, WINDOW, falls_back, language_model, padded_batch, randomized, tokens
 
@@ -93,3 +96,53 @@ def test_guidance_and_a_cache_that_grows(graphs, monkeypatch):
     expected = generated(plain, inputs=ids)
     stop = [lambda written, _: torch.tensor([written.shape[1] == expected.shape[1]])]
     assert torch.equal(model.generate(ids, max_new_tokens=10**9, stopping_criteria=stop), expected)
+
+
+def test_every_step_of_every_call_finds_its_cache_at_the_same_addresses(graphs, monkeypatch):
+    """At any other, a GPU would record another graph, and keep it."""
+    model, seen, compiled_step = starcoder(1), [], compiled._Twin._compiled
+
+    def watched(twin, inputs, ids, cache):
+        step = compiled_step(twin, inputs, ids, cache)
+        seen.extend(value for value in vars(cache.layers[0]).values() if isinstance(value, torch.Tensor))
+        return step
+
+    plain = copy.deepcopy(model)
+    qr.optimize(model, compile=True)
+    monkeypatch.setattr(compiled._Twin, "_compiled", watched)
+    for ids in (tokens(1, 5), tokens(1, 9)):
+        assert torch.equal(*(generated(each, inputs=ids, num_beams=2) for each in (model, plain)))
+    assert len({tensor.data_ptr() for tensor in seen}) <= 3 < len(seen)
+
+
+def test_on_older_torch_another_thread_compiles_without_cuda_graphs(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0"))
+    asked, ids = [], tokens(1, 5)
+
+    def compiler(graph, _, options=None):
+        asked.append((options or {}).get("triton.cudagraphs"))
+        return graph.forward
+
+    options = {"backend": compiler, "options": {"triton.cudagraphs": True}}
+    backend, model = dataclasses.replace(make_backend(), executor=None, compile_options=options), starcoder(1)
+
+    def answer():
+        with qr.use_backend(backend):
+            return generated(model, inputs=ids)
+
+    with qr.use_backend(backend):
+        qr.optimize(model, compile=True)
+    expected = answer()
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(answer).result(), expected)
+    assert asked == [True, False]
+
+
+def test_the_mask_has_a_row_for_each_query_as_older_torch_npu_demands(monkeypatch):
+    def attention(query, keys, values, mask, scale):
+        assert mask.shape[2] == query.shape[2] == 3
+        return query
+
+    monkeypatch.setattr(compiled.F, "scaled_dot_product_attention", attention)
+    query, keys = torch.ones(2, 6, 1, 8), torch.ones(2, 2, 5, 8)
+    assert compiled._one_token_attention(None, query, keys, keys, torch.ones(2, 1, 1, 5))[0].shape == (2, 1, 6, 8)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import qruntime as qr
-from qruntime._dispatch import registry
+from qruntime._dispatch import first_run, registry
+from qruntime._ops.kernel_log import KernelLog
 from qruntime.backend import Kernel, Packed
 from qruntime.testing import Case, check
 
@@ -109,7 +110,7 @@ def test_each_variant_has_its_own_small_trial(unproven):
     x = torch.randn(1000, 64)
     with pytest.warns(qr.FallbackWarning):
         torch.testing.assert_close(qr.linear(x, w), x @ qr.dequantize(w).T)
-    assert kernel.rows[3:] == [31]
+    assert kernel.rows[3:] == [31, 31]  # Beside the reference on its device, and then on the CPU.
 
 
 def test_the_trial_waits_until_no_graph_is_being_captured(unproven):
@@ -130,3 +131,50 @@ def test_a_variable_turns_it_off(unproven, monkeypatch):
 def test_the_contract_suite_sees_the_kernel_itself(unproven):
     unproven["linear"].flaw = torch.zeros_like
     assert check(Case("linear", "int8"), "unproven").status == "failed"
+
+
+def refusing(message):
+    def flaw(y):
+        raise RuntimeError(message)
+
+    return flaw
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_kernel_that_raises_gives_way_too(unproven, op):
+    call, unproven[op].flaw = call_of(op), refusing("the vendor refuses it")
+    with pytest.warns(qr.FallbackWarning, match=f"flawed_{op} raised RuntimeError .the vendor refuses it"):
+        assert torch.equal(call(), in_the_reference(call))
+
+
+def test_a_trial_that_does_not_fit_in_memory_blames_nothing(unproven):
+    call, kernel = call_of("linear"), unproven["linear"]
+    kernel.flaw = lambda y: y if len(kernel.rows) > 1 else refusing("NPU out of memory. Tried to allocate")(y)
+    assert torch.equal(call(), in_the_reference(call)) and kernel.rows == [3, 5]
+
+
+def test_a_right_kernel_outlasts_a_reference_that_is_wrong_on_its_device(unproven, monkeypatch):
+    call, right, calls = call_of("linear"), first_run.FirstRunCheck._reference, []
+    monkeypatch.setattr(
+        first_run.FirstRunCheck, "_reference", lambda *given: right(*given) * (calls.append(0) or len(calls) > 1)
+    )
+    assert torch.equal(call(), in_the_reference(call))
+    assert len(calls) == 2 and unproven["linear"].rows == [3, 3, 5]
+
+
+def test_explain_and_the_log_name_the_reference_for_the_variant_that_failed(unproven):
+    w, few, many = qr.quantize(torch.randn(32, 64), "int8"), torch.randn(4, 64), torch.randn(40, 64)
+    unproven["linear"].flaw = lambda y: y if len(y) <= 16 else -y
+    with pytest.warns(qr.FallbackWarning), KernelLog() as log:
+        qr.linear(few, w), qr.linear(many, w, bias=torch.ones(32))
+    assert [record["backend"] for record in log.as_records()] == ["unproven", "reference"]
+    assert [qr.explain(x, w).backend for x in (few, many)] == ["unproven", "reference"]
+    assert "off in its first trial" in qr.explain(many, w).declined["unproven.flawed_linear"]
+
+
+def test_the_reference_reads_no_group_sizes_while_a_graph_is_captured(monkeypatch):
+    call = call_of("moe")
+    expected = in_the_reference(call)
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    torch.testing.assert_close(in_the_reference(call), expected)

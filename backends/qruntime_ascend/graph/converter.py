@@ -94,7 +94,8 @@ def _convert_grouped_swiglu(
     scale: ge.Tensor,
     correction: ge.Tensor | None,
     counts: ge.Tensor,
-    needs_tiles: bool,
+    needs_nz: bool,
+    needs_dtype: bool = False,
 ) -> tuple[ge.Tensor, ge.Tensor]:
     """GE itself brings a weight to the format that a node needs."""
     mode = scale.rank - 2

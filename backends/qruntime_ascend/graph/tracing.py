@@ -47,7 +47,7 @@ def _trace(mode: FunctionalTensorMode, op: Any, types: Any, args: tuple[Any, ...
 
 @functools.cache
 def _register_rules() -> None:
-    # The grouped product's gradient reads the group sizes, which a trace does not have.
+    # The grouped matmul's gradient reads the group sizes, which a trace does not have.
     for op in IMPLEMENTATIONS.keys() - {torch.ops.qruntime.packed_grouped_gemm_backward.default}:
         torch.library.register_torch_dispatch(op, FunctionalTensorMode, _trace)
 

@@ -1,4 +1,4 @@
-"""The one product kernel: any weight, float or 8-bit inputs, a matrix or a stack of experts.
+"""The one matmul kernel: any weight, float or 8-bit inputs, a matrix or a stack of experts.
 
 It computes the transpose, `W @ x.T`. Hopper takes only its left operand from registers, which is where weights are
 unpacked, and that operand needs 64 rows, which a few tokens do not have. Only 8-bit weights by many rows

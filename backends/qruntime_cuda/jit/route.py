@@ -1,4 +1,4 @@
-"""Sort moe's slots by expert and list both products' row tiles, in one launch and with no atomics."""
+"""Sort moe's slots by expert and list both matmuls' row tiles, in one launch and with no atomics."""
 
 import triton
 import triton.language as tl

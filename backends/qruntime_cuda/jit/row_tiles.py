@@ -1,4 +1,4 @@
-"""The table that tells each program of a product over experts what to do.
+"""The table that tells each program of a matmul over experts what to do.
 
 It is int32 `[row tiles, 3]`: a tile's expert, its first row, and the end of that expert's rows. A tile whose first
 row is not below that end is idle. The rows that no expert takes come last, and their expert is -1.

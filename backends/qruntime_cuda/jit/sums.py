@@ -131,7 +131,7 @@ def byte_sums(
 
 @triton.jit
 def _thirds(values: tl.tensor) -> tl.tuple:
-    """Three bf16 that add up to each fp32, the largest first. Triton's own such product needs a second set of sums."""
+    """Three bf16 that add up to each fp32, the largest first. Triton's own such matmul needs a second set of sums."""
     high = values.to(tl.bfloat16)
     rest = values.to(tl.float32) - high.to(tl.float32)
     middle = rest.to(tl.bfloat16)
@@ -143,7 +143,7 @@ def add_shifts(
     result: tl.tensor, x_sums: tl.tensor, live: tl.tensor, w: tl.tuple, expert: tl.tensor, n: tl.tensor,
     k_start: tl.tensor, k_end: tl.tensor, C: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """What `byte_sums` leaves out: each run's offset times its sum of x. That is a product too, with a short K."""
+    """What `byte_sums` leaves out: each run's offset times its sum of x. That is a matmul too, with a short K."""
     tl.assume(k_start < k_end)
     for first in tl.range(k_start // S.shift_run, k_end // S.shift_run, 16, num_stages=1):
         run = first + tl.arange(0, 16)

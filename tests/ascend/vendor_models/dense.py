@@ -1,4 +1,4 @@
-"""The products of one matrix."""
+"""The matmuls of one matrix."""
 
 import torch
 
@@ -11,7 +11,7 @@ from tests.ascend.vendor_models.rules import (
     I8,
     I32,
     is_950,
-    is_tiled,
+    is_nz,
     is_transposed,
     model,
     need,
@@ -24,7 +24,7 @@ def integer_sums(x, weight, bias):
     return (x.double() @ weight.double()).long().add(0 if bias is None else bias).to(I32)
 
 
-def antiquant_product(x, codes, scale, offset, bias, group):
+def antiquant_matmul(x, codes, scale, offset, bias, group):
     """The weight is rounded to x's dtype at each step, which is the coarsest reading of the formula."""
     inner, columns = codes.shape
     rows = torch.arange(inner) // (group or inner)
@@ -71,10 +71,10 @@ def npu_weight_quant_batchmatmul(
     codes = weight_values(x, weight, 2)
     inner, columns = codes.shape
     need(group == 0 or (group % 32 == 0 and 32 <= group < inner), f"the group size cannot be {group}")
-    need(not (group and is_tiled(weight)), "int8 with groups cannot be NZ")
+    need(not (group and is_nz(weight)), "int8 with groups cannot be NZ")
     scale, offset = _as_read(scale, weight), _as_read(offset, weight)
     shapes = [(-(-inner // group), columns)] if group else [(columns,), (1, columns)]
     need_operand("antiquant_scale", scale, (x.dtype,), *shapes)
     need_operand("antiquant_offset", offset, (x.dtype,), tuple(scale.shape), optional=True)
     need_operand("bias", bias, (BIAS_DTYPES[x.dtype],), (columns,), (1, columns), optional=True)
-    return antiquant_product(x, codes, scale, offset, bias, group).to(x.dtype)
+    return antiquant_matmul(x, codes, scale, offset, bias, group).to(x.dtype)

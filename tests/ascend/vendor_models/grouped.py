@@ -1,11 +1,12 @@
-"""The grouped products, and SwiGLU alone and fused."""
+"""The grouped matmuls, and SwiGLU alone and fused."""
 
 import itertools
 
 import torch
 import torch.nn.functional as F
 
-from tests.ascend.vendor_models.dense import antiquant_product, integer_sums
+from tests.ascend.vendor_models import rules
+from tests.ascend.vendor_models.dense import antiquant_matmul, integer_sums
 from tests.ascend.vendor_models.quantizers import after_int4_swiglu, by_division, quantize_rows
 from tests.ascend.vendor_models.rules import (
     BF16,
@@ -17,7 +18,7 @@ from tests.ascend.vendor_models.rules import (
     I32,
     I64,
     is_950,
-    is_tiled,
+    is_nz,
     model,
     need,
     need_operand,
@@ -46,14 +47,14 @@ def _grouped_int8(x, weight, dtype, act_type, bias=None, scale=None, per_token_s
         need_operand("scale", scale, (BF16 if dtype == BF16 else F32,), (experts, columns))
         need_operand("per_token_scale", per_token_scale, (F32,), (len(x),), optional=True)
 
-    def product(expert, rows):
+    def matmul(expert, rows):
         sums = integer_sums(x[rows], weight[expert], None if bias is None else bias[expert])
         if dtype == I32:
             return sums
         y = sums.float() * scale[expert].float() * (1 if per_token_scale is None else per_token_scale[rows, None])
         return _ACTIVATIONS[act_type](y)
 
-    return product
+    return matmul
 
 
 def _grouped_int4(x, codes, bias=None, scale=None, per_token_scale=None):
@@ -75,11 +76,11 @@ def _grouped_int4(x, codes, bias=None, scale=None, per_token_scale=None):
             total += (integer_sums(part, matrix, None) * factor).half()
         return total.float()
 
-    def product(expert, rows):
+    def matmul(expert, rows):
         high, low = half_sums(x[rows] >> 4, expert), half_sums((x[rows] & 15) - 8, expert)
         return (16 * high + low + bias[expert]) * per_token_scale[rows, None]
 
-    return product
+    return matmul
 
 
 def _grouped_antiquant(x, codes, is_int4, bias=None, antiquant_scale=None, antiquant_offset=None):
@@ -94,14 +95,14 @@ def _grouped_antiquant(x, codes, is_int4, bias=None, antiquant_scale=None, antiq
     need(not groups or not antiquant_offset.any(), "asymmetric int4 is per channel only")
     need_operand("bias", bias, (BIAS_DTYPES[x.dtype],), (experts, columns), optional=True)
 
-    def product(expert, rows):
+    def matmul(expert, rows):
         operands = (antiquant_scale[expert], antiquant_offset[expert], None if bias is None else bias[expert])
-        return antiquant_product(x[rows], codes[expert], *operands, groups and inner // groups)
+        return antiquant_matmul(x[rows], codes[expert], *operands, groups and inner // groups)
 
-    return product
+    return matmul
 
 
-def _by_group(product, shape, dtype, group_list, group_list_type, experts):
+def _by_group(matmul, shape, dtype, group_list, group_list_type, experts):
     need(2 <= experts <= 1024, "there must be from 2 to 1024 groups")
     need_operand("group_list", group_list, (I64,), (experts,))
     need(group_list_type in (0, 1), f"group_list_type {group_list_type} is not modelled")
@@ -110,7 +111,7 @@ def _by_group(product, shape, dtype, group_list, group_list_type, experts):
     y = unwritten(shape, dtype)
     for expert, (start, end) in enumerate(itertools.pairwise(ends)):
         if start < end:
-            y[start:end] = product(expert, slice(start, end))
+            y[start:end] = matmul(expert, slice(start, end))
     return y
 
 
@@ -124,19 +125,19 @@ def npu_grouped_matmul(
     codes, dtype = weight_values(x, weight, 3), x.dtype if output_dtype is None else DTYPES[output_dtype]
     if x.dtype == I8 and weight.dtype == I32:
         need(dtype in (BF16, F16) and not act_type, "int8 by int4 gives 16-bit floats, with no activation")
-        product, group_list_type = _grouped_int4(x, codes, **operands), 1  # It reads counts, whatever it is told.
+        matmul, group_list_type = _grouped_int4(x, codes, **operands), 1  # It reads counts, whatever it is told.
     elif x.dtype == I8:
-        product = _grouped_int8(x, codes, dtype, act_type, **operands)
+        matmul = _grouped_int8(x, codes, dtype, act_type, **operands)
     else:
         need(x.dtype in (F16, BF16) and dtype == x.dtype, f"{x.dtype} input cannot give {dtype}")
-        need(not is_tiled(weight), "an integer weight with float inputs cannot be NZ")
+        need(not is_nz(weight), "an integer weight with float inputs cannot be NZ")
         need(not act_type, "only int8 by int8 takes an activation")
         if weight.dtype in (I8, I32):
-            product = _grouped_antiquant(x, codes, weight.dtype == I32, **operands)
+            matmul = _grouped_antiquant(x, codes, weight.dtype == I32, **operands)
         else:
             need(weight.dtype == x.dtype and not operands, "a float weight has x's dtype, and no scales")
-            product = lambda expert, rows: x[rows].float() @ weight[expert].float()  # noqa: E731
-    return [_by_group(product, (len(x), codes.shape[2]), dtype, group_list, group_list_type, len(codes))]
+            matmul = lambda expert, rows: x[rows].float() @ weight[expert].float()  # noqa: E731
+    return [_by_group(matmul, (len(x), codes.shape[2]), dtype, group_list, group_list_type, len(codes))]
 
 
 def _swiglu(y):
@@ -167,7 +168,16 @@ def npu_dequant_swiglu_quant(x, *, weight_scale, activation_scale, group_index, 
 
 @model
 def npu_grouped_matmul_swiglu_quant_v2(
-    x, weights, scales, x_scale, group_list, *, weight_assist_matrix=None, dequant_mode=0, group_list_type=0
+    x,
+    weights,
+    scales,
+    x_scale,
+    group_list,
+    *,
+    weight_assist_matrix=None,
+    dequant_mode=0,
+    dequant_dtype=6,
+    group_list_type=0,
 ):
     (weight,), (scale,) = weights, scales
     codes = weight_values(x, weight, 3)
@@ -175,12 +185,15 @@ def npu_grouped_matmul_swiglu_quant_v2(
     need(x.dtype == I8 and weight.is_contiguous(), "only int8 inputs, and a weight [E, K, N], are modelled")
     need(columns % 64 == 0 and columns <= 10240, "N must be a multiple of 64, and at most 10240")
     need(scale.dim() == 2 + dequant_mode, "dequant_mode is 0 for scales by channel, and 1 for scales by group")
+    need(not is_950() or DTYPES.get(dequant_dtype) == F32, "the 950 reads dequant_dtype as a dtype, and 0 is uint8")
     if weight.dtype == I32:
+        need(rules.release != "7.3.0", "7.3.0 always calls the entry for NZ weights")
+        need(rules.release != "26.0", "26.0 takes N from the last axis of the words, so the result is too narrow")
         (assist,) = weight_assist_matrix
-        product, kernel = _grouped_int4(x, codes, assist, scale.view(experts, -1, columns), x_scale), after_int4_swiglu
+        matmul, kernel = _grouped_int4(x, codes, assist, scale.view(experts, -1, columns), x_scale), after_int4_swiglu
     else:
-        need(is_tiled(weight) != is_950(), "an int8 weight must be NZ on A2, and ND on the 950")
+        need(is_nz(weight) != is_950(), "an int8 weight must be NZ on A2, and ND on the 950")
         need(weight_assist_matrix is None, "an int8 weight has no assist matrix")
-        product, kernel = _grouped_int8(x, codes, F16, 0, scale=scale, per_token_scale=x_scale), by_division
-    y = _by_group(product, (len(x), columns), F32, group_list, group_list_type, experts)
+        matmul, kernel = _grouped_int8(x, codes, F16, 0, scale=scale, per_token_scale=x_scale), by_division
+    y = _by_group(matmul, (len(x), columns), F32, group_list, group_list_type, experts)
     return quantize_rows(_swiglu(y), kernel)

@@ -15,6 +15,7 @@ JUNK = 77
 MODELS = {}
 calls = collections.Counter()
 chip = "A2"  # Or "950".
+release = "26.1"  # Of torch-npu's C++ wrappers. Or "26.0" or "7.3.0".
 
 
 def is_950():
@@ -53,7 +54,7 @@ def unwritten(shape, dtype):
     return torch.full(shape, torch.nan if dtype.is_floating_point else JUNK, dtype=dtype)
 
 
-def is_tiled(tensor):
+def is_nz(tensor):
     """As on an NPU, the format is a note on the storage, which views share and copies lose."""
     return getattr(tensor.untyped_storage(), "npu_format", ND) == NZ
 
@@ -65,7 +66,7 @@ def is_transposed(matrix):
 
 @model
 def get_npu_format(tensor):
-    return NZ if is_tiled(tensor) else ND
+    return NZ if is_nz(tensor) else ND
 
 
 @model
@@ -78,12 +79,12 @@ def npu_format_cast(tensor, format):
 
 
 def weight_values(x, weight, rank):
-    """Check a product's operands, and unpack int4: 8 two's-complement values to a word, the first lowest."""
-    need(x.dim() == 2 and x.is_contiguous() and not is_tiled(x), "x must be a contiguous matrix, in ND")
+    """Check a matmul's operands, and unpack int4: 8 two's-complement values to a word, the first lowest."""
+    need(x.dim() == 2 and x.is_contiguous() and not is_nz(x), "x must be a contiguous matrix, in ND")
     need(weight.dim() == rank, f"the weight must have {rank} axes")
     need(x.numel() and weight.numel(), "empty tensors are refused")
     need(weight.is_contiguous() or weight.mT.is_contiguous(), "the weight is strided")
-    if is_tiled(weight):
+    if is_nz(weight):
         rows, columns = (weight.mT if is_transposed(weight) else weight).shape[-2:]
         need(rows % 16 == 0 and columns % 32 == 0, "an NZ weight must be whole tiles")
         need(weight.nbytes == weight.untyped_storage().nbytes(), "an NZ weight cannot be sliced")

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -9,12 +10,13 @@ from qruntime.backend import Encoding, Precision, Problem
 from qruntime.testing import Case, cases, check
 from qruntime.testing._bounds import assert_within
 from qruntime.testing._oracle import rounded_input
+from qruntime_ascend import make_backend
 from qruntime_ascend.layout import PlainLayout
-from qruntime_ascend.limits import ATLAS_A2
+from qruntime_ascend.limits import ASCEND_950, ATLAS_A2, for_release
 from qruntime_ascend.moe import RoutedMoe, _route
 from tests.ascend import vendor_models
 
-PRODUCTS = ("linear", "grouped_gemm", "moe")
+MATMULS = ("linear", "grouped_gemm", "moe")
 
 
 def in_held_formats():
@@ -25,7 +27,7 @@ def in_held_formats():
         for element in ("int8", "uint4", "int4", "uint8")
     )
     for case in cases(full=True):
-        if case.op in PRODUCTS and not case.plain and case.scale_dtype != torch.int8:
+        if case.op in MATMULS and not case.plain and case.scale_dtype != torch.int8:
             format = next(formats)
             yield dataclasses.replace(case, format=format, zero_point=case.zero_point and format.startswith("uint"))
             if case.input_format in ("int8", "int8-tensor"):
@@ -38,11 +40,11 @@ CASES = list(dict.fromkeys([*cases(), *cases(full=True), *in_held_formats()]))
 def is_supported(case):
     """The table in docs/ascend.md."""
     format = Format.parse(case.format)
-    if case.op not in PRODUCTS:
+    if case.op not in MATMULS:
         by_row = format.granularity in ("channel", "tensor", "group")
         return case.op == "quant_gmm" or (case.op == "quantize" and format.element == "int8" and by_row)
     # A weight's sub-scales are multiplied out when it reaches the device, so no kernel takes them.
-    if format.element not in ("int8", "uint8", "int4", "uint4") or case.scale_dtype == torch.int8:
+    if format.kind not in ("int", "uint") or case.scale_dtype == torch.int8:
         return False
     input_format = case.input_format and Format.parse(case.input_format)
     has_16_bits = case.dtype != torch.float32
@@ -50,16 +52,17 @@ def is_supported(case):
         has_16_bits = has_16_bits or case.out_dtype not in (None, torch.float32)
     for inner in (case.k, case.n) if case.op == "moe" else (case.k,):
         group, input_group = ((f.group_size or inner) < inner if f else None for f in (format, input_format))
-        if group and (format.group_size % 32 or (format.bits == 8 and case.experts > 1)):
+        if group and (format.group_size % 32 or (format.bits > 4 and case.experts > 1)):
             return False
-        is_integer = input_format and format.element == input_format.element == "int8" and not (group or input_group)
+        is_int8 = format.kind == "int" and format.bits > 4
+        is_integer = input_format and is_int8 and input_format.element == "int8" and not (group or input_group)
         if not (has_16_bits or is_integer):
             return False
     return True
 
 
 @pytest.mark.parametrize("machine", ["A2", *(pytest.param(m, marks=pytest.mark.full) for m in ("A2 with NZ", "950"))])
-@pytest.mark.parametrize("op", ["quantize", "dequantize", *PRODUCTS, "quant_gmm"])
+@pytest.mark.parametrize("op", ["quantize", "dequantize", *MATMULS, "quant_gmm"])
 def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, machine, op):
     # What is declined is the same on every machine, so the quick run checks only a sample of that.
     wrong, sample = [], set(cases() if machine == "A2" else CASES)
@@ -78,7 +81,7 @@ def test_kernels_meet_the_contract_and_decline_only_what_is_documented(backend, 
 def on_native_paths():
     """Whole tiles and groups, which the suite's ragged sizes seldom are. Then the groups that the 950 lacks."""
     for op, bias, (format, input_format, n) in itertools.product(
-        PRODUCTS,
+        MATMULS,
         (False, True),
         [
             *(("int8", input_format, 64) for input_format in ("int8", None)),
@@ -88,6 +91,9 @@ def on_native_paths():
             ("int4-g256", "int8", 512),
             ("int4-g96", None, 100),
             ("uint4-b8x96", None, 100),
+            ("int3", "int8", 64),
+            ("uint2-g32", None, 37),
+            ("int6", "int8", 64),
         ],
     ):
         # moe's exact operands give a gate K weights of one sign. Past 256 of them, int8 by int4 rounds their sum.
@@ -121,6 +127,26 @@ def test_scales_that_are_not_transposed_with_their_weight_fail(backend, fault):
 def test_groups_that_are_not_split_fail_on_the_950(backend):
     case = Case("grouped_gemm", "int4-g96", dtype=torch.bfloat16, experts=3)
     assert "no groups of this size" in check(case, dataclasses.replace(backend, layouts=(PlainLayout(),))).detail
+
+
+@pytest.mark.parametrize(("release", "version"), [("7.3.0", "2.9.0"), ("26.0", "2.10.0.post2")])
+def test_int4_experts_are_not_fused_on_older_releases(backend, monkeypatch, release, version):
+    monkeypatch.setattr(vendor_models.rules, "release", release)
+    case = Case("moe", "int4", 7, 64, 256, torch.bfloat16, "int8", experts=3)
+    assert release in check(case, backend).detail
+    assert check(case, make_backend("cpu", for_release(ATLAS_A2, version))).status == "passed"
+
+
+@pytest.mark.parametrize("machine", ["950"])
+def test_the_950_is_told_the_dtype_that_older_schemas_leave_at_zero(backend, monkeypatch):
+    name, case = (
+        "npu_grouped_matmul_swiglu_quant_v2",
+        Case("moe", "int8", 7, 64, 256, torch.bfloat16, "int8", experts=3),
+    )
+    monkeypatch.setattr(torch.ops.npu, name, functools.partial(getattr(torch.ops.npu, name), dequant_dtype=0))
+    assert check(case, backend).status == "passed"
+    silent = make_backend("cpu", dataclasses.replace(ASCEND_950, needs_dequant_dtype=False))
+    assert "0 is uint8" in check(case, silent).detail
 
 
 # 16-bit values often fall on ties, and fp32 results hide nothing.

@@ -13,7 +13,7 @@ F16, BF16, F32, I8, I32, I64 = torch.float16, torch.bfloat16, torch.float32, tor
 PRESETS = {"w8a8": ("int8", "int8"), "w8a16": ("int8", None), "w4a16": ("uint4-g64", None)}
 PRESETS["w4a8"] = ("uint4-g64", "int8-g64")
 BF16_NUMBER = 15
-FLOAT_PRODUCTS = {"MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"}
+FLOAT_MATMULS = {"MatMul", "MatMulV2", "BatchMatMul", "BatchMatMulV2"}
 both_shapes = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 
 pytestmark = pytest.mark.usefixtures("on_meta")
@@ -124,10 +124,10 @@ def test_linear_lowers(preset, dynamic):
     types = node_types(lower(call, empty(BF16, M, 3, K), weight(format, N, K), empty(BF16, N), dynamic=dynamic))
     assert types.count("QuantBatchMatmulV3" if preset == "w8a8" else "WeightQuantBatchMatmulV2") == 1
     assert any(name.startswith("DynamicQuant") for name in types) == bool(input_format)
-    assert not FLOAT_PRODUCTS & set(types)
+    assert not FLOAT_MATMULS & set(types)
 
 
-def test_a_grouped_product_that_needs_padding_lowers_with_every_size_symbolic():
+def test_a_grouped_matmul_that_needs_padding_lowers_with_every_size_symbolic():
     operands = empty(F16, M, 200), weight("uint4-g64", E, 37, 200), empty(I64, E)
     graph = lower(lambda x, w, group_list: qr.grouped_gemm(x, w, group_list=group_list), *operands, dynamic="all")
     assert node_types(graph).count("GroupedMatmul") == 2
@@ -151,7 +151,7 @@ def test_a_whole_moe_block_lowers(preset, dynamic):
     assert types.count("GroupedMatmul") == (2 if format == "int8" else 4)  # int4's offsets take one more each.
     assert {"MoeInitRoutingV3", "DequantSwigluQuant" if input_format == "int8" else "SwiGlu"} <= set(types)
     assert "MoeFinalizeRoutingV2" in types
-    assert sum(name in FLOAT_PRODUCTS for name in types) == 1  # The router.
+    assert sum(name in FLOAT_MATMULS for name in types) == 1  # The router.
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_whole_moe_block_lowers(preset, dynamic):
         ("950", "int8", 0, False),
     ],
 )
-def test_a_moe_block_lowers_to_the_fused_product(machine, format, mode, dynamic):
+def test_a_moe_block_lowers_to_the_fused_matmul(machine, format, mode, dynamic):
     operands = (
         empty(BF16, M, 2 * K),
         weight(format, E, 2 * N, 2 * K),
@@ -176,7 +176,7 @@ def test_a_moe_block_lowers_to_the_fused_product(machine, format, mode, dynamic)
     assert [producer for _, producer, *_ in inputs[:3]] == ["MoeInitRoutingV3"] * 3 and found["dequant_mode"] == mode
     assert describe(graph, "GroupedMatmul")[0][0][:3] == ("x0", "GroupedMatmulSwigluQuantV2", "DT_INT8")
     assert describe(graph, "MoeFinalizeRoutingV2")[1]["drop_pad_mode"] == 3
-    if format != "int8":  # The weight and its scales get the types that torchair gives those of the second product.
+    if format != "int8":  # The weight and its scales get the types that torchair gives those of the second matmul.
         ours, vendors = [attributes(node) for node in graph.op if node.type == "Bitcast"]
         assert ours == vendors and [port[1] for port in inputs[3:5]] == ["Bitcast", "Cast"]
         assert inputs[4][2] == "DT_UINT64"
@@ -270,4 +270,4 @@ def test_what_falls_back_to_the_reference_lowers_too(format, input_format):
     with qr.use_backend("reference"):
         block = functools.partial(moe_block, input_format=input_format)
         types = node_types(lower(block, *moe_operands(format), dynamic=True))
-    assert sum(name in FLOAT_PRODUCTS for name in types) == 1 + 2 * E
+    assert sum(name in FLOAT_MATMULS for name in types) == 1 + 2 * E

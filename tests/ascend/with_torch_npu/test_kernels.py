@@ -11,12 +11,12 @@ from qruntime_ascend.graph import tracing
 from tests.ascend.vendor_models import RefusedError
 
 BF16, I8 = torch.bfloat16, torch.int8
-# A product rounds to bf16 at most six times, by at most 2**-8 each. The errors are independent, so their squares add.
-PRODUCT_ERROR = 6**0.5 * 2**-8
+# A matmul rounds to bf16 at most six times, by at most 2**-8 each. The errors are independent, so their squares add.
+MATMUL_ERROR = 6**0.5 * 2**-8
 FORMATS = ["int8", "uint8", "int4", "uint4", "int4-g32", "uint4-g64", "uint4-b8x32", "int8-tensor", "uint4-expert"]
 
 
-def assert_close(found, expected, error=PRODUCT_ERROR):
+def assert_close(found, expected, error=MATMUL_ERROR):
     """Row by row, relative to the row's length."""
     assert found.shape == expected.shape
     assert ((found.float() - expected.float()).norm(dim=-1) <= error * expected.float().norm(dim=-1)).all()
@@ -34,7 +34,7 @@ def weight(format, *shape):
 
 @pytest.mark.parametrize("input_format", [None, "int8", "int8-g64"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_products_are_as_close_to_the_reference_as_bfloat16_allows(calls, format, input_format):
+def test_matmuls_are_as_close_to_the_reference_as_bfloat16_allows(calls, format, input_format):
     x, options = torch.randn(19, 150, dtype=BF16), {"input_format": input_format}
     w, bias = weight(format, 37, 150), torch.randn(37, dtype=BF16)
     assert_close(qr.linear(x, w, None, bias, **options), on_reference(qr.linear, x, w, None, bias, **options))
@@ -61,8 +61,8 @@ def test_moe_ignores_invalid_ids_whatever_their_weights(calls, first, second, in
     weights[(ids < 0) | (ids > 3)] = torch.nan
     operands = (x, weight(first, 4, 144, 96), weight(second, 4, 96, 72), ids, weights)
     expected = on_reference(qr.moe, *operands, input_format=input_format)
-    # Three products' worth: gate and up multiply. A hidden value that rounds to the next code adds about as much again.
-    assert_close(qr.moe(*operands, input_format=input_format), expected, 4 * PRODUCT_ERROR)
+    # Three matmuls' worth: gate and up multiply. A hidden value that rounds to the next code adds about as much again.
+    assert_close(qr.moe(*operands, input_format=input_format), expected, 4 * MATMUL_ERROR)
     assert calls["npu_moe_init_routing_v2"] == calls["npu_moe_finalize_routing"] == 1
 
 
@@ -81,11 +81,11 @@ def test_moe_is_right_past_each_operators_limit(calls, format, hidden, inner, to
     x, ids, weights = torch.randn(3, hidden, dtype=BF16), torch.randint(0, 2, (3, top_k)), torch.rand(3, top_k)
     operands = (x, weight(format, 2, 2 * inner, hidden), weight(format, 2, hidden, inner), ids, weights)
     expected = on_reference(qr.moe, *operands, input_format="int8")
-    assert_close(qr.moe(*operands, input_format="int8"), expected, 4 * PRODUCT_ERROR)
+    assert_close(qr.moe(*operands, input_format="int8"), expected, 4 * MATMUL_ERROR)
 
 
 @pytest.mark.parametrize(("format", "shape"), [("int8", (64, 64)), ("uint8-g32", (5, 64)), ("int4", (2, 5, 64))])
-def test_parts_in_the_first_layout_still_give_the_right_product(backend, calls, format, shape):
+def test_parts_in_the_first_layout_still_give_the_right_matmul(backend, calls, format, shape):
     """As a program that was exported with them passes them."""
     x, w = torch.randn(3, 64, dtype=BF16), weight(format, *shape)
     old = repack(w._contents.packed, "ascend-nd")

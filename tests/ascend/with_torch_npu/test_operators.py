@@ -12,13 +12,13 @@ from qruntime._ops.convert import quantize_packed
 from qruntime._ops.groups import float_grouped_gemm
 from qruntime.backend import group_ends, sort_by_expert
 from tests.ascend.operators import Operators
-from tests.ascend.vendor_models.rules import is_tiled
+from tests.ascend.vendor_models.rules import is_nz
 
 E, M, K, N, BF16 = 4, 5, 512, 256, torch.bfloat16
 MACHINES = ("A2 with NZ", "A2", "950")
 GUARD, ROUTE, SUM = ["clamp", "to_copy"], "npu_moe_init_routing_v2", "npu_moe_finalize_routing"
-PRODUCT, FUSED = "npu_grouped_matmul", "npu_grouped_matmul_swiglu_quant_v2"
-with_tiles = pytest.mark.parametrize("machine", ["A2 with NZ"])
+MATMUL, FUSED = "npu_grouped_matmul", "npu_grouped_matmul_swiglu_quant_v2"
+with_nz = pytest.mark.parametrize("machine", ["A2 with NZ"])
 
 
 def weight(format, *shape):
@@ -42,13 +42,13 @@ def moe_operands(format):
     [
         ("A2 with NZ", "int8", [FUSED]),
         ("950", "int8", [FUSED]),
-        ("A2", "int8", [PRODUCT, "npu_dequant_swiglu_quant"]),
+        ("A2", "int8", [MATMUL, "npu_dequant_swiglu_quant"]),
         ("A2", "int4", [FUSED]),
         ("A2", "int4-g256", [FUSED]),
     ],
 )
 def test_a_moe_with_int8_inputs_is_four_or_five_of_the_vendors_operators(calls, format, first_half):
-    assert launched(qr.moe, *moe_operands(format), input_format="int8") == [*GUARD, ROUTE, *first_half, PRODUCT, SUM]
+    assert launched(qr.moe, *moe_operands(format), input_format="int8") == [*GUARD, ROUTE, *first_half, MATMUL, SUM]
 
 
 def documented_counts():
@@ -78,7 +78,7 @@ def test_the_counts_are_as_documented(calls, machine):
 @pytest.mark.parametrize(
     ("format", "input_format"), [("int8", "int8"), ("int4", "int8"), ("uint8", None), ("uint4-g64", "int8-g64")]
 )
-def test_no_product_takes_the_ai_cpu(calls, format, input_format):
+def test_no_matmul_takes_the_ai_cpu(calls, format, input_format):
     x, gate_up, down, ids, weights = moe_operands(format)
     bias, options = torch.randn(E, 2 * N, dtype=BF16), {"input_format": input_format}
     launched(qr.linear, x, weight(format, N, K), None, bias[0, :N], **options)
@@ -123,7 +123,7 @@ def test_int4_is_packed_from_copies_on_the_host(backend, calls, monkeypatch):
     assert all(map(torch.equal, backend.layouts[0].pack(canonical), expected))
 
 
-@with_tiles
+@with_nz
 @pytest.mark.parametrize(
     ("format", "shape", "expected"),
     [
@@ -137,12 +137,12 @@ def test_int4_is_packed_from_copies_on_the_host(backend, calls, monkeypatch):
 def test_int8_weights_of_whole_tiles_are_nz_and_unpack_from_it(calls, format, shape, expected):
     codes = torch.randint(-128, 128, shape, dtype=torch.int8)
     q = qr.QTensor.from_codes(codes, torch.ones(qr.Format.parse(format).scale_shape(shape)), format)
-    assert is_tiled(q._contents.packed.parts[0]) == expected
-    assert torch.equal(q.codes, codes) and not is_tiled(q.codes)
+    assert is_nz(q._contents.packed.parts[0]) == expected
+    assert torch.equal(q.codes, codes) and not is_nz(q.codes)
     launched(q.index_select, 0, torch.tensor([1]))
 
 
-@with_tiles
+@with_nz
 def test_a_copy_that_has_lost_its_tiles_gives_the_same_result_unfused(calls):
     operands = moe_operands("int8")
     copies = copy.deepcopy(operands)
@@ -150,14 +150,14 @@ def test_a_copy_that_has_lost_its_tiles_gives_the_same_result_unfused(calls):
     assert torch.equal(qr.moe(*copies, input_format="int8"), qr.moe(*operands, input_format="int8"))
 
 
-@with_tiles
+@with_nz
 def test_tiled_experts_serve_float_inputs_with_a_warning(calls):
     operands = moe_operands("int8")
     with pytest.warns(UserWarning, match="allow_internal_format = False"):
         assert torch.equal(qr.moe(*operands), qr.moe(*copy.deepcopy(operands)))
 
 
-@with_tiles
+@with_nz
 def test_a_plain_weight_is_not_rearranged_on_each_call(calls):
     x, codes, scale = torch.randn(M, K, dtype=BF16), torch.ones(E, N, K, dtype=torch.int8), torch.ones(E, N, 1)
     names = launched(qr.grouped_gemm, x, codes, scale, group_list=torch.arange(E), input_format="int8")

@@ -1,4 +1,4 @@
-"""Time `linear` and `moe` on an Ascend NPU, eagerly and as GE graphs, beside the vendor's bf16 products.
+"""Time `linear` and `moe` on an Ascend NPU, eagerly and as GE graphs, beside the vendor's bf16 matmuls.
 
 Each step goes through several distinct weights, so that they do not stay in the chip's cache. The error is the
 result's distance from the reference backend's, over its length. The exit status is 1 if a case fails or is far off.

@@ -1,4 +1,4 @@
-"""Plan and launch one product: how x is prepared, and the tile and grid for each number of rows."""
+"""Plan and launch one matmul: how x is prepared, and the tile and grid for each number of rows."""
 
 import bisect
 import functools
@@ -24,7 +24,7 @@ _MOST_SPLITS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class ProductLaunch:
+class MatmulLaunch:
     """The launch for one shape of x."""
 
     matmul: Launch
@@ -42,7 +42,7 @@ class ProductLaunch:
 
 def slice_adder(columns: int, gpu: Gpu, activation: str | None = None) -> Callable[[Tensor, Tensor, int, int], Tensor]:
     """Sums parts `[M, slices, N]` into y `[M, N]`; or with an activation, sums `[M, slices, 2N]` and gates it."""
-    block, early = 1024, gpu.has_sm(90)  # It starts as the product's last programs end, and waits for them itself.
+    block, early = 1024, gpu.has_sm(90)  # It starts as the matmul's last programs end, and waits for them itself.
     options = {"launch_pdl": True} if early else {}
     launch = launcher("add_slices", gpu, columns, activation, early, 8, block, **options)
     blocks = ceil_div(columns, block)
@@ -54,7 +54,7 @@ def slice_adder(columns: int, gpu: Gpu, activation: str | None = None) -> Callab
     return add_slices
 
 
-class Product:
+class Matmul:
     """A linear, grouped_gemm or quant_gmm problem, or as `stage` one of moe's two, on the `matmul` kernel."""
 
     def __init__(self, problem: Problem, gpu: Gpu, stage: Literal["gate_up", "down"] | None = None) -> None:
@@ -80,7 +80,7 @@ class Product:
         self._add_slices = slice_adder(self.columns, gpu, problem.activation if gates else None)
         sizes = "x".join(map(str, shape))
         self.key = f"{gpu.name}/{stage or problem.op}/{problem.format}/{sizes}/{problem.x_dtype}/{inputs}"
-        self.key += "/in bytes" * nibbles  # Tiles that were tuned for the 16-bit product do not suit this one.
+        self.key += "/in bytes" * nibbles  # Tiles that were tuned for the 16-bit matmul do not suit this one.
         self.use_tiles(tiles_for(self.key, gpu, method.family))
 
     def use_tiles(self, tiles: tuple[Tile, ...]) -> None:
@@ -131,7 +131,7 @@ class Product:
     def _wanted_splits(self, rows: int, bucket: int, tile: Tile) -> int:
         """A stack splits only in the lower half of its first bucket.
 
-        A split product is another kernel. That way rows that double, as `precompiled` tries them, meet both kinds.
+        A split matmul is another kernel. That way rows that double, as `precompiled` tries them, meet both kinds.
         """
         if self.problem.op == "quant_gmm" or bucket == len(BUCKETS) or (self.experts and self.bucket(2 * rows) > 0):
             return 1
@@ -141,7 +141,7 @@ class Product:
         fewest_columns = _FEWEST_COLUMNS_IN_A_SPLIT // (2 if self.stage == "down" else 1)
         return max(min(wanted, self.K // fewest_columns, _MOST_SPLITS), 1)
 
-    def _make_plan(self, x_shape: Shape, top_k: int, no_bias: bool) -> ProductLaunch:
+    def _make_plan(self, x_shape: Shape, top_k: int, no_bias: bool) -> MatmulLaunch:
         leading = (x_shape[0] * top_k, *x_shape[1:-1]) if len(x_shape) > 1 else ()
         rows = math.prod(leading)
         bucket = self.bucket(rows)
@@ -159,8 +159,8 @@ class Product:
         counts = (rows, row_tiles, steps_per_split, top_k)
         launch, shape = (self._matmul(tile, splits > 1, no_bias), grid, counts, tile), (*leading, self.columns)
         if splits == 1:
-            return ProductLaunch(*launch, shape, self.problem.out_dtype)
-        return ProductLaunch(*launch, (rows, splits, self.N), torch.float32, None if self.stage == "down" else shape)
+            return MatmulLaunch(*launch, shape, self.problem.out_dtype)
+        return MatmulLaunch(*launch, (rows, splits, self.N), torch.float32, None if self.stage == "down" else shape)
 
     def variant(self, rows: int) -> tuple[Tile, bool]:
         """What tells this many rows' compiled kernel from the others: its tile, and whether it splits K."""

@@ -1,4 +1,4 @@
-"""Every product is dequantize, then multiply in fp32."""
+"""Every matmul is dequantize, then multiply in fp32."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from qruntime._program import is_capturing
 from qruntime.backend import ACTIVATIONS, Finish, Packed, Problem, Quantized, group_ends, sort_by_expert
 from qruntime_reference.chunks import CHUNK_ELEMENTS, Index, chunks
 from qruntime_reference.rounding import choose_scales, encode
@@ -36,36 +37,36 @@ def _rounded_input(problem: Problem, x: Tensor, scale: Tensor | None = None) -> 
     return encode(x, format, *choose_scales(x, format, scale)).values()
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def _float_matmul(a: Tensor, b: Tensor) -> Tensor:
     with torch._C._DisableAutocast():
         return a @ b
 
 
-def _product(x: Tensor, w: Packed, bias: Tensor | None) -> Tensor:
-    y = torch.cat([_matmul(x, chunk.T) for _, chunk in _float_chunks(w)], dim=1)
+def _matmul(x: Tensor, w: Packed, bias: Tensor | None) -> Tensor:
+    y = torch.cat([_float_matmul(x, chunk.T) for _, chunk in _float_chunks(w)], dim=1)
     return y if bias is None else y + bias.float()
 
 
-def _by_expert(x: Tensor, columns: int, ends: Tensor, product: Callable[[int, slice], Tensor]) -> Tensor:
-    """fp32 `[M, columns]` with `product(expert, rows)` in each expert's rows, and zeros past the last."""
+def _by_expert(x: Tensor, columns: int, ends: Tensor, matmul: Callable[[int, slice], Tensor]) -> Tensor:
+    """fp32 `[M, columns]` with `matmul(expert, rows)` in each expert's rows, and zeros past the last."""
     y = x.new_zeros(x.shape[0], columns, dtype=torch.float32)
-    if type(ends) is Tensor:  # Reading the ends waits for the device.
+    if type(ends) is Tensor and not is_capturing(ends.device):  # Reading the ends waits for the device.
         for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
             if start < end:
-                y[start:end] = product(expert, slice(start, end))
+                y[start:end] = matmul(expert, slice(start, end))
         return y
-    # A compiler that traces this has no ends to read, so there every expert takes every row.
+    # A trace or a captured graph has no ends to read, so there every expert takes every row.
     owners = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True).unsqueeze(1)
     for expert in range(len(ends)):
-        y = torch.where(owners == expert, product(expert, slice(None)), y)
+        y = torch.where(owners == expert, matmul(expert, slice(None)), y)
     return y
 
 
-def _grouped_product(x: Tensor, w: Packed, bias: Tensor | None, ends: Tensor) -> Tensor:
-    def product(expert: int, rows: slice) -> Tensor:
-        return _product(x[rows], w.matrix(expert), None if bias is None else bias[expert])
+def _grouped_matmul(x: Tensor, w: Packed, bias: Tensor | None, ends: Tensor) -> Tensor:
+    def matmul(expert: int, rows: slice) -> Tensor:
+        return _matmul(x[rows], w.matrix(expert), None if bias is None else bias[expert])
 
-    return _by_expert(x, w.shape[1], ends, product)
+    return _by_expert(x, w.shape[1], ends, matmul)
 
 
 def dequantize(problem: Problem, w: Packed) -> Tensor:
@@ -76,14 +77,14 @@ def dequantize(problem: Problem, w: Packed) -> Tensor:
 
 
 def linear(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-    return _product(_rounded_input(problem, x, input_scale), w, bias).to(problem.out_dtype)
+    return _matmul(_rounded_input(problem, x, input_scale), w, bias).to(problem.out_dtype)
 
 
 def grouped_gemm(
     problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, group_list: Tensor
 ) -> Tensor:
     ends = group_ends(group_list, problem.group_list_type, x.shape[0])
-    return _grouped_product(_rounded_input(problem, x, input_scale), w, bias, ends).to(problem.out_dtype)
+    return _grouped_matmul(_rounded_input(problem, x, input_scale), w, bias, ends).to(problem.out_dtype)
 
 
 def moe(
@@ -99,10 +100,10 @@ def moe(
     assert problem.activation is not None
     slots, ends = sort_by_expert(ids, experts=gate_up.shape[0])
     rows = _rounded_input(problem, x).index_select(0, slots // ids.shape[1])
-    gate, up = _grouped_product(rows, gate_up, gate_up_bias, ends).chunk(2, dim=1)
+    gate, up = _grouped_matmul(rows, gate_up, gate_up_bias, ends).chunk(2, dim=1)
     hidden = _rounded_input(problem, ACTIVATIONS[problem.activation](gate) * up)
     # Slots with an invalid id come last, past the groups, so their rows are zero.
-    results = _grouped_product(hidden, down, down_bias, ends).index_select(0, slots.sort().indices)
+    results = _grouped_matmul(hidden, down, down_bias, ends).index_select(0, slots.sort().indices)
     weights = torch.where((ids >= 0) & (ids < gate_up.shape[0]), weights, 0)
     return (results.view(*ids.shape, -1) * weights.unsqueeze(2)).sum(1).to(problem.out_dtype)
 
@@ -125,12 +126,12 @@ def conv(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, finish: Fi
     return y.contiguous().movedim(-1, 1) if finish.channels_last else y.movedim(-1, 1).contiguous()
 
 
-def _integer_product(x: Tensor, weight: Tensor) -> Tensor:
-    """The exact int64 `x @ weight`, from fp32 products: integer matmul is missing on most devices."""
+def _integer_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """The exact int64 `x @ weight`, from fp32 matmuls: integer matmul is missing on most devices."""
     step = max(min(_EXACT_FP32_TERMS, CHUNK_ELEMENTS // weight.shape[1]), 1)
     sums = x.new_zeros(x.shape[0], weight.shape[1], dtype=torch.int64)
     for columns, rows in zip(x.split(step, dim=1), weight.split(step), strict=True):
-        sums += _matmul(columns.float(), rows.float()).long()
+        sums += _float_matmul(columns.float(), rows.float()).long()
     return sums
 
 
@@ -143,11 +144,11 @@ def quant_gmm(
     bias: Tensor | None,
     group_list: Tensor,
 ) -> Tensor:
-    def product(expert: int, rows: slice) -> Tensor:
-        sums = _integer_product(x[rows], weight[expert]) + (0 if bias is None else bias[expert])
+    def matmul(expert: int, rows: slice) -> Tensor:
+        sums = _integer_matmul(x[rows], weight[expert]) + (0 if bias is None else bias[expert])
         return sums.float() * scale[expert] * (1 if per_token_scale is None else per_token_scale[rows, None])
 
-    y = _by_expert(x, weight.shape[2], group_ends(group_list, problem.group_list_type, x.shape[0]), product)
+    y = _by_expert(x, weight.shape[2], group_ends(group_list, problem.group_list_type, x.shape[0]), matmul)
     if problem.activation:
         y = ACTIVATIONS[problem.activation](y)
     if problem.out_dtype == torch.int8:
