@@ -1,7 +1,7 @@
 """What a family's file declares."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -31,6 +31,14 @@ class Decoder:
 
 
 @dataclass(frozen=True)
+class CrossDecoder(Decoder):
+    """A family of decoders that also attend to an encoder's output."""
+
+    context: Callable[[Graph, Any], Expr] = field(kw_only=True)
+    """Builds the program that caches the keys and values of that output."""
+
+
+@dataclass(frozen=True)
 class Encoder:
     """A family of text encoders."""
 
@@ -41,6 +49,8 @@ class Encoder:
     """For a class that its config makes either an encoder or a decoder."""
     padding_id: Callable[[Any], int | None] = lambda model: None
     """If positions count from after this id, and skip its tokens, as RoBERTa's do."""
+    computes_padding: Callable[[Any], object] = lambda model: False
+    """Whether the models that it serves read its outputs at padding."""
 
 
 class BlockCall(NamedTuple):

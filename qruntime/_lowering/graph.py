@@ -68,6 +68,10 @@ class Expr:
     def plus(self, bias: Tensor) -> "Expr":
         return self.graph.op(AffineOp, self, bias=self.graph.weights.floats(bias))
 
+    def copy(self) -> "Expr":
+        """Linear layers with the same input run together. Those on a copy wait their turn, which saves memory."""
+        return self.graph.op(AffineOp, self)
+
     def split(self, *widths: int) -> list["Expr"]:
         if sum(widths) != self.width:
             raise ProgramError(f"cannot split {self.width} values into {widths}")
@@ -203,7 +207,7 @@ class Graph:
             return x
         if "Norm" not in type(layer).__name__:
             raise self.weights.refuse(layer, f"is a {type(layer).__name__}, and not a norm")
-        weight, is_centered = self.weights.floats(getattr(layer, "weight", None)), type(layer) is nn.LayerNorm
+        weight, is_centered = self.weights.floats(getattr(layer, "weight", None)), isinstance(layer, nn.LayerNorm)
         size = size or getattr(layer, "group_size", None) or (x.width if weight is None else len(weight))
         epsilon = layer.variance_epsilon if hasattr(layer, "variance_epsilon") else layer.eps
         bias = self.weights.floats(layer.bias if is_centered else hooked_bias(layer))
@@ -214,6 +218,8 @@ class Graph:
         """The name of an activation, which may be one already."""
         if isinstance(activation, str):
             return activation
+        if type(activation) is nn.GELU:
+            return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
         if name := activation_of(activation) or _MORE_ACTIVATIONS.get(type(activation).__name__):
             return name
         raise Unsupported(f"{self._origin} has the activation {type(activation).__name__}, which is not supported")

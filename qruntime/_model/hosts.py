@@ -8,6 +8,7 @@ import inspect
 import re
 import sys
 import typing
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -67,6 +68,15 @@ def lora_scale_of(options: dict[str, Any]) -> float:
     """Among the arguments of a diffusers model's forward."""
     given = options.get("joint_attention_kwargs") or options.get("attention_kwargs") or {}
     return float(given.get("scale", 1.0))
+
+
+def t5_buckets(attention: Any) -> Callable[[Tensor], Tensor]:
+    """From how far keys are after their queries to the rows of a T5 layer's table of biases."""
+    bucket_of: Callable[..., Tensor] = attention._relative_position_bucket
+    if inspect.ismethod(bucket_of):  # UMT5's reads the layer's settings itself.
+        return bucket_of
+    sizes = attention.relative_attention_num_buckets, attention.relative_attention_max_distance
+    return lambda distances: bucket_of(distances, not attention.is_decoder, *sizes)
 
 
 def context_length(model: Any) -> int | None:
@@ -157,6 +167,13 @@ def own_forward_name(module: nn.Module) -> str:
 
 def has_plain_attention(module: nn.Module) -> bool:
     return getattr(vars(module).get("config"), "_attn_implementation", None) in (None, "sdpa", "eager")
+
+
+def has_processor(attention: Any, name: str) -> bool:
+    """Whether a diffusers attention layer runs the library's own processor of that name, on one device."""
+    kind, module = type(attention.processor), sys.modules[type(attention.processor).__module__]
+    is_own = kind.__module__.startswith("diffusers.") and kind.__call__.__code__.co_filename == module.__file__
+    return is_own and kind.__name__ == name and attention.processor._parallel_config is None
 
 
 def is_recording_hook(hook: Any) -> bool:

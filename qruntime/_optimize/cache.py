@@ -45,6 +45,13 @@ class View:
         self._derived[change, argument] = view
         return view
 
+    def serves(self, batch: int, mask: Tensor | None) -> bool:
+        """Whether a call takes for padding just what this has left out."""
+        if len(self.pasts) != batch or mask is None:
+            return len(self.pasts) == batch and (self.mask is None or bool(self.mask.all()))
+        earlier = mask[:, : self.columns]
+        return bool(earlier.all()) if self.mask is None else torch.equal(earlier, self.mask)
+
     def cropped(self, columns: int) -> "View":
         mask = None if self.mask is None else self.mask[:, :columns]
         lengths = [columns] * len(self.pasts) if mask is None else mask.sum(1).tolist()
@@ -115,7 +122,8 @@ class PagedLayer:
             self.view = self.view.derived(View.cropped, max(self.view.columns + int(tokens_to_remove), 0))
 
     def batch_select_indices(self, indices: Any) -> None:
-        rows = torch.arange(len(self.view.pasts), device="cpu")[torch.as_tensor(indices).cpu()]
+        rows = torch.as_tensor(indices)
+        rows = rows.nonzero()[:, 0] if rows.dtype is torch.bool else rows
         self.view = self.view.derived(View.selected, tuple(rows.tolist()))
 
     reorder_cache = batch_select_indices
@@ -177,7 +185,9 @@ class CacheAdapter:
             layers += (
                 self.new_cache().layers if self.is_recurrent else [cache_utils.DynamicLayer() for _ in self.blanks]
             )
-        if not max(self.states) < len(layers) <= len(self.blanks):
+        # `generate` gives T5's decoder a layer for each of its encoder's, which may have more.
+        has_spare_layers = len(layers) > len(self.blanks) and not self.model.config.is_encoder_decoder
+        if len(layers) <= max(self.states) or has_spare_layers:
             raise ValueError(
                 f"the cache is another model's: it has {len(layers)} layers, and this has {len(self.blanks)}"
             )

@@ -1,6 +1,7 @@
 """A call of a text encoder's `forward`, as one program from its ids to its outputs.
 
-Padding is computed as the model computes it, since ColBERT and diffusion models read the outputs there.
+The padding at the end of a sequence is not computed, and gives zeros. Any other token that the mask hides is computed,
+since ColBERT reads the outputs of the mask tokens that it fills a query with.
 """
 
 import functools
@@ -27,6 +28,19 @@ def _counting(batch: int, tokens: int, start: int, step: int, device: torch.devi
         return (start + step * torch.arange(tokens, device=device)).repeat(batch).unsqueeze(1)
 
 
+def _without_padding(
+    inputs: dict[str, Tensor], batch: int, padding_id: int
+) -> tuple[dict[str, Tensor], tuple[int, ...], Tensor]:
+    """The inputs of the other rows, how many of those each sequence has, and where they were."""
+    is_needed = (inputs["key_mask"] | (inputs["input_ids"] != padding_id)).view(batch, -1)
+    is_kept = is_needed.flip(1).cumsum(1).flip(1) > 0
+    places = is_kept.flatten().nonzero()[:, 0]
+    inputs = {name: x.index_select(0, places) for name, x in inputs.items()}
+    if inputs["key_mask"].all():
+        del inputs["key_mask"]
+    return inputs, tuple(is_kept.sum(1).tolist()), places
+
+
 class EncoderCalls:
     def __init__(self, module: Any, family: Encoder) -> None:
         require_encoder(module.config)
@@ -42,6 +56,9 @@ class EncoderCalls:
         handled = {*_HANDLED, *model.arguments, *(["token_type_ids"] if self.has_token_types else [])}
         self.arguments = Arguments(module, handled, len(model.hidden_states))
         self.output_class = output_class_of(module)
+        # A config from elsewhere means a model that we do not know. Kandinsky's reads the outputs at padding.
+        is_known = type(module.config).__module__.startswith("transformers.") and not family.computes_padding(module)
+        self.skipped_id = getattr(module.config, "pad_token_id", None) if is_known else None
 
     def __call__(self, options: dict[str, Any]) -> Any:
         self.arguments.check(options)
@@ -49,18 +66,24 @@ class EncoderCalls:
             raise Unsupported("the call asks for a cache")
         model, wanted = self.model, self.arguments.hidden_states(options)
         inputs, batch, tokens = self._inputs(options)
+        lengths, places = (tokens,) * batch, None
+        if "key_mask" in inputs and "input_ids" in inputs and self.skipped_id is not None:
+            inputs, lengths, places = _without_padding(inputs, batch, self.skipped_id)
         given = tuple([name for name in inputs if name in model.arguments or name == "key_mask"])
         program, run = model.bound(Variant(given, wanted))
         try:
             for name, compute in model.host_inputs.items():
                 inputs |= {name: compute(inputs).float()} if name in program.inputs else {}
-            rows = run_whole_sequences(program, run, inputs, {TOKENS: (tokens,) * batch, SEQUENCES: (1,) * batch})
+            rows = run_whole_sequences(program, run, inputs, {TOKENS: lengths, SEQUENCES: (1,) * batch})
         except IndexError:  # An id or a position is outside its table. The model raises what its callers expect.
             return None
 
         def shown(name: str) -> Tensor:
             y = rows[name] if model.dtype is torch.float32 else rows[name].to(model.dtype)
-            return y if program.outputs[name].rows == SEQUENCES else y.view(batch, tokens, -1)
+            if program.outputs[name].rows == SEQUENCES:
+                return y
+            y = y if places is None else y.new_zeros(batch * tokens, y.shape[1]).index_copy_(0, places, y)
+            return y.view(batch, tokens, -1)
 
         results: dict[str, Any] = {field: shown(name) for name, field in self.names.items()}
         if wanted:

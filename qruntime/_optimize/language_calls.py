@@ -1,6 +1,7 @@
 """A call of a language model's `forward`, as a step of its program. Padding is not computed, and gives zeros."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from qruntime._optimize.language_model import AHEAD, LanguageModel
 from qruntime._optimize.lowered import RESULT, Arguments, hidden_name
 from qruntime._optimize.masks import read_layer_masks
 from qruntime._optimize.replacement import UnsupportedThroughout
-from qruntime._program import KVCache, Span
+from qruntime._program import Context, KVCache, Span
 
 _IGNORED_LABEL = -100
 _HANDLED = {"input_ids", "attention_mask", "position_ids", "use_cache", "cache", "past_key_values"}
@@ -36,7 +37,8 @@ class LanguageCalls:
         windows = [state.window for state in model.program.states if isinstance(state, KVCache) and state.window]
         self.window = min(windows, default=None)
 
-    def __call__(self, options: dict[str, Any]) -> Any:
+    def __call__(self, options: dict[str, Any], contexts: Sequence[Context] = ()) -> Any:
+        """`contexts` has what each sequence's cross-attention sees, if the model has any."""
         if options.get("labels") is not None:
             _check_labels(options["labels"], options.get("attention_mask"))
         if rewrite := self.model.family.rewrite_call:
@@ -59,7 +61,7 @@ class LanguageCalls:
         real = None if mask is None or mask[:, past:].all() else mask[:, past:]
         if mask is not None and 0 < kept < tokens and (mask.any(1) > mask[:, -1]).any():
             raise UnsupportedThroughout("it is padded on the right, and asks for the logits of that padding")
-        if layers and not (view and self._continues(view, batch, mask)):
+        if layers and not (view and view.serves(batch, mask)):
             view = self.caches.imported(layers, batch, None if mask is None else mask[:, :past])
 
         store, kept = view.store if view else self.model.new_store(), min(kept, tokens) or tokens
@@ -71,6 +73,10 @@ class LanguageCalls:
             counts = zip(pasts, real.sum(1).tolist(), real[:, -kept:].sum(1).tolist(), strict=True)
             spans = [Span(*each, *history) for each in counts]
             rows = {name: x.reshape(batch, tokens, -1)[real] for name, x in inputs.items()}
+        if contexts:
+            if len(contexts) != batch:
+                raise Unsupported("its encoder's output has another number of sequences than its input")
+            spans = [span._replace(context=context) for span, context in zip(spans, contexts, strict=True)]
         sources = self._tied(wanted, options) if wanted else ()
         outputs, pasts = self.model.run(store, spans, rows, sources)
         if view:
@@ -167,14 +173,6 @@ class LanguageCalls:
         if counts_padding and ((mask[:, 1:] > mask[:, :-1]).sum(1) + mask[:, 0] > 1).any():
             raise Unsupported("it has padding between its tokens, and a sliding window or a recurrent state")
         return mask, aheads
-
-    @staticmethod
-    def _continues(view: View, batch: int, mask: Tensor | None) -> bool:
-        """Whether the call takes for padding just what the view has left out."""
-        if len(view.pasts) != batch or mask is None:
-            return len(view.pasts) == batch and (view.mask is None or bool(view.mask.all()))
-        earlier = mask[:, : view.columns]
-        return bool(earlier.all()) if view.mask is None else torch.equal(earlier, view.mask)
 
     def _padded(self, rows: Tensor, batch: int, columns: int, real: Tensor | None) -> Tensor:
         rows = rows if rows.dtype is self.model.dtype else rows.to(self.model.dtype)

@@ -45,8 +45,9 @@ class LanguageModel(Lowered):
         with building():
             last = family.build(graph, base)
             super().__init__(graph, family.head(graph, model, last) if self.has_head else last, AHEAD)
-        if len(graph.layers) != config.num_hidden_layers or not self.program.states:
-            raise Unsupported(f"it has {len(graph.layers)} layers, and its config says {config.num_hidden_layers}")
+        depth = getattr(config, "decoder_layers", config.num_hidden_layers)
+        if len(graph.layers) != depth or not self.program.states:
+            raise Unsupported(f"it has {len(graph.layers)} layers, and its config says {depth}")
         self.hidden_states = [*self.hidden_states, last.value]
         self.family, self.padding_leaks = family, graph.padding_leaks
         self.vocabulary = table.shape[0]

@@ -89,7 +89,7 @@ def _parts(module: nn.Module, name: str, outcomes: dict[nn.Module, Optimization]
         yield name, inner[0] if inner else Optimization("eager", f"{title} is of no family that has a native path")
         return
     for word, child in module.named_children():
-        if not isinstance(child, nn.Embedding):
+        if not isinstance(child, nn.Embedding | nn.Linear):  # One such layer is one kernel already.
             yield from _parts(child, f"{name}.{word}".removeprefix("."), outcomes)
 
 

@@ -1,7 +1,7 @@
 """The `forward` of a model whose family has a program."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,15 +9,16 @@ from torch import nn
 from transformers import logging
 
 from qruntime._families import family_of
-from qruntime._lowering.family import Decoder, Encoder
+from qruntime._lowering.family import CrossDecoder, Decoder, Encoder
 from qruntime._lowering.weights import Unsupported
 from qruntime._optimize.block_calls import BlockCalls
+from qruntime._optimize.cross_decoder_calls import CrossDecoderCalls
 from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.guards import Reliance, fingerprint
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.language_model import LanguageModel
 from qruntime._optimize.replacement import Faster, Replacement
-from qruntime._optimize.self_check import check_blocks, check_encoder, check_language_model
+from qruntime._optimize.self_check import check_blocks, check_cross_decoder, check_encoder, check_language_model
 from qruntime._program import KVCache
 
 
@@ -58,15 +59,23 @@ class ProgramForward(Replacement):
             if encoder.arguments:
                 encoder.arguments.ties_last_state = self.passed[key]
             return encoder, encoder.model.reliance
+        if isinstance(family, CrossDecoder):
+            cross = CrossDecoderCalls(module, family)
+            self._check_decoder(key, [cross.model, cross.context_model], lambda: check_cross_decoder(module, cross))
+            return cross, cross.model.reliance
         model = LanguageModel(module, family)
         calls = LanguageCalls(module, model)
-        if key not in self.passed or self.has_int8_cache:  # Which keys int8 can hold depends on the weights' values.
-            with _checking(model.device):
-                self.passed[key] = check_language_model(module, calls)
-        if self.has_int8_cache:
-            caches = (state for state in model.program.states if isinstance(state, KVCache))
-            model.state_dtypes |= {state: torch.int8 for state in caches if state not in self.passed[key]}
+        self._check_decoder(key, [model], lambda: [check_language_model(module, calls)])
         return calls, model.reliance
+
+    def _check_decoder(self, key: int, models: list[LanguageModel], check: Callable[[], list[set[KVCache]]]) -> None:
+        """`check` gives the KV caches of each model that int8 cannot hold, which depends on the weights' values."""
+        if key not in self.passed or self.has_int8_cache:
+            with _checking(models[0].device):
+                self.passed[key] = check()
+        for model, coarse in zip(models, self.passed[key], strict=True) if self.has_int8_cache else ():
+            caches = (state for state in model.program.states if isinstance(state, KVCache))
+            model.state_dtypes |= {state: torch.int8 for state in caches if state not in coarse}
 
 
 def language_model_of(module: nn.Module) -> LanguageModel:

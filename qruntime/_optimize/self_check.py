@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qruntime._lowering.cross_attention import ENCODER_STATES
 from qruntime._lowering.weights import Unsupported
 from qruntime._optimize.block_calls import BlockCalls
+from qruntime._optimize.cross_decoder_calls import CrossDecoderCalls
 from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.lowered import forced_name
@@ -94,6 +96,32 @@ def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache
     finally:
         model.state_dtypes = usual
     return coarse
+
+
+def check_cross_decoder(module: nn.Module, calls: CrossDecoderCalls) -> list[set[KVCache]]:
+    """The same for a decoder with cross-attention. Returns such KV caches of its own, and then of its context."""
+    models, name, twin = (calls.model, calls.context_model), calls.cache_name, shallow_twin(module).eval()
+    model, usual = calls.model, [each.state_dtypes for each in models]
+    states = _noise((_MOST_TOKENS, calls.width), model.device).to(model.dtype).expand(2, -1, -1)
+
+    def inputs(start: int, count: int) -> dict[str, Any]:
+        ids = _ids(start, count, model.vocabulary, model.device)
+        return {"input_ids": ids, ENCODER_STATES: states, "use_cache": True}
+
+    for each in models:
+        each.state_dtypes = each.dtypes_for(torch.float32)
+    try:
+        own_cache, our_cache = (output[name] for output in _compare(twin, calls, *[inputs(0, _PROMPT)] * 2))
+        step = inputs(_PROMPT, _STEP)
+        _compare(twin, calls, *(step | {name: cache} for cache in (own_cache, our_cache, copy.deepcopy(own_cache))))
+    finally:
+        for each, dtypes in zip(models, usual, strict=True):
+            each.state_dtypes = dtypes
+    caches = [state for state in model.program.states if isinstance(state, KVCache)]
+    return [
+        {state for state in caches if _int8_error(half.layers[state.layer].keys) > _MOST_KEY_ERROR}
+        for half in (own_cache.self_attention_cache, own_cache.cross_attention_cache)
+    ]
 
 
 def _ids(start: int, count: int, vocabulary: int, device: torch.device) -> Tensor:

@@ -51,9 +51,10 @@ MODELS = {
 FP32_ERROR = 2**-16  # Keys and values stay in fp32 here.
 
 
-def padded_text(batch=3, length=70):
+def padded_text(batch=3, length=70, filler=95):
+    """The usual filler is no padding token, so the outputs are computed there too."""
     mask = (torch.arange(length) < torch.randint(1, length, (batch, 1))).long()
-    return dict(input_ids=tokens(batch, length).masked_fill(mask == 0, 1), attention_mask=mask)
+    return dict(input_ids=tokens(batch, length).masked_fill(mask == 0, filler), attention_mask=mask)
 
 
 def inputs_for(model):
@@ -86,6 +87,26 @@ def test_matches_its_own_forward(name):
     assert largest_error(model, plain, inputs) < FP32_ERROR
     for found, expected in zip(model(**inputs).hidden_states, plain(**inputs).hidden_states, strict=True):
         assert errors(found, expected).max() < FP32_ERROR
+
+
+@pytest.mark.parametrize("name", ["roberta", "modernbert"])
+def test_padding_at_the_end_is_not_computed(name):
+    model, plain = pair(MODELS[name]())
+    inputs = padded_text(40, filler=1)
+    inputs["input_ids"][0], inputs["attention_mask"][0] = 5, 1
+    inputs["input_ids"][0, :9], inputs["attention_mask"][0, :9] = 1, 0
+    is_computed = inputs["attention_mask"].bool().index_fill(0, torch.tensor(0), True)
+    with native_calls() as calls:
+        found, expected = (each(**inputs, output_hidden_states=True) for each in (model, plain))
+    assert sum(sum(call[1][0]) for call in calls) == is_computed.sum()
+    for ours, own in zip(found.hidden_states, expected.hidden_states, strict=True):
+        assert errors(ours, own)[is_computed].max() < FP32_ERROR and not ours[~is_computed].any()
+    assert name != "roberta" or errors(found.pooler_output, expected.pooler_output).max() < FP32_ERROR
+
+
+def test_t5_with_no_decoder_computes_its_padding():
+    config = tf.T5Config(vocab_size=96, d_model=64, d_kv=16, d_ff=96, num_layers=2, num_heads=4)
+    assert largest_error(*pair(tf.T5EncoderModel(config)), padded_text(length=200, filler=0)) < FP32_ERROR
 
 
 def test_quantized_inputs_16_bits_and_a_large_batch():
