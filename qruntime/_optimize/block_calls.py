@@ -37,7 +37,8 @@ class BlocksProgram(Lowered):
             blocks = [(layer, build) for layers, build in stacks for layer in layers]
             if not blocks:
                 raise Unsupported("it has no layers")
-            graph, width = new_graph(module, next(blocks[0][0].parameters())), family.width(module.config)
+            linear = next(layer for layer in blocks[0][0].modules() if isinstance(layer, nn.Linear))
+            graph, width = new_graph(module, linear.weight), family.width(module.config)
             graph.weights.lora_scale, graph.layers = lora_scale, [layer for layer, _ in blocks]
             streams = [tuple(graph.input(rows, width, rows=rows) for rows in family.streams)]
             for graph.layer, (layer, build) in enumerate(blocks):

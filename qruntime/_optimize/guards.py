@@ -124,6 +124,7 @@ def _code_dicts(modules: list[nn.Module]) -> list[dict[str, Any]]:
     """The namespaces in which a patch would change what these modules do: their classes', and their files'."""
     classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__)
     own = [cls for cls in classes if "forward" in vars(cls) and cls is not nn.Module]
+    own += dict.fromkeys(type(vars(module)["processor"]) for module in modules if "processor" in vars(module))
     files = dict.fromkeys(sys.modules[cls.__module__] for cls in own if ".models." in cls.__module__)
     return [
         *(gc.get_referents(vars(cls))[0] for cls in own),
