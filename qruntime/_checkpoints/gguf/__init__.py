@@ -5,10 +5,11 @@
 | `container` | A file's header: metadata, and where each tensor lies |
 | `blocks`, `codebooks` | The bits of each quantized type |
 | `unpacking`, `packing` | From blocks to our canonical parts, and back |
-| `families`, `configs`, `rope` | What llama.cpp calls a model's tensors and settings |
+| `architectures` | A file for each family of models: a table of its settings, and the places of its tensors |
+| `family`, `settings`, `rope`, `places`, `latent` | What those tables are made of |
 | `splitting`, `tokenizer`, `vocabulary` | A tokenizer from metadata, and metadata from a tokenizer |
 | `special_tokens`, `templates`, `generation` | End tokens, chat templates and sampling defaults, both ways |
-| `weights`, `language`, `encoders`, `diffusion` | A file's tensors as entries for the loader |
+| `weights`, `entries`, `t5`, `diffusion` | A file's tensors as entries for the loader |
 | `source` | The way in |
 | `planning`, `export` | The way out |
 """

@@ -45,7 +45,7 @@ _MAX_ENTRIES = 100_000
 _MAX_NAME_BYTES = 1024
 _MAX_AXES = 8
 _MAX_ELEMENTS = 2**40
-_REQUIRED: Any = object()
+REQUIRED: Any = object()
 
 
 def block_size(type: str) -> tuple[int, int]:
@@ -84,20 +84,20 @@ class Metadata:
 
     def _checked(self, key: str, default: Any, is_valid: bool, wanted: str) -> Any:
         if key not in self:
-            if default is _REQUIRED:
+            if default is REQUIRED:
                 raise self.error(key, "is missing from the GGUF metadata")
             return default
         if not is_valid:
             raise self.error(key, f"must be {wanted}, got {reprlib.repr(self.get(key))}")
         return self.get(key)
 
-    def text(self, key: str, default: Any = _REQUIRED) -> Any:
+    def text(self, key: str, default: Any = REQUIRED) -> Any:
         return self._checked(key, default, isinstance(self.get(key), str), "a string")
 
-    def flag(self, key: str, default: Any = _REQUIRED) -> Any:
+    def flag(self, key: str, default: Any = REQUIRED) -> Any:
         return self._checked(key, default, isinstance(self.get(key), bool), "true or false")
 
-    def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> Any:
+    def count(self, key: str, default: Any = REQUIRED, least: int = 1) -> Any:
         """Some sizes may be given for each layer, and must then be the same for all."""
         value = self.get(key)
         if isinstance(value, np.ndarray) and len(value) and (value == value[0]).all():
@@ -106,16 +106,16 @@ class Metadata:
         found = self._checked(key, default, is_valid, f"one whole number from {least} to 2**31")
         return value if is_valid else found
 
-    def number(self, key: str, default: Any = _REQUIRED) -> Any:
+    def number(self, key: str, default: Any = REQUIRED) -> Any:
         value = self.get(key)
         is_valid = type(value) in (int, float) and 0 <= value < 2.0**127
         found = self._checked(key, default, is_valid, "a finite number that is not negative")
         return float(value) if is_valid else found
 
-    def strings(self, key: str, default: Any = _REQUIRED) -> Any:
+    def strings(self, key: str, default: Any = REQUIRED) -> Any:
         return self._checked(key, default, isinstance(self.get(key), list), "an array of strings")
 
-    def numbers(self, key: str, length: int, default: Any = _REQUIRED) -> Any:
+    def numbers(self, key: str, length: int, default: Any = REQUIRED) -> Any:
         is_valid = isinstance(value := self.get(key), np.ndarray) and len(value) >= length
         found = self._checked(key, default, is_valid, f"an array of {length} numbers")
         return found[:length].tolist() if is_valid else found

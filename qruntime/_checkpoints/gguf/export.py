@@ -1,4 +1,4 @@
-"""Write a language model as a GGUF file that llama.cpp runs."""
+"""Write a language model or an encoder as a GGUF file that llama.cpp runs."""
 
 import collections
 import contextlib
@@ -18,21 +18,23 @@ from tqdm.auto import tqdm
 from qruntime._checkpoints.files.atomic import staged
 from qruntime._checkpoints.files.entries import QuantizedEntry
 from qruntime._checkpoints.files.gguf_paths import has_gguf_name, splits_of, whole_name
+from qruntime._checkpoints.gguf.architectures import family_of_model
+from qruntime._checkpoints.gguf.architectures.embedding import DENSE_LAYERS
 from qruntime._checkpoints.gguf.blocks import LAYOUTS
-from qruntime._checkpoints.gguf.configs import read_sizes, write_config
 from qruntime._checkpoints.gguf.container import NUMBER_DTYPES, PLAIN_DTYPES, Metadata, read_header
-from qruntime._checkpoints.gguf.families import FAMILIES, Family, Place
+from qruntime._checkpoints.gguf.entries import family_tensors
+from qruntime._checkpoints.gguf.family import other_modalities
 from qruntime._checkpoints.gguf.generation import write_generation
-from qruntime._checkpoints.gguf.language import language_entries
+from qruntime._checkpoints.gguf.latent import plan_latent
 from qruntime._checkpoints.gguf.packing import plain_type
-from qruntime._checkpoints.gguf.planning import ALWAYS_F32, Planned, is_unchanged, plan_copy, plan_float, plan_quantized
+from qruntime._checkpoints.gguf.places import Place
+from qruntime._checkpoints.gguf.planning import Planned, is_unchanged, plan_copy, plan_float, plan_quantized
 from qruntime._checkpoints.gguf.source import GgufSource, read_splits
 from qruntime._checkpoints.gguf.special_tokens import end_keys
 from qruntime._checkpoints.gguf.vocabulary import write_tokenizer
 from qruntime._checkpoints.slots import find_slots
 from qruntime._checkpoints.tokenizers import has_tokenizer
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import host_of
 from qruntime._model.report import listed
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
@@ -50,16 +52,7 @@ def _refusing(what: str) -> Iterator[None]:
         raise CheckpointError(f"{what} cannot be written as GGUF: {error}") from None
 
 
-def _family_of(model: Any) -> Family:
-    if host_of(model) == "transformers":
-        classes = {cls.__name__ for cls in type(model).__mro__}
-        classes |= {"Gemma3ForCausalLM"} if "Gemma3ForConditionalGeneration" in classes else set()
-        if family := next((family for family in FAMILIES.values() if family.model_class in classes), None):
-            return family
-    raise ValueError(f"only these models are: {', '.join(family.model_class for family in FAMILIES.values())}")
-
-
-def _vocabulary(origin: Path | None, size: int, ends: list[int]) -> dict[str, Any]:
+def _vocabulary(origin: Path | None, size: int, ends: list[int], architecture: str) -> dict[str, Any]:
     """Empty if there is no tokenizer."""
     if origin is not None and origin.is_file():
         keys = read_splits(origin)[0]
@@ -67,7 +60,7 @@ def _vocabulary(origin: Path | None, size: int, ends: list[int]) -> dict[str, An
             raise ValueError(f"the tokenizer in {origin} has {len(tokens)} tokens, and the model {size}")
         kept = ("tokenizer.", "general.name", "general.license") if tokens else ()
         return {key: value for key, value in keys.values.items() if key.startswith(kept)}
-    return write_tokenizer(origin, size, ends) if origin is not None and has_tokenizer(origin) else {}
+    return write_tokenizer(origin, size, ends, architecture) if origin is not None and has_tokenizer(origin) else {}
 
 
 def _with_ends(vocabulary: dict[str, Any], size: int, ends: list[int]) -> dict[str, Any]:
@@ -127,17 +120,18 @@ class Export:
     """
 
     def __init__(self, model: Any, origin: Path | None, tokenizer: Path | None) -> None:
-        self.model = model
+        self.model, generation = model, getattr(model, "generation_config", None)
         with _refusing(f"a {type(model).__name__}"):
-            self.family = _family_of(model)
-            self.settings = write_config(model.config, self.family)
+            self.family = family_of_model(model)
+            self.settings = self.family.write_config(model, origin)
             self.source = GgufSource(origin) if origin is not None and origin.is_file() else None
-            size, ends = self.settings.keys["vocab_size"], model.generation_config.eos_token_id
+            size, ends = self.settings.keys["vocab_size"], generation.eos_token_id if generation else None
             ends = [ends] if isinstance(ends, int) else list(ends or ())
-            vocabulary = _vocabulary(tokenizer, size, ends)
+            vocabulary = _vocabulary(tokenizer, size, ends, self.family.architecture)
             self.vocabulary = _with_ends(vocabulary or {"tokenizer.ggml.model": "none"}, size, ends)
-        self.generation, ignored = write_generation(model.generation_config, self.source.keys if self.source else None)
-        self.notes = [f"llama.cpp ignores {what}" for what in self.settings.ignored]
+        inherited = self.source.keys if self.source else None
+        self.generation, ignored = write_generation(generation, inherited) if generation else ({}, [])
+        self.notes = self.settings.notes
         if ignored:
             self.notes.append(f"llama.cpp ignores the generation config's {', '.join(ignored)}")
         if not vocabulary:
@@ -149,64 +143,64 @@ class Export:
             with _refusing(str(format)):
                 plain_type(format)
 
-    def _weights(self) -> dict[str, Tensor]:
-        """Those that the file gets, by their names in a model that has only the language."""
-        slots = {name.replace("model.language_model.", "model."): slot for name, slot in find_slots(self.model).items()}
-        if vision := [name for name in slots if name.startswith(("model.vision_tower.", "model.multi_modal_"))]:
-            self.notes.append("the file has only the language model, and not the vision tower")
-        embedding = next(f"{module}.weight" for module, name in self.family.outer.items() if name == "token_embd")
-        is_tied = embedding in slots and slots.get("lm_head.weight") is slots[embedding] and not self.family.needs_head
-        left_out = {*vision, *["lm_head.weight"] * is_tied}
-        return {name: slot.tensor for name, slot in slots.items() if name not in left_out}
+    def _weights(self) -> tuple[dict[str, Tensor], dict[str, Place | None]]:
+        """Those that the file gets, and their places."""
+        slots = find_slots(self.model)
+        places = self.family.locate(self.model.config, {name: tuple(slot.tensor.shape) for name, slot in slots.items()})
+        if (towers := other_modalities(slots)) and self.source is None:
+            self.notes.append("the file has only the language model, and not the vision tower or any other")
+        embeddings = [slots[name] for name, place in places.items() if place and place.names == "token_embd.weight"]
+        is_tied = slots.get("lm_head.weight") in embeddings and not self.family.needs_head
+        left_out = {*towers, *(name for name, place in places.items() if place is None), *["lm_head.weight"] * is_tied}
+        return {name: slot.tensor for name, slot in slots.items() if name not in left_out}, places
 
-    def _copies(self, places: dict[str, Place], weights: dict[str, Tensor]) -> dict[str, list[Planned]]:
+    def _copies(self, weights: dict[str, Tensor]) -> dict[str, list[Planned]]:
         """A weight that was widened, or whose type is only read, gets its file's blocks if it still equals them."""
-        if (source := self.source) is None or source.family is not self.family:
+        if self.source is None or self.source.architecture != self.family.architecture:
             return {}
-        if read_sizes(source.keys.under(source.architecture)) != self.settings.sizes:
-            return {}
-        copies, stored = {}, source.gguf_tensors
-        for entry in language_entries(source.keys, stored, self.family):
-            names, weight = places[entry.name].names, weights.get(entry.name)
-            types = {stored[name].type if name in stored else None for name in names}
-            if None in types or (len(types) == 1 and types <= LAYOUTS.keys()):
+        copies, tensors = {}, family_tensors(self.source.file, self.family, self.model)
+        for name, place in tensors.places.items():
+            weight = weights.get(name)
+            if not isinstance(weight, QTensor) or not tensors.stored.keys() >= set(place.tensors):
                 continue
-            if isinstance(weight, QTensor) and isinstance(entry, QuantizedEntry) and is_unchanged(weight, entry):
-                factors = (name.removesuffix("weight") + "scale" for name in names)
-                copies[entry.name] = [plan_copy(stored[name]) for name in (*names, *factors) if name in stored]
+            types = {tensors.stored[each].type for each in place.tensors}
+            if len(types) == 1 and types <= LAYOUTS.keys() and not place.latent_heads:
+                continue
+            with contextlib.suppress(ValueError):  # The model's sizes are no longer the file's.
+                if isinstance(entry := tensors.entry(name), QuantizedEntry) and is_unchanged(weight, entry):
+                    names = (*place.tensors, *filter(None, map(tensors.factor, place.tensors)))
+                    copies[name] = [plan_copy(tensors.stored[each]) for each in names]
         return copies
 
+    def _plan_weight(self, place: Place | None, weight: Tensor) -> list[Planned]:
+        if place is None:
+            raise ValueError(f"llama.cpp's {self.family.architecture} has no such tensor")
+        if weight.is_meta:
+            raise ValueError("it is on the meta device, and has no values")
+        if place.latent_heads:
+            return plan_latent(place, weight)
+        if isinstance(weight, QTensor) and place.is_matrix:
+            return plan_quantized(place, weight)
+        return plan_float(place, weight)
+
     def _plan(self) -> list[Planned]:
-        places, rounded = self.family.places(*self.settings.sizes[:3]), []
-        plans = [
-            plan_float(Place((name,), is_vector=True), factors, 1.0) for name, factors in self.settings.tensors.items()
-        ]
-        copies = self._copies(places, weights := self._weights())
+        vectors = self.settings.tensors.items()
+        plans = [plan for name, vector in vectors for plan in plan_float(Place(name, is_vector=True), vector)]
+        weights, places = self._weights()
+        copies, losses = self._copies(weights), collections.defaultdict(list)
         for name, weight in weights.items():
-            if name in copies:
-                plans += copies[name]
-                continue
             with _refusing(name):
-                if (place := places.get(name)) is None:
-                    raise ValueError(f"llama.cpp's {self.family.architecture} has no such tensor")
-                if weight.is_meta:
-                    raise ValueError("it is on the meta device, and has no values")
-                if not isinstance(weight, QTensor) or place.is_vector or place.names[0].endswith(ALWAYS_F32):
-                    gain = self.settings.query_gain if name.endswith("q_norm.weight") else 1.0
-                    plans.append(plan_float(place, weight, gain))
-                    continue
-                plan, is_rounded = plan_quantized(place, weight)
-                plans.append(plan)
-                # Beside the step of an 8-bit code, this rounding is nothing.
-                rounded += [name] * (is_rounded and weight.format.bits < 8)
-        if rounded:
-            self.notes.append(f"the fp32 scales of {listed(rounded)} were rounded to fp16")
+                plans += copies.get(name) or self._plan_weight(places.get(name), weight)
+            losses[plans[-1].loss].append(name)
+        self.notes += [loss.format(listed(names)) for loss, names in losses.items() if loss]
+        if self.source is not None and self.source.architecture == self.family.architecture:
+            plans += [plan_copy(tensor) for name, tensor in self.source.gguf_tensors.items() if name in DENSE_LAYERS]
         return plans
 
     def _metadata(self, plans: list[Planned]) -> dict[str, Any]:
         counts: collections.Counter[str] = collections.Counter()
         for plan in plans:
-            counts[plan.type] += math.prod(plan.shape) * len(plan.names) * plan.names[0].startswith("blk.")
+            counts[plan.type] += math.prod(plan.shape) * plan.name.startswith("blk.")
         usual = counts.most_common(1)[0][0]
         return {
             "general.type": "model",
@@ -214,6 +208,7 @@ class Export:
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             **{f"{self.family.architecture}.{key}": value for key, value in self.settings.keys.items()},
             **self.vocabulary,
+            **self.settings.other_keys,
             **self.generation,
         }
 
@@ -221,7 +216,7 @@ class Export:
     def write(self, file: Path, split_size: int | None) -> Path:
         """Returns the file, or the first of its splits."""
         plans, obsolete = self._plan(), set[str]()
-        is_split = split_size is not None and sum(plan.nbytes * len(plan.names) for plan in plans) > split_size
+        is_split = split_size is not None and sum(plan.nbytes for plan in plans) > split_size
         file = file.with_name(whole_name(file.name)) if is_split else file
         with staged(file.parent, obsolete.__contains__) as new:
             obsolete.update(replaced_files(file, any(plan.type not in PLAIN_DTYPES for plan in plans)))
@@ -229,18 +224,16 @@ class Export:
             for key, value in self._metadata(plans).items():
                 _add_key(writer, key, value)
             writer.split_max_size = split_size if split_size and is_split else 0
-            for plan in plans:
+            for plan in plans:  # With any dtype but uint8, the writer takes the shape as that of the values.
                 type = gguf.GGMLQuantizationType[plan.type]
-                for name in plan.names:  # With any dtype but uint8, the writer takes the shape as that of the values.
-                    writer.add_tensor_info(name, plan.shape, np.dtype(np.float32), plan.nbytes, type)
+                writer.add_tensor_info(plan.name, plan.shape, np.dtype(np.float32), plan.nbytes, type)
             first = writer.format_shard_names(file)[0]
             with contextlib.closing(writer):
                 writer.write_header_to_file()
                 writer.write_kv_data_to_file()
                 writer.write_ti_data_to_file()
                 for plan in tqdm(plans, f"writing {file.name}", unit="weight", delay=2, leave=False, disable=None):
-                    for data in plan.make():
-                        writer.write_tensor_data(_Data(data))
+                    writer.write_tensor_data(_Data(plan.make()))
         for note in self.notes:
             warnings.warn(f"{first}: {note}", stacklevel=2)
         return first

@@ -1,7 +1,9 @@
 """How one tensor of a model is written: its type and size at once, and its bytes when they are asked for."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,25 +12,27 @@ from torch import Tensor
 
 from qruntime._checkpoints.files.entries import Expected, QuantizedEntry
 from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, block_size
-from qruntime._checkpoints.gguf.families import Place
 from qruntime._checkpoints.gguf.packing import choose_type, pack
+from qruntime._checkpoints.gguf.places import Place, block_order
 from qruntime._checkpoints.gguf.unpacking import select_rows
 from qruntime._quant.packed import Packed, Shape
 from qruntime._quant.slicing import by_row
+from qruntime._quant.sub_scales import SUPER_COLUMNS
+from qruntime._quant.transform import Transform
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
 _TRANSFORMS = {"permutation": "a permutation of its inputs", "channel_scale": "a scale for each input"}
-# llama.cpp computes with these in fp32 alone, as it does with vectors.
-ALWAYS_F32 = ("ffn_gate_inp.weight", "position_embd.weight")
 
 
 class Planned(NamedTuple):
-    """The tensors of one place, which have one type and one shape."""
+    """One tensor of the file."""
 
-    names: tuple[str, ...]
+    name: str
     type: str
     shape: Shape
-    make: Callable[[], Iterable[np.ndarray]]
+    make: Callable[[], np.ndarray]
+    loss: str = ""
+    """What is said of the weight in a warning, with {} for its name."""
 
     @property
     def nbytes(self) -> int:
@@ -47,30 +51,39 @@ def _narrowest_float(values: Tensor) -> str:
     return next((type for type in candidates if holds(PLAIN_DTYPES[type])), "F32")
 
 
-def _file_rows(place: Place, rows: int) -> tuple[Tensor, ...]:
+def _file_rows(place: Place, rows: int) -> dict[str, Tensor]:
     """For each tensor of the file, which of the model's rows it has."""
-    order = place.order(rows)
-    return (torch.arange(rows, device="cpu") if order is None else order.argsort()).chunk(len(place.names))
+    order = place.rows(rows).argsort() if place.rows else torch.arange(rows, device="cpu")
+    return dict(zip(place.tensors, order.split(list(place.heights) or rows // len(place.tensors)), strict=True))
 
 
 def _bytes(values: Tensor) -> np.ndarray:
     return values.contiguous().view(-1).view(torch.uint8).numpy()
 
 
-def plan_float(place: Place, weight: Tensor, gain: float) -> Planned:
+def plan_float(place: Place, weight: Tensor) -> list[Planned]:
     def stored() -> Tensor:
         values = float_values(weight) if isinstance(weight, QTensor) else weight.detach()
+        if place.reshaped:
+            return values.reshape(len(values), -1)
         return values.unsqueeze(-1) if place.is_vector else values.mT if place.is_transposed else values
 
     *stack, rows, columns = stored().shape
-    type = "F32" if place.is_vector or place.names[0].endswith(ALWAYS_F32) else _narrowest_float(stored())
+    type = _narrowest_float(stored()) if place.is_matrix else "F32"
 
-    def make() -> Iterator[np.ndarray]:
-        values = stored().cpu()
-        values = (values.float() + place.shift) * gain if place.shift else values
-        return (_bytes(values.index_select(-2, index).to(PLAIN_DTYPES[type])) for index in _file_rows(place, rows))
+    def make(index: Tensor) -> np.ndarray:
+        values = stored().cpu().index_select(-2, index)
+        values = values.index_select(-1, place.columns(columns).argsort()) if place.columns else values
+        values = place.change.to_file(values.float()) if place.change else values
+        return _bytes(values.to(PLAIN_DTYPES[type]))
 
-    return Planned(place.names, type, (*stack, rows // len(place.names), *[columns] * (not place.is_vector)), make)
+    def shape(height: int) -> Shape:
+        if place.reshaped:
+            return tuple(torch.empty(weight.shape, device="meta").view(place.reshaped).shape)
+        return (*stack, height) if place.is_vector else (*stack, height, columns)
+
+    pieces = _file_rows(place, rows).items()
+    return [Planned(name, type, shape(len(index)), functools.partial(make, index)) for name, index in pieces]
 
 
 def _on_cpu(weight: QTensor) -> Packed:
@@ -80,30 +93,55 @@ def _on_cpu(weight: QTensor) -> Packed:
 
 
 def plan_copy(tensor: GgufTensor) -> Planned:
-    return Planned((tensor.name,), tensor.type, tensor.value_shape, lambda: [_bytes(tensor.read())])
+    return Planned(tensor.name, tensor.type, tensor.value_shape, lambda: _bytes(tensor.read()))
 
 
 def is_unchanged(weight: QTensor, entry: QuantizedEntry) -> bool:
-    now, then = _on_cpu(weight), entry.read(Expected(tuple(weight.shape))).packed
-    pairs = zip(now.parts, then.parts, strict=False)
-    is_alike = (now.encoding, now.shape) == (then.encoding, then.shape) and not weight._contents.transform
-    return is_alike and all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
+    def contents(packed: Packed, transform: Transform) -> tuple[object, list[Tensor]]:
+        kind = packed.encoding, packed.shape, transform.rotation, transform.tensors.keys()
+        return kind, [part.cpu().view(torch.uint8) for part in (*packed.parts, *transform.tensors.values())]
+
+    stored = entry.read(Expected(tuple(weight.shape)))
+    now, then = contents(_on_cpu(weight), weight._contents.transform), contents(stored.packed, stored.transform)
+    return now[0] == then[0] and all(map(torch.equal, now[1], then[1]))
 
 
-def plan_quantized(place: Place, weight: QTensor) -> tuple[Planned, bool]:
-    """Also whether its scales are rounded."""
-    if transform := weight._contents.transform:
+def _columns_to_move(place: Place, weight: QTensor) -> Tensor | None:
+    """For each of the file's columns, the weight's. Raises ValueError for a transform that a file cannot hold."""
+    transform, order = weight._contents.transform, place.columns and place.columns(weight.shape[-1]).argsort()
+    if order is not None and transform.permutation is not None and torch.equal(transform.permutation.cpu(), order):
+        transform, order = dataclasses.replace(transform, permutation=None), None  # They are as a file had them.
+    if transform:
         parts = [_TRANSFORMS.get(name, "low-rank factors") for name in transform.tensors]
         parts += ["a rotation of its inputs"] * bool(transform.rotation)
         raise ValueError(f"it has {' and '.join(dict.fromkeys(parts))}, for which there is no type")
+    return order
+
+
+def plan_quantized(place: Place, weight: QTensor) -> list[Planned]:
+    order = _columns_to_move(place, weight)
     if weight._arrangement.kind != ("transposed" if place.is_transposed else "plain"):
         raise ValueError("its groups do not run along its inputs")
+    # Sub-scales tie a block of 256 together.
+    flattens = order is not None and block_order(order, SUPER_COLUMNS) is None
 
-    type, is_rounded = choose_type(_on_cpu(weight))
+    def packed() -> Packed:
+        return _on_cpu(weight).flattened() if flattens else _on_cpu(weight)
+
+    type, is_rounded = choose_type(packed())
+    blocks = None if order is None else block_order(order, block_size(type)[0])
+    if order is not None and blocks is None:
+        loss = f"the heads of {{}} are not whole {type} blocks, so they were written as floats"
+        return [plan._replace(loss=loss) for plan in plan_float(place, weight)]
+
+    def make(index: Tensor) -> np.ndarray:
+        data = pack(select_rows(packed(), index), type)
+        return data if blocks is None else data.reshape(-1, len(blocks), data.shape[-1])[:, blocks.numpy()]
+
     *stack, rows, columns = weight._contents.packed.shape
-
-    def make() -> Iterator[np.ndarray]:
-        packed = _on_cpu(weight)
-        return (pack(select_rows(packed, index), type) for index in _file_rows(place, rows))
-
-    return Planned(place.names, type, (*stack, rows // len(place.names), columns), make), is_rounded
+    # Beside the step of an 8-bit code, this rounding is nothing.
+    loss = "the fp32 scales of {} were rounded to fp16" * (is_rounded and weight.format.bits < 8)
+    return [
+        Planned(name, type, (*stack, len(index), columns), functools.partial(make, index), loss)
+        for name, index in _file_rows(place, rows).items()
+    ]

@@ -10,20 +10,22 @@ import torch
 from torch import nn
 
 from qruntime._checkpoints.building import _BUILD_LOCK, drop_unstored_pooler, restore_buffers
+from qruntime._checkpoints.files.entries import Entry
 from qruntime._checkpoints.files.gguf_paths import split_names
 from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.gguf.architectures import family_of_file
+from qruntime._checkpoints.gguf.architectures.embedding import dense_entries, warn_of_dense_layers
 from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
-from qruntime._checkpoints.gguf.configs import find_family, read_config
 from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, Metadata, read_header
 from qruntime._checkpoints.gguf.diffusion import diffusion_entries
-from qruntime._checkpoints.gguf.encoders import bert_config, bert_entries, t5_encoder_entries
-from qruntime._checkpoints.gguf.families import FAMILIES
-from qruntime._checkpoints.gguf.generation import read_generation, token_ids
-from qruntime._checkpoints.gguf.language import language_entries
+from qruntime._checkpoints.gguf.entries import family_entries
+from qruntime._checkpoints.gguf.family import Family
+from qruntime._checkpoints.gguf.generation import read_generation
+from qruntime._checkpoints.gguf.settings import File
+from qruntime._checkpoints.gguf.t5 import t5_encoder_entries
 from qruntime._checkpoints.gguf.unpacking import widened_bytes
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
-from qruntime._errors import CheckpointError
 from qruntime._model.hosts import config_from_json, new_model, widen_fp32_layers
 from qruntime._model.report import format_bytes
 from qruntime._tensor.qtensor import SHOWN_DTYPES
@@ -61,7 +63,7 @@ class GgufSource(Source):
             raise self.error(f"this GGUF file is no whole model: its general.type is {kind!r}")
         if "prism.hadamard.version" in self.keys:
             raise self.error("its weights are rotated as prism.hadamard says, which is not supported")
-        self.architecture, self.family = self.keys.text("general.architecture", ""), find_family(self.keys)
+        self.architecture, self.file = self.keys.text("general.architecture", ""), File(self.keys, self.gguf_tensors)
 
     @property
     def origin(self) -> Path:
@@ -69,11 +71,6 @@ class GgufSource(Source):
 
     def json(self, name: str) -> None:
         return None
-
-    def _unknown_architecture(self) -> CheckpointError:
-        known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
-        cause = f"the GGUF architecture {self.architecture!r} is not supported, only {known} and bert"
-        return self.error(f"{cause}; for a diffusion model or its text encoder, build the model and use load_into")
 
     def _warn_of_widening(self) -> None:
         if widened := [tensor for tensor in self.gguf_tensors.values() if tensor.type in CODEBOOK_READINGS]:
@@ -83,56 +80,52 @@ class GgufSource(Source):
             sizes = f"their {format_bytes(before)} take up to {format_bytes(after)} of memory, {after / before:.1f}x"
             warnings.warn(f"{self.path}: the weights in {types} are widened to integers: {sizes}", stacklevel=2)
 
-    def checkpoint(self, model: nn.Module) -> Checkpoint:
-        # The text encoder of Qwen-Image is the language model of a Qwen2.5-VL.
-        family = FAMILIES["qwen2"] if self.architecture == "qwen2vl" else self.family
-        if "token_embd.weight" not in self.tensors and "blk.0.attn_norm.weight" not in self.tensors:
-            entries = diffusion_entries(self.keys, self.gguf_tensors, model)
-        elif self.architecture in ("t5encoder", "t5"):
-            entries = t5_encoder_entries(self.keys, self.gguf_tensors)
-        elif self.architecture == "bert":
-            entries = bert_entries(self.keys, self.gguf_tensors)
-        elif family is not None:
-            entries = language_entries(self.keys, self.gguf_tensors, family)
-        else:
-            raise self._unknown_architecture()
+    def _checkpoint(self, entries: list[Entry]) -> Checkpoint:
         self._warn_of_widening()
         return Checkpoint(self, entries, is_ours=False)
 
-    def _usual_dtype(self) -> torch.dtype:
+    def checkpoint(self, model: nn.Module) -> Checkpoint:
+        """For a model that the caller has built."""
+        if "token_embd.weight" not in self.tensors and "blk.0.attn_norm.weight" not in self.tensors:
+            return self._checkpoint(diffusion_entries(self.keys, self.gguf_tensors, model))
+        if self.architecture in ("t5encoder", "t5"):
+            return self._checkpoint(t5_encoder_entries(self.file))
+        if dense := dense_entries(self.file, model):
+            return self._checkpoint(dense)
+        family = family_of_file(self.file)
+        return self._checkpoint(family_entries(self.file, family, self._meta_model(family, torch.float32)))
+
+    def _usual_dtype(self, family: Family) -> torch.dtype:
         """fp32, in which llama.cpp computes; but a float file keeps the dtype of most of its bytes."""
         sizes: collections.Counter[torch.dtype | None] = collections.Counter()
         for tensor in self.gguf_tensors.values():
             sizes[PLAIN_DTYPES.get(tensor.type)] += tensor.nbytes
         dtype = sizes.most_common(1)[0][0]
-        overflows = dtype == torch.float16 and self.architecture == "gemma3"
+        overflows = dtype == torch.float16 and family.overflows_fp16
         return dtype if dtype in SHOWN_DTYPES and None not in sizes and not overflows else torch.float32
-
-    def _config(self) -> dict[str, Any]:
-        if self.architecture == "bert":
-            return bert_config(self.keys, self.gguf_tensors)
-        if self.family is None:
-            raise self._unknown_architecture()
-        return read_config(self.keys, self.family, self.gguf_tensors)
 
     @torch.inference_mode(False)
     def build(self, dtype: torch.dtype | None, device: torch.device) -> Loader:
         """The loader of a new model, whose parameters are still on the meta device."""
         if dtype is not None and dtype not in SHOWN_DTYPES:
             raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
-        values, dtype = self._config(), dtype or self._usual_dtype()
-        model = self._meta_model(values | token_ids(self.keys, values["vocab_size"]), dtype)
-        loader = Loader(model, self.checkpoint(model))  # Only now are the sizes known to be those of the tensors.
+        family = family_of_file(self.file)
+        model = self._meta_model(family, dtype or self._usual_dtype(family))
+        # Only now are the sizes known to be those of the tensors.
+        loader = Loader(model, self._checkpoint(family_entries(self.file, family, model)))
+        warn_of_dense_layers(self.file)
         restore_buffers(model)
         for owner in derived_buffers(model).values():
             owner.put(owner.tensor.to(device))
         return loader
 
-    def _meta_model(self, values: dict[str, Any], dtype: torch.dtype) -> nn.Module:
+    def _meta_model(self, family: Family, dtype: torch.dtype) -> nn.Module:
+        values = family.read_config(self.file)
         with _BUILD_LOCK:
             import transformers
 
-            cls = getattr(transformers, values["architectures"][0])
+            if (cls := getattr(transformers, family.model_class, None)) is None:
+                raise self.error(f"it needs {family.model_class}, which this version of transformers lacks")
             try:
                 config = config_from_json(cls.config_class, values)
                 config.name_or_path = str(self.path.absolute())

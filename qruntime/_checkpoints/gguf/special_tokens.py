@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qruntime._checkpoints.gguf.container import Metadata
 
 SPECIAL_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
-_ENCODER_KEYS = {"sep": "seperator_token_id", "cls": "cls_token_id", "mask": "mask_token_id"}
+SPECIAL_KEYS |= {"sep": "seperator_token_id", "cls": "cls_token_id", "mask": "mask_token_id"}
 _DEFAULT_IDS = {
     "llama": {"unk": 0, "bos": 1, "eos": 2},
     "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
@@ -39,7 +39,7 @@ def _id(keys: Metadata, key: str, size: int) -> int | None:
 def special_ids(keys: Metadata, size: int) -> dict[str, int]:
     """By transformers' names. `keys` are those under `tokenizer.ggml`."""
     ids = _DEFAULT_IDS.get(keys.text("model", ""), {}) if "tokens" in keys else {}
-    given = {name: keys.get(key) for name, key in (SPECIAL_KEYS | _ENCODER_KEYS).items()}
+    given = {name: keys.get(key) for name, key in SPECIAL_KEYS.items()}
     ids = ids | {name: index for name, index in given.items() if type(index) is int}
     return {name: index for name, index in ids.items() if 0 <= index < size}
 

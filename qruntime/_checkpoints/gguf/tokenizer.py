@@ -20,6 +20,8 @@ SPACE = "▁"
 # llama.cpp has the special tokens of a model with this name swallow the spaces after them, but for these.
 STRIPPING_NAMES, NOT_STRIPPING = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
 _MAX_MERGED_LENGTH = 256
+_ENCODERS = ("bert", "nomic-bert", "modern-bert")
+_LIKE_GEMMA4 = ("gemma4", "granite-embed-multi-311m")
 
 
 def _vocabulary(tokens: list[str]) -> dict[str, int]:
@@ -32,6 +34,11 @@ def _vocabulary(tokens: list[str]) -> dict[str, int]:
     return vocabulary
 
 
+def _merges(keys: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = ((merge[:at], merge[at + 1 :]) for merge in keys.strings("merges") if (at := merge.find(" ", 1)) > 0)
+    return [pair for pair in pairs if all(token in vocabulary for token in (*pair, "".join(pair)))]
+
+
 def _byte_level(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
     """A backend, and whether it adds a first token by default."""
     from tokenizers import Tokenizer, decoders, models, normalizers
@@ -39,13 +46,23 @@ def _byte_level(keys: Metadata, vocabulary: dict[str, int], unknown: str | None)
     name = keys.text("pre", "default")
     if (way := splitting.by_name(name)) is None:
         raise keys.error("pre", f"is {name!r}, a way to split text that is not supported")
-    pairs = ((merge[:at], merge[at + 1 :]) for merge in keys.strings("merges") if (at := merge.find(" ", 1)) > 0)
-    merges = [pair for pair in pairs if all(token in vocabulary for token in (*pair, "".join(pair)))]
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=way.takes_whole_words))
+    backend = Tokenizer(models.BPE(vocabulary, _merges(keys, vocabulary), ignore_merges=way.takes_whole_words))
     backend.pre_tokenizer, backend.decoder = way.pre_tokenizer(), decoders.ByteLevel()
     if keys.flag("normalizer.nfc", False):
         backend.normalizer = normalizers.NFC()
-    return backend, way.takes_whole_words
+    return backend, way.adds_first_token
+
+
+def _gemma4(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
+    """Sentencepiece's letters and bytes, with a list of merges."""
+    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    merges = _merges(keys, vocabulary)
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(splitting.LINES), "isolated")
+    backend.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback()])
+    return backend, True
 
 
 def _sentencepiece(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
@@ -121,7 +138,7 @@ def _character_map(keys: Metadata, table: bytes) -> Any:
     raise keys.error("precompiled_charsmap", "is damaged")
 
 
-def _frame_as_an_encoder(tokenizer: Any, is_wordpiece: bool) -> None:
+def _frame_as_an_encoder(tokenizer: Any, is_like_bert: bool) -> None:
     """The special tokens around one text or two, as BERT has them, or else as RoBERTa does."""
     from tokenizers import processors
 
@@ -129,7 +146,7 @@ def _frame_as_an_encoder(tokenizer: Any, is_wordpiece: bool) -> None:
     last = tokenizer.sep_token or tokenizer.eos_token
     if first and last:
         closing, opening = ((token, tokenizer.convert_tokens_to_ids(token)) for token in (last, first))
-        framing = processors.BertProcessing if is_wordpiece else processors.RobertaProcessing
+        framing = processors.BertProcessing if is_like_bert else processors.RobertaProcessing
         tokenizer.backend_tokenizer.post_processor = framing(closing, opening)
 
 
@@ -152,6 +169,7 @@ def _added_tokens(metadata: Metadata, tokens: list[str], types: list[int]) -> li
             token,
             special=kind != TokenType.USER_DEFINED,
             normalized=False,
+            lstrip=token == "[MASK]" and metadata.get("general.architecture") == "modern-bert",
             rstrip=strips and token not in NOT_STRIPPING,
         )
         for token, kind in zip(tokens, types, strict=True)
@@ -179,7 +197,7 @@ def _correct_decoding(backend: Any, tokens: list[str], types: list[int], is_byte
         backend.decoder = decoders.Sequence([*steps, backend.decoder])
 
 
-_BACKENDS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
+_BACKENDS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "bert": _wordpiece, "t5": _unigram}
 
 
 def read_tokenizer(metadata: Metadata) -> Any:
@@ -187,6 +205,7 @@ def read_tokenizer(metadata: Metadata) -> Any:
 
     keys = metadata.under("tokenizer.ggml")
     kind = keys.text("model", "none")
+    kind = "gemma4" if kind == "gpt2" and keys.text("pre", "") in _LIKE_GEMMA4 else kind
     if kind not in _BACKENDS:
         known = f"and only {', '.join(_BACKENDS)} are read"
         cause = "so the file has no tokenizer" if kind in ("none", "no_vocab") else known
@@ -200,24 +219,25 @@ def read_tokenizer(metadata: Metadata) -> Any:
     special = {f"{name}_token": tokens[index] for name, index in ids.items()}
     backend, adds_first = _BACKENDS[kind](keys, vocabulary, special.get("unk_token"))
     backend.add_tokens(_added_tokens(metadata, tokens, types))
-    if kind in ("gpt2", "llama"):
+    if kind in ("gpt2", "llama", "gemma4"):
         _correct_decoding(backend, tokens, types, is_byte_level=kind == "gpt2")
     options = {
-        "add_bos_token": keys.flag("add_bos_token", adds_first),
+        "add_bos_token": keys.flag("add_bos_token", adds_first) or kind == "gemma4",  # llama.cpp insists.
         "add_eos_token": keys.flag("add_eos_token", False),
         "chat_template": read_templates(metadata.under("tokenizer")),
         FROM_GGUF: True,
         "clean_up_tokenization_spaces": False,
     }
-    if is_encoder := metadata.text("general.architecture", "") == "bert":
+    architecture = metadata.text("general.architecture", "")
+    if is_encoder := architecture in _ENCODERS:
         del options["add_bos_token"], options["add_eos_token"]
         has_types = keys.count("token_type_count", 1) > 1
         options["model_input_names"] = ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]
-        options["model_max_length"] = metadata.count("bert.context_length")
+        options["model_max_length"] = metadata.count(f"{architecture}.context_length")
     try:
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise keys.error("tokens", f"make no tokenizer: {error}") from error
     if is_encoder:
-        _frame_as_an_encoder(tokenizer, kind == "bert")
+        _frame_as_an_encoder(tokenizer, kind == "bert" or architecture == "modern-bert")
     return tokenizer

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qruntime._checkpoints.files.entries import Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, block_size
+from qruntime._checkpoints.gguf.places import Order, block_order
 from qruntime._checkpoints.gguf.unpacking import READABLE, format_of, in_one_format, select_rows, unpack
 from qruntime._ops.convert import dequantize_packed
 from qruntime._quant.format import Format
 from qruntime._quant.joining import join
 from qruntime._quant.packed import Packed, Shape
-from qruntime._quant.transform import NO_TRANSFORM
+from qruntime._quant.transform import NO_TRANSFORM, Transform
 
 # llama.cpp rounds the inputs of a quantized product to Q8_0, or to the coarser Q8_K.
 INPUT_FORMAT = Format.parse("int8-g32")
@@ -53,8 +55,11 @@ class Rows:
     def _unpack(self, raw: Tensor, shape: Shape) -> Packed:
         return unpack(self.tensor.type, raw, shape, None if self.factor is None else self.factor.read())
 
-    def packed(self) -> Packed:
+    def packed(self, blocks: Tensor | None = None) -> Packed:
+        """`blocks` is the order in which to take those of each row."""
         raw = self.tensor.read()
+        if blocks is not None:
+            raw = raw.unflatten(-1, (len(blocks), -1)).index_select(-2, blocks).flatten(-2)
         if self.index is None:
             return self._unpack(raw, self.shape)
         if self.shape[-1] % block_size(self.tensor.type)[0]:
@@ -89,16 +94,31 @@ def plain_entry(name: str, pieces: Sequence[Rows], shape: Shape, finish: Callabl
     return PlainEntry(name, pieces[0].tensor.file, shape, dtypes.pop() if len(dtypes) == 1 else torch.float32, read)
 
 
+def zeros_entry(name: str, file: Path, shape: Shape) -> PlainEntry:
+    return PlainEntry(name, file, shape, torch.float32, lambda: torch.zeros(shape, dtype=torch.float32, device="cpu"))
+
+
 def quantized_entry(
-    name: str, pieces: Sequence[Rows], input_format: Format | None, order: Callable[[], Tensor | None] = lambda: None
+    name: str,
+    pieces: Sequence[Rows],
+    input_format: Format | None,
+    rows: Order | None = None,
+    columns: Order | None = None,
 ) -> QuantizedEntry:
-    """The pieces' rows, one below the other, and then in that `order`."""
+    """The pieces' rows, one below the other, and then in these orders."""
+    shape = joined_shape(pieces)
 
     def read(expected: Expected) -> QuantizedWeight:
-        packed, *others = in_one_format([piece.packed() for piece in pieces])
+        blocks, transform = None, NO_TRANSFORM
+        if columns is not None:
+            order = columns(shape[-1])
+            blocks = block_order(order, block_size(pieces[0].tensor.type)[0])
+            if blocks is None:  # The columns stay where they are, and the inputs go to them.
+                transform = Transform(permutation=order.argsort())
+        packed, *others = in_one_format([piece.packed(blocks) for piece in pieces])
         if others:
             packed, _ = join([(each, NO_TRANSFORM) for each in (packed, *others)], -2)
-        index = order()
-        return QuantizedWeight(packed if index is None else select_rows(packed, index), input_format)
+        packed = packed if rows is None else select_rows(packed, rows(shape[-2]))
+        return QuantizedWeight(packed, input_format, transform=transform)
 
-    return QuantizedEntry(name, pieces[0].tensor.file, read, joined_shape(pieces))
+    return QuantizedEntry(name, pieces[0].tensor.file, read, shape)

@@ -1,9 +1,7 @@
 """Against llama.cpp itself, which comes with the bench extra."""
 
-import contextlib
 import ctypes
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,66 +9,40 @@ import qruntime as qr
 from qruntime._checkpoints.gguf.templates import NAMED_TEMPLATES
 from qruntime._frontend import StoredModel
 from qruntime._text.templates import render
-from tests.checkpoints.gguf.models import IDS, OPTIONS, TEXT, WIDE, divergence, exported, logits, tiny, tokenizer
+from tests.checkpoints.gguf.models import (
+    OPTIONS,
+    PLAIN_NAMES,
+    RUN_NATIVELY,
+    TEXT,
+    divergence,
+    exported,
+    logits,
+    tiny,
+    tokenizer,
+    wide,
+)
+from tests.checkpoints.gguf.peer import assert_close, llama_cpp, their_logits, their_quantization, their_tokens
 
-llama_cpp = pytest.importorskip("llama_cpp")
-pytestmark = pytest.mark.full
-SILENCE = llama_cpp.llama_log_callback(lambda level, text, user: None)
-llama_cpp.llama_log_set(SILENCE, None)
-
-
-@contextlib.contextmanager
-def opened(file):
-    model = llama_cpp.llama_model_load_from_file(bytes(file), llama_cpp.llama_model_default_params())
-    assert model, f"llama.cpp cannot load {file}"
-    try:
-        yield model
-    finally:
-        llama_cpp.llama_model_free(model)
-
-
-def their_logits(file, ids=IDS):
-    settings, count = llama_cpp.llama_context_default_params(), ids.shape[1]
-    settings.n_ctx, settings.n_threads, settings.n_threads_batch, settings.flash_attn_type = count, 1, 1, 0
-    with opened(file) as model:
-        context, batch = llama_cpp.llama_init_from_model(model, settings), llama_cpp.llama_batch_init(count, 0, 1)
-        batch.n_tokens = count
-        for at, token in enumerate(ids[0].tolist()):
-            batch.token[at], batch.pos[at], batch.logits[at] = token, at, True
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
-        assert llama_cpp.llama_decode(context, batch) == 0
-        width = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        found = torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (count, width)))
-        llama_cpp.llama_batch_free(batch)
-        llama_cpp.llama_free(context)
-    return found
-
-
-def their_tokens(file, text):
-    with opened(file) as model:
-        tokens, data = (ctypes.c_int32 * 1024)(), text.encode()
-        vocabulary = llama_cpp.llama_model_get_vocab(model)
-        return tokens[: llama_cpp.llama_tokenize(vocabulary, data, len(data), tokens, 1024, True, True)]
-
-
-def their_quantization(file, kind):
-    settings, result = llama_cpp.llama_model_quantize_default_params(), file.with_name(f"{kind}.gguf")
-    settings.ftype, settings.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
-    assert llama_cpp.llama_model_quantize(bytes(file), bytes(result), ctypes.byref(settings)) == 0
-    return result
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore:.*only the language model")]
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_it_runs_each_family_as_transformers_does(name, tmp_path):
     model = tiny(name)
-    found, expected = their_logits(exported(model, tmp_path / "model.gguf", "bytes")), logits(model)
-    assert (found - expected).norm() < 2**-8 * expected.norm()  # Its cache and its GELU have fp16's 11 bits.
+    assert_close(their_logits(exported(model, tmp_path / "model.gguf", "bytes")), logits(model))
+
+
+@pytest.mark.parametrize("name", PLAIN_NAMES)
+def test_it_runs_each_family_as_we_have_quantized_it(name, tmp_path):
+    model = tiny(name, "int4-g32", **wide(name))
+    found = their_logits(exported(model, tmp_path / "model.gguf"))
+    assert divergence(found, logits(qr.dequantize_model(model))) < 0.005
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8", "int4-g32", "int5-g64", "uint5-g32", "iq4", "mxfp4"])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss", "qwen3_5", "glm4_moe_lite"])
 def test_it_runs_our_codes(name, scheme, tmp_path):
-    model = tiny(name, scheme, **WIDE)
+    model = tiny(name, scheme, **wide(name))
     found = their_logits(exported(model, tmp_path / "model.gguf"))
     assert divergence(found, logits(qr.dequantize_model(model))) < 0.005
 
@@ -86,14 +58,13 @@ def test_it_opens_our_splits(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *((name, "Q4_K_M") for name in OPTIONS if "-" not in name),
+        *((name, "Q4_K_M") for name in RUN_NATIVELY),
         *(("llama", kind) for kind in ("Q2_K", "Q3_K_M", "Q5_K_M", "Q5_0", "Q4_1", "IQ4_XS", "IQ4_NL", "IQ3_S")),
         ("gpt_oss", "MXFP4_MOE"),
     ],
 )
 def test_we_run_what_it_has_quantized(name, kind, tmp_path):
-    options = WIDE | ({"qwen3_moe": {"moe_intermediate_size": 256}, "olmoe": {"num_key_value_heads": 16}}.get(name, {}))
-    file = their_quantization(exported(tiny(name, **options), tmp_path / "model.gguf", "bytes"), kind)
+    file = their_quantization(exported(tiny(name, **wide(name)), tmp_path / "model.gguf", "bytes"), kind)
     model = qr.load(file)
     assert qr.optimize(model).path == "native"
     assert divergence(logits(model), their_logits(file)) < 0.005
@@ -104,7 +75,9 @@ def test_it_tokenizes_as_the_model_did_and_as_we_do(kind, tmp_path):
     file = exported(tiny(), tmp_path / "model.gguf", kind)
     for text in (TEXT, f" {TEXT}  ", f"<|user|>{TEXT}</s> fox<think>\n"):
         assert (
-            their_tokens(file, text) == tokenizer(kind)(text).input_ids == StoredModel(file).tokenizer()(text).input_ids
+            their_tokens(file, text)[0]
+            == tokenizer(kind)(text).input_ids
+            == StoredModel(file).tokenizer()(text).input_ids
         )
 
 
@@ -128,5 +101,4 @@ def test_it_runs_layers_of_one_kind(name, types, tmp_path):
         with pytest.raises(qr.CheckpointError, match="needs a layer with a sliding window"):
             exported(model, tmp_path / "model.gguf")
         return
-    found, expected = their_logits(exported(model, tmp_path / "model.gguf")), logits(model)
-    assert (found - expected).norm() < 2**-8 * expected.norm()
+    assert_close(their_logits(exported(model, tmp_path / "model.gguf")), logits(model))

@@ -11,7 +11,28 @@ import transformers as tf
 
 import qruntime as qr
 from tests.checkpoints.gguf import files
-from tests.checkpoints.gguf.models import OPTIONS, WIDE, assert_same_weights, exported, floats, logits, tiny
+from tests.checkpoints.gguf.models import (
+    OPTIONS,
+    RUN_NATIVELY,
+    WIDE,
+    assert_same_weights,
+    exported,
+    floats,
+    logits,
+    tiny,
+)
+
+OPENS_AS = {
+    "mistral": "LlamaForCausalLM",
+    "qwen4-exp": "Qwen4MoeForCausalLM",
+    "gemma4-unified": "Gemma4ForCausalLM",
+    "granite4-attention": "GraniteForCausalLM",
+    "qwen3_vl": "Qwen3ForCausalLM",
+    "qwen3_vl_moe": "Qwen3MoeForCausalLM",
+    "qwen2_5_vl": "Qwen2ForCausalLM",
+    "glm4_moe_lite": "DeepseekV3ForCausalLM",  # Only the vocabulary of the published model tells them apart.
+}
+pytestmark = pytest.mark.filterwarnings("ignore:.*only the language model")
 
 
 def assert_same_logits(found, expected):
@@ -23,12 +44,12 @@ def test_each_family_comes_back_from_its_file_alone(name, tmp_path):
     model = tiny(name)
     (tmp_path / "config.json").write_text("not this")
     found = qr.load(exported(model, tmp_path / "model.gguf"))
-    assert type(found) is type(model) or name == "mistral"
+    assert type(found).__name__ == OPENS_AS.get(name, type(model).__name__)
     assert not found.training
     assert_same_logits(found, model)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONS if "-" not in name])
+@pytest.mark.parametrize("name", RUN_NATIVELY)
 def test_each_family_stays_packed_and_takes_the_native_path(name, tmp_path):
     model = tiny(name, "int4-g32")
     found = qr.load(exported(model, tmp_path / "model.gguf"))

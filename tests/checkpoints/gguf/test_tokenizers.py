@@ -9,7 +9,7 @@ from gguf import TokenType
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import qruntime as qr
-from qruntime._checkpoints.gguf.splitting import SPLITTINGS, name_of
+from qruntime._checkpoints.gguf.splitting import SPLITTINGS, by_name, name_of
 from qruntime._frontend import StoredModel
 from qruntime._text.detokenizer import Detokenizer, Vocabulary
 from tests.checkpoints.gguf import files
@@ -38,8 +38,8 @@ def test_a_tokenizer_comes_back(kind, tmp_path):
 
 
 def test_each_way_of_splitting_is_told_from_the_others():
-    for splitting in SPLITTINGS:
-        assert name_of(splitting.pre_tokenizer(), splitting.takes_whole_words) == splitting.names.split()[0]
+    for splitting in SPLITTINGS:  # All but the last field, which a file's add_bos_token overrules.
+        assert by_name(name_of(splitting.pre_tokenizer(), splitting.takes_whole_words))[1:-1] == splitting[1:-1]
     digits = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)])
     assert name_of(digits, False) == "smollm"
     assert name_of(tf.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer, False) == "qwen2"
