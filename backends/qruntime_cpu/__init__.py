@@ -9,6 +9,7 @@ from qruntime.backend import Backend, Unavailable, hookimpl
 def qruntime_backend() -> Backend | Unavailable:
     try:
         from qruntime_cpu.backend import make_backend  # Deferred: the extension may be missing.
+        from qruntime_cpu.bit_planes import register_bit_planes
         from qruntime_cpu.handoff import processor_multiplies_bf16
         from qruntime_cpu.search import register_search
     except ImportError as error:
@@ -17,6 +18,7 @@ def qruntime_backend() -> Backend | Unavailable:
             "They need GCC or Clang as the compiler; reinstall qruntime with QRUNTIME_REQUIRE_NATIVE=1 to see the error"
         )
         return Unavailable("cpu", reason, device_type="cpu")
+    register_bit_planes()
     cap = os.environ.get("QRUNTIME_CPU_ISA", "")
     try:
         register_search(cap.strip().lower())

@@ -87,6 +87,9 @@ def search_ranges(
     level_of_bin: Tensor | None,
     /,
 ) -> None: ...
+def read_bit_planes(
+    block_bytes: int, count: int, planes: Fields, blocks: Tensor, block_count: int, width: int, stream: Tensor, /
+) -> None: ...
 def dequantize(
     kernels: Kernels, encoding: Fields, parts: Parts, matrix: int, first: int, count: int, out: Tensor, out_type: int, /
 ) -> None: ...

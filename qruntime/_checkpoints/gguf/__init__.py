@@ -3,7 +3,7 @@
 | Module | Its one job |
 |---|---|
 | `container` | A file's header: metadata, and where each tensor lies |
-| `blocks`, `codebooks` | The bits of each quantized type |
+| `blocks`, `bit_planes`, `codebooks` | The bits of each quantized type |
 | `unpacking`, `packing` | From blocks to our canonical parts, and back |
 | `architectures` | A file for each family of models: a table of its settings, and the places of its tensors |
 | `family`, `settings`, `rope`, `places`, `latent` | What those tables are made of |

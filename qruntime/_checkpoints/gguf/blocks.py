@@ -6,41 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qruntime._checkpoints.gguf.bit_planes import Array, Planes, read_planes, split_bits, write_planes
 from qruntime._quant.format import Format
-
-Array = np.ndarray
 
 
 class Blocks(NamedTuple):
     """Arrays with a row for each block. A value is `d * s * code + m * t`, where a missing s or t counts as 1."""
 
     codes: Array
-    """uint8. Signed codes under 8 bits are held as `code + 2**(bits - 1)`, as in our canonical layout."""
+    """uint8: a code in each, or already our bit stream. Signed ones under 8 bits are `code + 2**(bits - 1)`."""
     d: Array
     m: Array | None = None
     s: Array | None = None
     """int8, one for each group of the block. So is t."""
     t: Array | None = None
-
-
-def split_bits(data: Array, bits: int, run: int) -> Array:
-    """Each `run` bytes of a row hold `8 / bits` runs of numbers: the first in their lowest bits, the next above it."""
-    data = np.ascontiguousarray(data)
-    if bits == 8:
-        return data
-    if bits == 1 and run == 1:
-        return np.unpackbits(data, axis=1, bitorder="little")
-    runs = [((data >> shift) & ((1 << bits) - 1)).view(f"V{run}") for shift in range(0, 8, bits)]
-    return np.stack(runs, -1).view(np.uint8).reshape(len(data), -1)
-
-
-def join_bits(numbers: Array, bits: int, run: int) -> Array:
-    """The inverse of `split_bits`, for the low `bits` of each number."""
-    runs = (numbers & ((1 << bits) - 1)).reshape(len(numbers), -1, 8 // bits, run)
-    data = runs[:, :, 0].copy()
-    for index in range(1, 8 // bits):
-        data |= runs[:, :, index] << (index * bits)
-    return data.reshape(len(numbers), -1)
 
 
 def fields(**sizes: int | str) -> np.dtype:
@@ -50,32 +29,16 @@ def fields(**sizes: int | str) -> np.dtype:
 
 HALF = "(1,)<f2"
 
-Planes = dict[str, tuple[int, int]]
-"""The fields that hold a number's bits, lowest first, each with the `bits` and `run` of `split_bits`."""
-
-
-def _read_planes(records: Array, planes: Planes) -> Array:
-    (name, (low, run)), *others = planes.items()
-    numbers = split_bits(records[name], low, run)
-    for name, (bits, run) in others:
-        numbers |= split_bits(records[name], bits, run) * np.uint8(1 << low)
-        low += bits
-    return numbers
-
-
-def _write_planes(records: Array, planes: Planes, numbers: Array) -> None:
-    for name, (bits, run) in planes.items():
-        records[name] = join_bits(numbers, bits, run)
-        numbers = numbers >> bits
-
 
 def _read_six_bit_pairs(data: Array) -> Array:
     """Eight s and eight t. Bytes 0 to 3 have the first four s, and bytes 4 to 7 the first four t, in their low 6 bits.
 
     The other s and t are the low and high nibbles of bytes 8 to 11, topped by the bits that are left in those before.
     """
-    s, t, rest = np.hsplit(data, 3)
-    return np.hstack([s & 63, (rest & 15) | (s >> 6 << 4), t & 63, (rest >> 4) | (t >> 6 << 4)])
+    s, t, rest = np.ascontiguousarray(data.view("<u4").T)  # Four bytes at a time.
+    six, low, top = 0x3F3F3F3F, 0x0F0F0F0F, 0x30303030
+    words = s & six, (rest & low) | (s >> 2 & top), t & six, (rest >> 4 & low) | (t >> 2 & top)
+    return np.stack(words, 1).view(np.uint8)
 
 
 def _write_six_bit_pairs(numbers: Array) -> Array:
@@ -101,11 +64,11 @@ class Layout:
         return 0 if least == -128 else least
 
     def read(self, data: Array) -> Blocks:
-        records = data.view(self.fields)[:, 0]
-        codes, has_offsets = _read_planes(records, self.codes), Format.parse(self.format).kind == "uint"
+        records, format = data.view(self.fields)[:, 0], Format.parse(self.format)
+        codes, has_offsets = read_planes(records, self.codes, format.bits), format.kind == "uint"
         if self.sub_scale_range is None:
             return Blocks(codes, records["d"], records["m"] if has_offsets else None)
-        stored = _read_planes(records, self.sub_scales) if self.sub_scales else _read_six_bit_pairs(records["pairs"])
+        stored = read_planes(records, self.sub_scales, 8) if self.sub_scales else _read_six_bit_pairs(records["pairs"])
         numbers = stored.view(np.int8) + self._least_stored
         if has_offsets:  # These types subtract theirs.
             return Blocks(codes, records["d"], -records["m"], *np.hsplit(numbers, 2))
@@ -113,7 +76,7 @@ class Layout:
 
     def write(self, blocks: Blocks) -> Array:
         records = np.empty(len(blocks.codes), self.fields)
-        _write_planes(records, self.codes, blocks.codes)
+        write_planes(records, self.codes, blocks.codes)
         records["d"] = blocks.d
         if blocks.m is not None:
             records["m"] = blocks.m if blocks.t is None else -blocks.m
@@ -121,7 +84,7 @@ class Layout:
             numbers = blocks.s if blocks.t is None else np.hstack([blocks.s, blocks.t])
             stored = (numbers - self._least_stored).view(np.uint8)
             if self.sub_scales:
-                _write_planes(records, self.sub_scales, stored)
+                write_planes(records, self.sub_scales, stored)
             else:
                 records["pairs"] = _write_six_bit_pairs(stored)
         return records[:, None].view(np.uint8)
@@ -134,7 +97,7 @@ LAYOUTS = {
     "Q4_1": Layout("uint4-g32", fields(d=HALF, m=HALF, low=16), _FOUR),
     "Q5_0": Layout("int5-g32", fields(d=HALF, high=4, low=16), _FIVE),
     "Q5_1": Layout("uint5-g32", fields(d=HALF, m=HALF, high=4, low=16), _FIVE),
-    "Q8_0": Layout("int8-g32", fields(d=HALF, low=32), {"low": (8, 1)}),
+    "Q8_0": Layout("int8-g32", fields(d=HALF, low=32), {"low": (8, 32)}),
     "IQ4_NL": Layout("iq4", fields(d=HALF, low=16), _FOUR),
     "MXFP4": Layout("mxfp4", fields(d=1, low=16), _FOUR),
     "Q2_K": Layout("uint2-g16", fields(st=16, low=64, d=HALF, m=HALF), {"low": (2, 32)}, (0, 15), {"st": (4, 16)}),
@@ -154,7 +117,7 @@ LAYOUTS = {
         fields(low=128, high=64, s=16, d=HALF),
         {"low": (4, 64), "high": (2, 32)},
         (-128, 127),
-        {"s": (8, 1)},
+        {"s": (8, 16)},
     ),
     "IQ4_XS": Layout(
         "iq4", fields(d=HALF, s_high=2, s_low=4, low=128), _FOUR, (-32, 31), {"s_low": (4, 1), "s_high": (2, 1)}
@@ -163,8 +126,9 @@ LAYOUTS = {
 
 
 def _read_mxfp4(data: Array) -> Blocks:
+    """Our -0 is ggml's second +0. Adding 7 to a nibble's magnitude sets the sign's bit, unless the magnitude is 0."""
     blocks = LAYOUTS["MXFP4"].read(data)
-    return blocks._replace(codes=blocks.codes * (blocks.codes != 8))  # Our -0 is ggml's second +0.
+    return blocks._replace(codes=blocks.codes & ((blocks.codes & 0x77) + 0x77 | 0x77))
 
 
 def _read_nvfp4(data: Array) -> Blocks:

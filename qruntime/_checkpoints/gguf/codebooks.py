@@ -8,7 +8,8 @@ import functools
 import gguf
 import numpy as np
 
-from qruntime._checkpoints.gguf.blocks import HALF, Array, Blocks, Reading, fields, split_bits
+from qruntime._checkpoints.gguf.bit_planes import Array, split_bits
+from qruntime._checkpoints.gguf.blocks import HALF, Blocks, Reading, fields
 
 _BITS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _SIGNS = 1 - 2 * _BITS_OF_BYTE.view(np.int8)

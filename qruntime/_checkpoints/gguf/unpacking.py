@@ -1,13 +1,15 @@
 """From a tensor's blocks to our canonical parts. No value changes."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.gguf.blocks import READINGS
+from qruntime._checkpoints.files.tensor_files import StoredTensor
+from qruntime._checkpoints.gguf.blocks import LAYOUTS, READINGS
 from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
 from qruntime._checkpoints.gguf.container import block_size
 from qruntime._quant.bits import pack_bits
@@ -19,27 +21,45 @@ from qruntime._quant.values import Quantized, code_values, widen
 READABLE = READINGS | CODEBOOK_READINGS
 # So many codes have a byte each at a time, which keeps them in the cache.
 CHUNK_VALUES = 1 << 20
+# The kernel has its own small buffer, so it takes this many chunks at once.
+_KERNEL_CHUNKS = 16
 
 
 def format_of(type: str) -> Format:
     return Format.parse(READABLE[type][0])
 
 
-def _read_blocks(type: str, raw: Tensor) -> list[Tensor | None]:
+def _chunks(raw: Tensor | StoredTensor, size: int, step: int) -> Iterable[Tensor]:
+    """`step` blocks of `size` bytes at a time. Those of a file are never all in memory."""
+    if isinstance(raw, Tensor):
+        return raw.reshape(-1, size).split(step)
+    blocks = dataclasses.replace(raw, shape=(raw.nbytes // size, size))
+    return (blocks.read([slice(start, start + step)]) for start in range(0, blocks.shape[0], step))
+
+
+def _read_chunk(type: str, blocks: Tensor) -> list[Tensor | None]:
     """The fields of `Blocks`, with the codes as bit streams."""
-    (values, size), format, read = block_size(type), format_of(type), READABLE[type][1]
-    blocks, step = raw.reshape(-1, size).numpy(), CHUNK_VALUES // values
+    with np.errstate(invalid="ignore"):  # A scale that is NaN stays so.
+        arrays = READABLE[type][1](blocks.numpy())
+    codes, *others = (None if array is None else torch.from_numpy(np.ascontiguousarray(array)) for array in arrays)
+    assert codes is not None
+    if (bits := format_of(type).bits) == 8:
+        return [codes.view(torch.int8), *others]
+    return [pack_bits(codes, bits) if codes.shape[1] == block_size(type)[0] else codes, *others]
+
+
+def _read_blocks(type: str, raw: Tensor | StoredTensor) -> list[Tensor | None]:
+    values, size = block_size(type)
+    count, step = raw.nbytes // size, CHUNK_VALUES * (_KERNEL_CHUNKS if type in LAYOUTS else 1) // values
     whole: list[Tensor | None] = []
-    for start in range(0, len(blocks), step):
-        with np.errstate(invalid="ignore"):  # A scale that is NaN stays so.
-            arrays = read(blocks[start : start + step])
-        codes, *others = (None if array is None else torch.from_numpy(np.ascontiguousarray(array)) for array in arrays)
-        assert codes is not None
-        parts = [codes.view(torch.int8) if format.bits == 8 else pack_bits(codes, format.bits), *others]
-        whole = whole or [None if part is None else part.new_empty(len(blocks), part.shape[1]) for part in parts]
+    for index, chunk in enumerate(_chunks(raw, size, step)):
+        parts = _read_chunk(type, chunk)
+        if count <= step:
+            return parts
+        whole = whole or [None if part is None else part.new_empty(count, part.shape[1]) for part in parts]
         for part, destination in zip(parts, whole, strict=True):
             if part is not None and destination is not None:
-                destination[start : start + step] = part
+                destination[index * step : (index + 1) * step] = part
     return whole
 
 
@@ -47,7 +67,7 @@ def _fits_fp16(values: Tensor | None) -> bool:
     return values is None or values.dtype == torch.float16 or torch.equal(values.half().float(), values)
 
 
-def unpack(type: str, raw: Tensor, shape: Shape, factor: Tensor | None = None) -> Packed:
+def unpack(type: str, raw: Tensor | StoredTensor, shape: Shape, factor: Tensor | None = None) -> Packed:
     """`shape` may have other rows than the file's, if they are whole groups. `factor` is NVFP4's, for each matrix."""
     format, (data, d, m, s, t) = format_of(type), _read_blocks(type, raw)
     assert data is not None and d is not None

@@ -52,11 +52,13 @@ class Rows:
         """Not where groups cross from one row to the next."""
         return self.tensor.type in READABLE and self.shape[-1] % (format_of(self.tensor.type).group_size or 1) == 0
 
-    def _unpack(self, raw: Tensor, shape: Shape) -> Packed:
+    def _unpack(self, raw: Tensor | GgufTensor, shape: Shape) -> Packed:
         return unpack(self.tensor.type, raw, shape, None if self.factor is None else self.factor.read())
 
     def packed(self, blocks: Tensor | None = None) -> Packed:
         """`blocks` is the order in which to take those of each row."""
+        if blocks is None and self.index is None:
+            return self._unpack(self.tensor, self.shape)
         raw = self.tensor.read()
         if blocks is not None:
             raw = raw.unflatten(-1, (len(blocks), -1)).index_select(-2, blocks).flatten(-2)
@@ -67,11 +69,11 @@ class Rows:
         return self._unpack(raw.view(*self.whole_shape[:-1], -1).index_select(-2, self.index), self.shape)
 
     def values(self) -> Tensor:
-        values = self.tensor.read()
         if self.tensor.type in READABLE:
             rows = (math.prod(self.tensor.value_shape[:-1]), self.tensor.value_shape[-1])
-            values = dequantize_packed(self._unpack(values, rows), torch.float32)
-        values = values.view(self.whole_shape)
+            values = dequantize_packed(self._unpack(self.tensor, rows), torch.float32).view(self.whole_shape)
+        else:
+            values = self.tensor.read().view(self.whole_shape)
         return values if self.index is None else values.index_select(-2, self.index)
 
 

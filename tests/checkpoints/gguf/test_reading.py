@@ -55,8 +55,9 @@ def test_each_family_stays_packed_and_takes_the_native_path(name, tmp_path):
     found = qr.load(exported(model, tmp_path / "model.gguf"))
     packed = {name for name, weight in model.named_parameters() if isinstance(weight, qr.QTensor)}
     assert all(isinstance(found.get_parameter(name), qr.QTensor) for name in packed)
-    expected = floats(model)
-    assert all(torch.equal(floats(found)[n], expected[n]) for n in packed if model.get_parameter(n).format.bits == 4)
+    values, expected = floats(found), floats(model)
+    exact = (name for name in packed if model.get_parameter(name).format.bits == 4)
+    assert [name for name in exact if not torch.equal(values[name], expected[name])] == []
     assert qr.optimize(found).path == "native"
 
 

@@ -9,10 +9,13 @@ from torch import nn
 
 import qruntime as qr
 from qruntime._checkpoints.gguf import unpacking
+from qruntime._checkpoints.gguf.bit_planes import read_in_numpy
 from qruntime._checkpoints.gguf.blocks import LAYOUTS
 from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
 from qruntime._checkpoints.gguf.packing import choose_type, pack
 from qruntime._tensor.qtensor import canonical
+from qruntime_cpu import _native
+from qruntime_cpu.bit_planes import read_bit_planes
 from tests.checkpoints.gguf.files import random_blocks, values_of, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are widened")
@@ -32,7 +35,7 @@ def unpacked(tensor, shape):
 @pytest.mark.parametrize("size", [2**-9, None], ids=["usual", "every size"])
 @pytest.mark.parametrize("type", TYPES)
 def test_a_type_opens_bit_for_bit_and_runs_on_the_native_kernels(type, size, tmp_path, monkeypatch):
-    monkeypatch.setattr(unpacking, "CHUNK_VALUES", 4096)
+    monkeypatch.setattr(unpacking, "CHUNK_VALUES", 1024)
     tensor = random_blocks(type, shape := (37, 768), size)
     weight, expected = loaded(tensor, shape, tmp_path), values_of(tensor)
     assert isinstance(weight, qr.QTensor)
@@ -46,6 +49,23 @@ def test_a_type_opens_bit_for_bit_and_runs_on_the_native_kernels(type, size, tmp
         assert qr.explain(x, weight, input_format=weight.input_format).backend == "cpu"
         exact = qr.quantize(x, "int8-g32").dequantize().double() @ expected.double().T
         assert (nn.functional.linear(x, weight) - exact).norm() < 1e-5 * exact.norm()
+
+
+@pytest.mark.parametrize("type", LAYOUTS)
+def test_the_kernel_reads_bit_planes_as_numpy_does(type, monkeypatch):
+    calls, kernel = [], _native.read_bit_planes
+    monkeypatch.setattr(_native, "read_bit_planes", lambda *arguments: calls.append(kernel(*arguments)))
+    tensor = random_blocks(type, shape := (67, 768))
+    found = unpacked(tensor, shape)
+    assert calls
+    monkeypatch.setattr(torch.ops.qruntime, "read_bit_planes", read_in_numpy)
+    pairs = zip(found.parts, unpacked(tensor, shape).parts, strict=True)
+    assert all(torch.equal(one.view(torch.uint8), other.view(torch.uint8)) for one, other in pairs)
+
+
+def test_the_kernel_refuses_a_plane_outside_its_block():
+    with pytest.raises(ValueError, match="blocks of 18"):
+        read_bit_planes(torch.zeros(1, 18, dtype=torch.uint8), 32, [3], [4], [16], 4)
 
 
 def test_one_bit_weights(tmp_path):

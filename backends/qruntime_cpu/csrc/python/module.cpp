@@ -3,6 +3,7 @@
 #include "python/arguments.h"
 #include "python/program.h"
 
+#include "bit_planes.h"
 #include "conv.h"
 #include "layout.h"
 #include "moe.h"
@@ -184,6 +185,18 @@ PyObject* py_dequantize(Arguments& a) {
   return without_gil([&] { dequantize(kernels, weight, {matrix, first, count}, out, type); });
 }
 
+PyObject* py_read_bit_planes(Arguments& a) {
+  const BitPlanes layout = {a.number(), a.number(), a.list([](Arguments& planes) {
+                              Arguments f(planes.next());
+                              return BitPlane{f.number(), f.number(), f.number()};
+                            })};
+  const uint8_t* blocks = a.memory<uint8_t>();
+  const int64_t block_count = a.number();
+  const int width = a.number<int>();
+  uint8_t* stream = a.memory<uint8_t>();
+  return without_gil([&] { read_bit_planes(layout, blocks, block_count, width, stream); });
+}
+
 PyObject* py_change_layout(Arguments& a) {
   const Encoding source = a.encoding();
   Encoding target = source;
@@ -229,6 +242,7 @@ PyMethodDef methods[] = {
     METHOD(quantize),
     METHOD(search_ranges),
     METHOD(dequantize),
+    METHOD(read_bit_planes),
     METHOD(change_layout),
     {},
 };
