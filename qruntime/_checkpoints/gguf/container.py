@@ -3,6 +3,7 @@
 `gguf.GGUFReader` trusts every count that it reads, and takes seconds over a vocabulary, so it does not serve here.
 """
 
+import contextlib
 import itertools
 import math
 import os
@@ -38,6 +39,9 @@ NUMBER_DTYPES = {
     }.items()
 }  # fmt: skip
 _STRING, _ARRAY = 8, 9
+_LENGTH, _TEXT_BYTES = struct.Struct("<Q"), 1 << 16
+# ggml has these, and the gguf package does not yet.
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}
 
 _MAX_HEADER_BYTES = 100_000_000
 _MAX_STRINGS = 2_000_000
@@ -148,6 +152,22 @@ class _Header:
     def string(self) -> str:
         return self.take(self.integer(8)).decode(errors="replace")
 
+    def texts(self, count: int) -> list[str]:
+        """A vocabulary has up to a million, so they are cut from larger reads."""
+        texts: list[str] = []
+        while len(texts) < count:
+            data, start = self.stream.read(_TEXT_BYTES), 0
+            with contextlib.suppress(struct.error):
+                for _ in range(count - len(texts)):
+                    if (end := start + 8 + _LENGTH.unpack_from(data, start)[0]) > len(data):
+                        break
+                    texts.append(data[start + 8 : end].decode("utf-8", "replace"))
+                    start = end
+            self.position = self.stream.seek(self.position + start)
+            if len(texts) < count:  # This one crosses the end of the read, and has the limits checked.
+                texts.append(self.string())
+        return texts
+
     def name(self) -> str:
         if (length := self.integer(8)) > _MAX_NAME_BYTES:
             raise self.error(f"a name has {length} bytes, and the limit is {_MAX_NAME_BYTES}")
@@ -170,7 +190,7 @@ class _Header:
         self.strings += count
         if self.strings > _MAX_STRINGS:
             raise self.error(f"with {key} it has {self.strings:,} strings, and the limit is {_MAX_STRINGS:,}")
-        return [self.string() for _ in range(count)]
+        return self.texts(count)
 
     def counts(self) -> tuple[int, int]:
         """Of tensors, and of keys."""
@@ -200,7 +220,8 @@ class _Header:
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise self.error(f"{name} has the shape {shape}, which is past the limit of 2**40 elements")
         if kind not in gguf.GGML_QUANT_SIZES:
-            raise CheckpointError(f"{self.file}: {name}: the GGUF type number {kind} is unknown")
+            cause = f"{_NEWER_TYPES[kind]} is not supported" if kind in _NEWER_TYPES else f"number {kind} is unknown"
+            raise CheckpointError(f"{self.file}: {name}: the GGUF type {cause}")
         type, version = gguf.GGMLQuantizationType(kind).name, (self.status.st_size, self.status.st_mtime_ns)
         if type in PLAIN_DTYPES:
             return GgufTensor(name, shape, PLAIN_DTYPES[type], self.file, start, version, type, shape)

@@ -26,6 +26,8 @@ class File:
     tensors: Mapping[str, GgufTensor]
     spare: set[str] = field(default_factory=set)
     """The tensors that are no weights of the model."""
+    notes: list[str] = field(default_factory=list)
+    """What `load` warns of."""
 
     @property
     def keys(self) -> Metadata:
@@ -130,6 +132,17 @@ class Derived(Setting):
     def write(self, config: Config, out: Output) -> None:
         if self.is_written:
             out.keys[self.key] = _value(self.value, config)
+
+
+@dataclass
+class Unused(Setting):
+    """A key for a feature that llama.cpp's architecture has, and the model lacks."""
+
+    key: str
+
+    def read(self, file: File, config: Config) -> None:
+        if file.keys.number(self.key, 0):
+            raise file.keys.error(self.key, "is set, and such a model is not supported")
 
 
 class Implied(Setting):

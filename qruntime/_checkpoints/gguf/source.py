@@ -14,7 +14,7 @@ from qruntime._checkpoints.files.entries import Entry
 from qruntime._checkpoints.files.gguf_paths import split_names
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.gguf.architectures import family_of_file
-from qruntime._checkpoints.gguf.architectures.embedding import dense_entries, warn_of_dense_layers
+from qruntime._checkpoints.gguf.architectures.embedding import dense_entries
 from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
 from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, Metadata, read_header
 from qruntime._checkpoints.gguf.diffusion import diffusion_entries
@@ -113,7 +113,8 @@ class GgufSource(Source):
         model = self._meta_model(family, dtype or self._usual_dtype(family))
         # Only now are the sizes known to be those of the tensors.
         loader = Loader(model, self._checkpoint(family_entries(self.file, family, model)))
-        warn_of_dense_layers(self.file)
+        for note in self.file.notes:
+            warnings.warn(f"{self.path}: {note}", stacklevel=2)
         restore_buffers(model)
         for owner in derived_buffers(model).values():
             owner.put(owner.tensor.to(device))

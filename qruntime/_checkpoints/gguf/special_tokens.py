@@ -29,6 +29,7 @@ _INFILL = {
     "sep": "<|file_sep|>",
 }
 _ENDING_INFILL = ("pad", "rep", "sep")
+_KNOWN = _ENDINGS.union(*map(str.split, _INFILL.values()))
 
 
 def _id(keys: Metadata, key: str, size: int) -> int | None:
@@ -55,13 +56,15 @@ def _endings(ids: dict[str, int]) -> list[int]:
 
 
 def _infill_by_text(keys: Metadata, ids: dict[str, int]) -> dict[str, int]:
-    unnamed = (mark for mark in _INFILL if _id(keys, f"fim_{mark}_token_id", len(ids)) is None)
+    size = len(keys.strings("tokens", []))
+    unnamed = (mark for mark in _INFILL if _id(keys, f"fim_{mark}_token_id", size) is None)
     found = {mark: [ids[text] for text in _INFILL[mark].split() if text in ids] for mark in unnamed}
     return {mark: min(indices) for mark, indices in found.items() if indices}
 
 
 def _ids(keys: Metadata) -> dict[str, int]:
-    return {token: index for index, token in enumerate(keys.strings("tokens", []))}
+    """Of the tokens that are known by their text."""
+    return {token: index for index, token in enumerate(keys.strings("tokens", [])) if token in _KNOWN}
 
 
 def control_ids(keys: Metadata) -> set[int]:

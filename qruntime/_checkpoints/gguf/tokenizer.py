@@ -4,6 +4,7 @@ transformers' own conversion splits digits and leading spaces differently for se
 """
 
 import contextlib
+import itertools
 import math
 from typing import Any
 
@@ -26,7 +27,10 @@ _LIKE_GEMMA4 = ("gemma4", "granite-embed-multi-311m")
 
 def _vocabulary(tokens: list[str]) -> dict[str, int]:
     """An id whose text is empty or taken gets a stand-in, so that the others keep their numbers."""
-    vocabulary: dict[str, int] = {}
+    vocabulary = dict(zip(tokens, itertools.count()))
+    if len(vocabulary) == len(tokens) and "" not in vocabulary:
+        return vocabulary
+    vocabulary.clear()
     for index, token in enumerate(tokens):
         while not token or token in vocabulary:
             token += f"[EMPTY_{index}]"
@@ -35,8 +39,15 @@ def _vocabulary(tokens: list[str]) -> dict[str, int]:
 
 
 def _merges(keys: Metadata, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    pairs = ((merge[:at], merge[at + 1 :]) for merge in keys.strings("merges") if (at := merge.find(" ", 1)) > 0)
-    return [pair for pair in pairs if all(token in vocabulary for token in (*pair, "".join(pair)))]
+    """Those whose tokens all exist."""
+    return [
+        (left, right)
+        for merge in keys.strings("merges")
+        if (at := merge.find(" ", 1)) > 0
+        and (left := merge[:at]) in vocabulary
+        and (right := merge[at + 1 :]) in vocabulary
+        and left + right in vocabulary
+    ]
 
 
 def _byte_level(keys: Metadata, vocabulary: dict[str, int], unknown: str | None) -> tuple[Any, bool]:
@@ -150,16 +161,20 @@ def _frame_as_an_encoder(tokenizer: Any, is_like_bert: bool) -> None:
         tokenizer.backend_tokenizer.post_processor = framing(closing, opening)
 
 
-def _types(keys: Metadata) -> list[int]:
+def _types(keys: Metadata) -> np.ndarray:
     """Of each token, as llama.cpp corrects them."""
     count = len(keys.strings("tokens"))
-    types: list[int] = keys.numbers("token_type", count, [TokenType.NORMAL] * count)
-    for index in control_ids(keys):
-        types[index] = TokenType.CONTROL
+    types = np.array(keys.numbers("token_type", count, [TokenType.NORMAL.value] * count))
+    types[list(control_ids(keys))] = TokenType.CONTROL
     return types
 
 
-def _added_tokens(metadata: Metadata, tokens: list[str], types: list[int]) -> list[Any]:
+def _of_types(tokens: list[str], types: np.ndarray, *kinds: TokenType) -> dict[str, int]:
+    """Those tokens, each with its type."""
+    return {tokens[index]: types[index].item() for index in np.flatnonzero(np.isin(types, kinds))}
+
+
+def _added_tokens(metadata: Metadata, tokens: list[str], types: np.ndarray) -> list[Any]:
     """Those that are found in the text before it is split."""
     from tokenizers import AddedToken
 
@@ -172,12 +187,13 @@ def _added_tokens(metadata: Metadata, tokens: list[str], types: list[int]) -> li
             lstrip=token == "[MASK]" and metadata.get("general.architecture") == "modern-bert",
             rstrip=strips and token not in NOT_STRIPPING,
         )
-        for token, kind in zip(tokens, types, strict=True)
-        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+        for token, kind in _of_types(
+            tokens, types, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN
+        ).items()
     ]
 
 
-def _correct_decoding(backend: Any, tokens: list[str], types: list[int], is_byte_level: bool) -> None:
+def _correct_decoding(backend: Any, tokens: list[str], types: np.ndarray, is_byte_level: bool) -> None:
     """An unused token prints nothing. An added one prints as it is, though some of its letters may stand for bytes."""
     from tokenizers import Regex, decoders, pre_tokenizers
 
@@ -185,13 +201,13 @@ def _correct_decoding(backend: Any, tokens: list[str], types: list[int], is_byte
         spelled = ("".join(f"\\x{{{ord(letter):x}}}" for letter in text) for text in texts)
         return Regex(rf"\A(?:{'|'.join(spelled)})\z")
 
-    unused = [token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.UNUSED]
+    unused = list(_of_types(tokens, types, TokenType.UNUSED))
     steps = [decoders.Replace(whole(unused), "")] if unused else []
     if is_byte_level:
         alphabet = set(pre_tokenizers.ByteLevel.alphabet())
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
-        for token, kind in zip(tokens, types, strict=True):
-            if kind == TokenType.USER_DEFINED and not token.isascii() and set(token) <= alphabet:
+        for token in _of_types(tokens, types, TokenType.USER_DEFINED):
+            if not token.isascii() and set(token) <= alphabet:
                 steps.append(decoders.Replace(whole([token]), as_bytes(token)[0][0]))
     if steps:
         backend.decoder = decoders.Sequence([*steps, backend.decoder])
@@ -213,7 +229,7 @@ def read_tokenizer(metadata: Metadata) -> Any:
     texts, types = _word_pieces(keys) if kind == "bert" else keys.strings("tokens"), _types(keys)
     ids = special_ids(keys, len(texts))
     # The unused tokens at the end only pad the embedding. The tokenizer that the file was made from lacks them too.
-    size = 1 + max((*ids.values(), *(index for index, each in enumerate(types) if each != TokenType.UNUSED)), default=0)
+    size = 1 + max((*ids.values(), *np.flatnonzero(types != TokenType.UNUSED)[-1:].tolist()), default=0)
     vocabulary, types = _vocabulary(texts[:size]), types[:size]
     tokens = list(vocabulary)
     special = {f"{name}_token": tokens[index] for name, index in ids.items()}
@@ -234,10 +250,12 @@ def read_tokenizer(metadata: Metadata) -> Any:
         has_types = keys.count("token_type_count", 1) > 1
         options["model_input_names"] = ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]
         options["model_max_length"] = metadata.count(f"{architecture}.context_length")
+    backend.__deepcopy__ = lambda memo: backend  # transformers would copy it, which takes longer than making it.
     try:
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise keys.error("tokens", f"make no tokenizer: {error}") from error
+    del backend.__deepcopy__
     if is_encoder:
         _frame_as_an_encoder(tokenizer, kind == "bert" or architecture == "modern-bert")
     return tokenizer

@@ -185,7 +185,7 @@ WIDER = dict(moe_intermediate_size=256, shared_expert_intermediate_size=256, sha
 WIDER |= dict(moe_shared_expert_intermediate_size=256, linear_num_value_heads=8, mamba_num_heads=16)
 WIDER |= dict(num_attention_heads_per_layer=[16, 8])
 PLAIN_NAMES = [name for name in OPTIONS if "-" not in name]
-RUN_NATIVELY = PLAIN_NAMES[: PLAIN_NAMES.index("qwen3_next")]
+RUN_NATIVELY = [name for name in PLAIN_NAMES if name != "qwen4"]
 
 
 def wide(name):

@@ -1,6 +1,7 @@
 """Files that llama.cpp's own converter and quantizer have made from tiny models."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,6 +104,16 @@ def test_a_quantized_file_gives_its_logits_in_about_its_bytes(name, convert, tmp
         assert bytes_of(model) <= 1.1 * file.stat().st_size
         assert divergence(logits(model), expected) < 0.005
         assert divergence(peer.their_logits(exported(model, tmp_path / "ours.gguf")), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma-4", "deepseek-llm", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+def test_a_vocabulary_gives_the_tokens_that_come_with_it(name):
+    file = peer.SOURCE / f"models/ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    tokenizer = qr.load_tokenizer(file)
+    assert tokenizer(texts, add_special_tokens=False).input_ids == expected
+    assert tokenizer.batch_decode(expected) == texts
 
 
 @pytest.mark.parametrize("name", ENCODERS)

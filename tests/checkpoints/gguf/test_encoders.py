@@ -1,4 +1,4 @@
-"""BERT and its kin, under the names that the gguf package gives their tensors."""
+"""BERT and its kin, under the names that the gguf package gives their tensors, and newer embedding models."""
 
 import gguf
 import numpy as np
@@ -9,7 +9,7 @@ import transformers as tf
 import qruntime as qr
 from qruntime._checkpoints.opening import open_tokenizer
 from tests.checkpoints.gguf import files
-from tests.checkpoints.gguf.models import assert_same_weights
+from tests.checkpoints.gguf.models import ENCODERS, assert_same_weights, exported, hidden_states, tiny_encoder
 from tests.optimize.families import randomized
 
 SIZES = dict(vocab_size=12, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.2)
@@ -65,6 +65,16 @@ def test_it_stays_packed_takes_the_native_path_and_can_be_saved(tmp_path):
     assert qr.optimize(model).path == "native"
     qr.save(model, tmp_path / "ours")
     assert_same_weights(qr.load(tmp_path / "ours"), model)
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_embedding_model_comes_back_with_its_pooling_and_takes_the_native_path(name, tmp_path):
+    model = tiny_encoder(name, pooling_mode="mean")
+    found = qr.load(exported(model, tmp_path / "model.gguf"))
+    assert (type(found), found.config.pooling_mode) == (type(model), "mean")
+    torch.testing.assert_close(hidden_states(found), hidden_states(model), rtol=1e-4, atol=1e-4)
+    qr.quantize_model(model, "int4-g32", method="round")
+    assert qr.optimize(qr.load(exported(model, tmp_path / "packed.gguf"))).path == "native"
 
 
 def test_a_classifier_that_would_be_another_is_refused(tmp_path):

@@ -62,6 +62,8 @@ def array(kind, count):
         (header(1) + record(shape=(2**32, 2**32)), r"2\*\*40"),
         (header(1) + record(shape=(2**20, 2**15)), "truncated"),
         (header(1) + record(type=77), "type number 77"),
+        (header(1) + record(type=43), "F8_E4M3 is not supported"),
+        (array(8, 3) + string(b"a") + struct.pack("<Q", 2**62), "truncated"),
         (header(1) + record(shape=(48,), type=2), "not whole Q4_0 blocks"),
         (header(1) + record(offset=3), "not aligned"),
         (header(1) + record(offset=2**63), "truncated"),

@@ -1,5 +1,6 @@
 """Language models, as llama.cpp's tools and others write them."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,6 @@ from tests.checkpoints.gguf.models import (
     WIDE,
     assert_same_weights,
     exported,
-    floats,
     logits,
     tiny,
 )
@@ -49,15 +49,21 @@ def test_each_family_comes_back_from_its_file_alone(name, tmp_path):
     assert_same_logits(found, model)
 
 
-@pytest.mark.parametrize("name", RUN_NATIVELY)
+USUAL = ("llama", "gpt2", "gpt_oss", "qwen3_5_moe", "gemma4", "lfm2", "granite4", "glm4_moe_lite")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in USUAL else pytest.mark.full) for name in RUN_NATIVELY]
+)
 def test_each_family_stays_packed_and_takes_the_native_path(name, tmp_path):
     model = tiny(name, "int4-g32")
     found = qr.load(exported(model, tmp_path / "model.gguf"))
-    packed = {name for name, weight in model.named_parameters() if isinstance(weight, qr.QTensor)}
-    assert all(isinstance(found.get_parameter(name), qr.QTensor) for name in packed)
-    values, expected = floats(found), floats(model)
-    exact = (name for name in packed if model.get_parameter(name).format.bits == 4)
-    assert [name for name in exact if not torch.equal(values[name], expected[name])] == []
+    theirs = {name.replace("language_model.", ""): each for name, each in found.named_parameters()}
+    for key, weight in model.named_parameters():
+        if isinstance(weight, qr.QTensor) and not re.search("conv|visual|vision", key):
+            assert isinstance(same := theirs[key.replace("language_model.", "")], qr.QTensor), key
+            if weight.format.bits == 4 and "kv_b_proj" not in key:
+                assert torch.equal(same.dequantize(), weight.dequantize()), key
     assert qr.optimize(found).path == "native"
 
 
@@ -77,6 +83,30 @@ def test_the_conventions_of_llama_cpp(tmp_path):
     ]:
         assert torch.equal(files.values_of(found), expected)
     assert "output.weight" not in stored[0]
+
+
+def test_qwen4_keeps_all_its_end_tokens(tmp_path):
+    file = exported(tiny("qwen4"), tmp_path / "model.gguf", "bytes")
+    model = qr.load(files.changed(file, file, keys={"qwen4exp.ple.eos_token_id": 7}))
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == [7, 2]
+
+
+def test_a_router_that_llama_cpp_takes_for_another(tmp_path):
+    file = exported(model := tiny("glm4_moe_lite"), tmp_path / "model.gguf")
+    with pytest.warns(UserWarning, match="llama.cpp scores its experts by softmax"):
+        assert_same_logits(qr.load(files.changed(file, file, keys={"deepseek2.expert_gating_func": None})), model)
+    with pytest.raises(qr.CheckpointError, match="temperature_scale is set"):
+        qr.load(files.changed(file, file, keys={"deepseek2.attention.temperature_scale": 0.1}))
+    with pytest.raises(qr.CheckpointError, match="DeepSeek V2 is not supported"):
+        keys = {"deepseek2.attention.temperature_scale": None}
+        qr.load(files.changed(file, file, {"blk.1.exp_probs_b.bias": None}, keys))
+
+
+def test_the_blocks_that_draft_tokens_are_skipped(tmp_path):
+    file = exported(model := tiny("qwen3_5"), tmp_path / "model.gguf")
+    draft = {"blk.2.nextn.enorm.weight": np.ones(64, np.float32)}
+    keys = {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    assert_same_logits(qr.load(files.changed(file, file, draft, keys)), model)
 
 
 def test_a_tied_head_is_one_packed_tensor(tmp_path):

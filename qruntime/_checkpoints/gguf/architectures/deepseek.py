@@ -17,7 +17,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Place
 from qruntime._checkpoints.gguf.rope import Rope
-from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Derived, File, Output, Setting
+from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Derived, File, Output, Setting, Unused
 
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _GLM_VOCABULARY = 154880
@@ -84,6 +84,12 @@ class Scores(Derived):
         super().read(file, config)
         if file.has("ffn_gate_inp.weight") and not file.has("exp_probs_b.bias"):
             raise file.keys.error(self.key, "must be 2, with a bias for each expert: DeepSeek V2 is not supported")
+        is_known = config.vocab_size == _GLM_VOCABULARY and config.num_hidden_layers in (47, 48)
+        if file.has("exp_probs_b.bias") and self.key not in file.keys and not is_known:
+            file.notes.append(
+                f"it has no {self.key}, so llama.cpp scores its experts by softmax, and gives other logits; here they "
+                "are scored by sigmoid, as in every model that has such a router"
+            )
 
 
 def _places(config: Config) -> Places:
@@ -108,6 +114,7 @@ _SETTINGS = (
     LatentHeads(),
     LatentRope(head_size=lambda c: c.qk_rope_head_dim),
     Assumed(rope_interleave=True),
+    Unused("attention.temperature_scale"),
     Scores("expert_gating_func", 2),
     *BIASED_ROUTER,
 )

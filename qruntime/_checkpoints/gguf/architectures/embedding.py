@@ -1,7 +1,6 @@
 """What an embedding model has after its last hidden state. transformers leaves all of it to the caller."""
 
 import os
-import warnings
 from pathlib import Path
 
 from torch import nn
@@ -53,6 +52,10 @@ class DenseLayers(Setting):
         file.spare.update(DENSE_LAYERS)
         if shapes := [list(file.tensors[name].value_shape[::-1]) for name in DENSE_LAYERS if name in file.tensors]:
             config.dense_layers = shapes
+            file.notes.append(
+                "the dense layers that follow the pooling are no part of transformers' model; read them with "
+                "load_into(nn.Sequential(*(nn.Linear(*each, bias=False) for each in config.dense_layers)), file)"
+            )
 
     def write(self, config: Config, out: Output) -> None:
         """Those of the model's own GGUF file are copied."""
@@ -66,12 +69,3 @@ def dense_entries(file: File, model: nn.Module) -> list[Entry]:
     names = [name for name in DENSE_LAYERS if name in file.tensors and type(model) is nn.Sequential]
     places = {f"{index}.weight": Place(name) for index, name in enumerate(names)}
     return Tensors(File(file.metadata, {name: file.tensors[name] for name in names}), places, {}).entries()
-
-
-def warn_of_dense_layers(file: File) -> None:
-    if not file.tensors.keys().isdisjoint(DENSE_LAYERS):
-        warnings.warn(
-            f"{file.metadata.file}: the dense layers that follow the pooling are no part of transformers' model; read "
-            "them with load_into(nn.Sequential(*(nn.Linear(*each, bias=False) for each in config.dense_layers)), file)",
-            stacklevel=2,
-        )

@@ -24,6 +24,7 @@ from qruntime._checkpoints.gguf.settings import (
     only_one,
     per_layer,
 )
+from qruntime._checkpoints.gguf.special_tokens import end_ids
 
 _MAX_HASHES = 1024
 # The constants of the n-grams' hashes are buffers in a model, and keys in a file.
@@ -65,7 +66,12 @@ class NGrams(Setting):
         # The model sizes its table by the primes from the first head's size on, and then rounds up.
         config.ngram_vocab_size_base, config.make_ngram_vocab_size_divisible_by = int(sizes[0]), rows
         config.ple_embed_dim = width * _hashes(config)
-        config.eos_token_id = keys.count("ple.eos_token_id", least=0)  # No n-gram reaches back across it.
+        # No n-gram reaches back across the config's first end token. The others still end an answer.
+        first, ends = (
+            keys.count("ple.eos_token_id", least=0),
+            end_ids(file.metadata.under("tokenizer.ggml"), config.vocab_size),
+        )
+        config.eos_token_id = list(dict.fromkeys([first, *ends]))
         if "ple.image_token_id" in keys:
             config.image_token_id = keys.count("ple.image_token_id", least=0)
 
