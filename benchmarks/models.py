@@ -23,7 +23,7 @@ import torch
 
 import qruntime as qr
 from qruntime._cli.common import table
-from qruntime._generation import generate
+from qruntime._engine.stopwatch import time_generate
 
 STEPS = 32
 SILENCE = llama_cpp.llama_log_callback(lambda level, text, user: None)
@@ -53,7 +53,7 @@ def through_forward(model: Any, ids: torch.Tensor) -> Contender:
 
 def through_generate(model: Any, ids: torch.Tensor) -> Contender:
     def run() -> tuple[float, float]:
-        result = generate(model, ids[:, :-STEPS], STEPS + 1, eos_token_id=None, pad_token_id=0)
+        result = time_generate(model, ids[:, :-STEPS], STEPS + 1, eos_token_id=None, pad_token_id=0)
         return result.prompt_tokens_per_second, result.tokens_per_second or 0
 
     return run

@@ -13,7 +13,7 @@ from qruntime._accuracy.quality import quality
 from qruntime._conversion.distance import Output, distance_between, output_of
 from qruntime._conversion.samples import Call
 from qruntime._conversion.sensitivity import sensitivities
-from qruntime._generation import generate
+from qruntime._engine.stopwatch import time_generate
 from qruntime._model.targets import find_targets
 from qruntime._tensor.qtensor import QTensor
 
@@ -46,7 +46,7 @@ class TextTrial:
     def speed(self, model: Any) -> dict[str, Any]:
         window = self.windows[0]
         prompt = window[:, : max(min(_PROMPT_TOKENS, window.shape[1] - _NEW_TOKENS), 1)]
-        runs = [generate(model, prompt, _NEW_TOKENS, min_new_tokens=_NEW_TOKENS, pad_token_id=0) for _ in range(2)]
+        runs = [time_generate(model, prompt, _NEW_TOKENS, min_new_tokens=_NEW_TOKENS, pad_token_id=0) for _ in range(2)]
         return {
             "prompt_tokens_per_second": max(run.prompt_tokens_per_second for run in runs),
             "tokens_per_second": max(run.tokens_per_second or 0 for run in runs),

@@ -28,3 +28,7 @@ class FallbackWarning(UserWarning):
     """A call ran on a much slower path: on the reference backend, or in an optimized model's own forward."""
 
     __module__ = "qruntime"
+
+
+class PromptTooLong(ValueError):
+    """A prompt does not fit the model's context, or the memory for its KV cache."""

@@ -14,6 +14,7 @@ from qruntime._checkpoints.origin import remember_origin
 from qruntime._checkpoints.tokenizers import load_processor
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
+from qruntime._engine.generate_batch import attach_generate_batch
 from qruntime._model.heap import trim_heap
 from qruntime._model.hosts import as_module
 from qruntime._model.install import adapt_layers, release_memory, restore_floats
@@ -124,7 +125,7 @@ def optimize(model: "Model", *, cache_format: str | None = None, compile: bool =
         cache_format: "int8" halves the native path's cache of keys and values, which otherwise has 16 bits.
         compile: Where there is no native path, have `generate` use a static cache and one compiled step.
     """
-    return optimize_model(as_module(model, "optimize"), cache_format, compile)
+    return optimize_model(as_module(model, "optimize"), cache_format, compile, attach_generate_batch)
 
 
 def offload_experts(model: nn.Module, layers: Iterable[int | str] | int | str | None = None) -> nn.Module:
@@ -176,14 +177,6 @@ class StoredModel:
         report = stream.convert(self.device)
         finish(self.model)
         return report
-
-
-def open_language_model(path: str, dtype: torch.dtype | None, device: torch.device | str | None) -> StoredModel:
-    stored = StoredModel(path, dtype, device)
-    model = stored.model
-    if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
-        raise ValueError(f"{path} is a {type(model).__name__}, not a causal language model")
-    return stored
 
 
 def load(

@@ -1,179 +1,162 @@
-"""Answer prompts through transformers' `generate`: its settings, timing, and a conversation that keeps its cache."""
+"""Text on the engine: a model's settings and tokenizer, one answer as it is written, and a conversation."""
 
+import copy
 import sys
-import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
-from qruntime._model.hosts import cache_name, context_length
-from qruntime._text.detokenizer import Detokenizer, Vocabulary
+from qruntime._engine.engine import Engine, check_prompt
+from qruntime._engine.request import Request
+from qruntime._engine.sampling import Processor, Sampler
+from qruntime._model.hosts import context_length
+from qruntime._text.detokenizer import Vocabulary
 from qruntime._text.endings import end_tokens, stop_strings
-from qruntime._text.prompts import Message, encode_chat, encode_text
+from qruntime._text.prompts import Message, check_characters, encode_chat, encode_text, max_characters
+from qruntime._text.reply import Piece, Reply
+from qruntime._text.response_formats import CONTENT, ResponseFormat
 
-_MOST_CHARACTERS_PER_TOKEN = 64
+Form = Literal["text", "chat", "call"]
+"""How an answer is read: as content alone; with reasoning and tool calls among it; or as one tool call in JSON."""
+
 # These say how `generate` runs or what it returns, and not what the answer is. Stop strings are applied here.
-_OWN_SETTINGS = {
-    "use_cache": True,
-    "num_return_sequences": 1,
-    **dict.fromkeys(("cache_implementation", "cache_config", "stop_strings", "max_length", "max_new_tokens")),
-    **dict.fromkeys(("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")),
-    **dict.fromkeys(("return_dict_in_generate", "output_scores", "output_logits"), False),
-    **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
-}
+_IGNORED_SETTINGS = (
+    *("use_cache", "cache_implementation", "cache_config", "num_return_sequences", "stop_strings", "max_length"),
+    *("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "num_beam_groups", "max_time"),
+    *("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"),
+)
 # transformers has moved these methods to code on the hub, which is never run.
 _REMOTE_SETTINGS = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints", "diversity_penalty")
 
 
-@dataclass(frozen=True)
-class Generation:
-    tokens: list[int]
-    prompt_tokens_per_second: float
-    tokens_per_second: float | None
-    """None if the first token was the last."""
-    cache: Any = None
-    """With `return_dict_in_generate`."""
+class Answer:
+    """A request for the engine, and its text so far. `on_piece` runs on the engine's thread."""
+
+    def __init__(self, request: Request, reply: Reply) -> None:
+        self.request, self._reply = request, reply
+        self.pieces: list[Piece] = []
+        self.on_piece: Callable[[Piece], bool | None] | None = None
+        """It may return True to end the answer."""
+        self.is_complete = False
+        """Whether its last piece has come."""
+        request.on_token, request.on_finish = self._take, self._finish
+
+    def text(self, kind: str = CONTENT) -> str:
+        return "".join(piece.text for piece in self.pieces if piece.kind == kind)
+
+    def _pass_on(self, pieces: list[Piece]) -> bool:
+        for piece in pieces:
+            self.pieces.append(piece)
+            if self.on_piece is not None and self.on_piece(piece):
+                return True
+        return False
+
+    def _take(self, token: int) -> bool:
+        return self._pass_on(self._reply.feed(token)) or self._reply.has_ended
+
+    def _finish(self) -> None:
+        try:
+            if self.request.finish_reason in ("stop", "length"):
+                self._pass_on(self._reply.finish())
+        except Exception as error:
+            self.request.finish_reason, self.request.error = "error", error
+        self.is_complete = True
 
 
-class _Stopwatch:
-    """A streamer that notes when the prompt and each token arrive."""
+class TextGenerator:
+    """A model with its tokenizer, and how it answers by default. `settings` overrule the model's generation config.
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
+    It can encode and refuse a prompt before the model has been loaded. Answers need its `engine`.
+    """
 
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-@torch.inference_mode()
-def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Generation:
-    """Continue one prompt `[1, length]`; greedily, unless the options say otherwise."""
-    watch, cache = _Stopwatch(), options.get(cache_name(model))
-    unread = prompt.shape[1] - (0 if cache is None else cache.get_seq_length())
-    settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens, "use_cache": True}
-    settings |= {"do_sample": False, "num_beams": 1, "stop_strings": None} | options
-    if has_beams := options.get("num_beams", 1) > 1:  # Beam search takes no streamer, so all counts as the prompt's.
-        watch.put(prompt)
-    result = model.generate(input_ids=prompt, streamer=None if has_beams else watch, **settings)
-    tokens = getattr(result, "sequences", result)[0, prompt.shape[1] :]
-    if has_beams:
-        watch.put(tokens)
-    start, first, *later = watch.times
-    rate = len(later) / (later[-1] - first) if later else None
-    cache = None if has_beams else getattr(result, cache_name(model), None)
-    return Generation(tokens.tolist(), unread / (first - start), rate, cache)
-
-
-class Speaker:
-    """A model with its tokenizer, and how it should answer. `options` overrule the model's generation config."""
+    engine: Engine
 
     def __init__(
-        self, model: Any, tokenizer: Any, max_new_tokens: int, stops: Sequence[str] = (), **options: Any
+        self, model: Any, tokenizer: Any, max_new_tokens: int, stops: Sequence[str], seed: int | None, **settings: Any
     ) -> None:
-        self.model, self.tokenizer, self.max_new_tokens = model, tokenizer, max_new_tokens
+        self.model, self.tokenizer, self.max_new_tokens, self.seed = model, tokenizer, max_new_tokens, seed
         self.vocabulary, self.ends = Vocabulary(tokenizer), end_tokens(model, tokenizer)
-        self.stops, config = stop_strings(model, stops), model.generation_config
+        self.format, self.stops = ResponseFormat(tokenizer, self.vocabulary), stop_strings(model, stops)
+        self.config = config = copy.deepcopy(model.generation_config)
         if remote := [name for name in _REMOTE_SETTINGS if getattr(config, name, None)]:
             warnings.warn(f"{', '.join(remote)} would run code from the hub, and is left out", stacklevel=2)
-        vars(config).update(_OWN_SETTINGS, **dict.fromkeys(remote), num_beam_groups=None)
-        self.options = {
-            "do_sample": bool(config.do_sample) and config.temperature != 0,
-            "num_beams": config.num_beams or 1,
-            "eos_token_id": sorted(self.ends) or None,
-            "pad_token_id": min(self.ends, default=0),  # One sequence is never padded, but `generate` asks.
-            **options,
-        }
+        vars(config).update(dict.fromkeys((*_IGNORED_SETTINGS, *remote)), eos_token_id=sorted(self.ends) or None)
+        vars(config).update(settings)
         self.context = context_length(model) or sys.maxsize
-        self.most_characters = min(self.context, 1 << 20) * _MOST_CHARACTERS_PER_TOKEN
+        self.most_characters = max_characters(self.context)
 
-    def encode(self, prompt: str | Sequence[Message]) -> Tensor:
+    def encode(self, prompt: str | Sequence[Message], **variables: Any) -> list[int]:
         """Text as it is, or messages through the chat template."""
-        ids = encode_text(self.tokenizer, prompt) if isinstance(prompt, str) else encode_chat(self.tokenizer, prompt)
-        return torch.tensor([ids])
+        if isinstance(prompt, str):
+            return encode_text(self.tokenizer, prompt)
+        return encode_chat(self.tokenizer, prompt, **variables)
 
-    def room_after(self, prompt: Tensor) -> int:
-        if prompt.shape[1] >= self.context:
-            raise ValueError(f"the prompt has {prompt.shape[1]} tokens, and the model's context holds {self.context}")
-        return min(self.max_new_tokens, self.context - prompt.shape[1])
+    def check_characters(self, count: int) -> None:
+        check_characters(count, self.context)
 
-    def warm_up(self, prompt: Tensor) -> None:
-        """Do what a first answer would, such as compiling, so that it is not timed. The random state stays."""
-        length = prompt.shape[1] + 3
-        ends_early = [lambda ids, *_, **__: torch.full(ids.shape[:1], ids.shape[1] >= length, device=ids.device)]
-        options = {"pad_token_id": self.options["pad_token_id"], "eos_token_id": None, "stopping_criteria": ends_early}
-        generate(self.model, prompt.to(self.model.device), self.room_after(prompt), **options)
+    def check_length(self, prompt: list[int]) -> None:
+        check_prompt(prompt, self.model.get_input_embeddings().weight.shape[0], self.context)
 
     def answer(
-        self, prompt: Tensor, write: Callable[[str], None] | None = None, **options: Any
-    ) -> tuple[str, Generation]:
-        """The text, up to any stop string. `write` gets it as it comes, and then a line's end."""
-        detokenizer, options = Detokenizer(self.vocabulary, self.ends, self.stops), self.options | options
-        pieces: list[str] = []  # One for each token.
+        self,
+        prompt: list[int],
+        form: Form,
+        *,
+        max_new_tokens: int | None = None,
+        seed: int | None = None,
+        stops: Sequence[str] = (),
+        tools: list[dict[str, Any]] | None = None,
+        processors: Sequence[Processor] = (),
+        top_logprobs: int | None = None,
+        **settings: Any,
+    ) -> Answer:
+        """Not yet submitted."""
+        config, seed = copy.copy(self.config), self.seed if seed is None else seed
+        vars(config).update(settings)
+        most = min(max_new_tokens or self.max_new_tokens, self.context - len(prompt))
+        sampler = Sampler(self.model, config, prompt, most, seed, processors, top_logprobs)
+        parser, markers = self.format.call_parser() if form == "call" else None, None
+        if form == "chat":
+            parser, markers = self.format.parser(prompt, tools), self.format.markers(bool(tools))
+        ends = frozenset(config.eos_token_id or ())
+        return Answer(
+            Request(prompt, sampler, most, ends), Reply(self.vocabulary, ends, [*self.stops, *stops], parser, markers)
+        )
 
-        def take(tokens: list[int]) -> None:
-            for token in tokens:
-                pieces.append(detokenizer.feed(token))
-                if write and pieces[-1]:
-                    write(pieces[-1])
-
-        def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            """A streamer would get each token only after it is too late to stop at it."""
-            take(ids[0, prompt.shape[1] + len(pieces) :].tolist())
-            return torch.full(ids.shape[:1], detokenizer.has_ended, device=ids.device)
-
-        if options["num_beams"] == 1:  # Otherwise the best beam is known only at the end.
-            options["stopping_criteria"] = [has_ended]
-        run = generate(self.model, prompt.to(self.model.device), self.room_after(prompt), **options)
-        take(run.tokens[len(pieces) :])
-        rest = detokenizer.finish()
-        if write:
-            write(rest + "\n")
-        return "".join(pieces) + rest, run
+    def complete(self, answer: Answer) -> None:
+        """On this thread."""
+        self.engine.submit(answer.request)
+        self.engine.run()
+        if answer.request.error is not None:
+            raise answer.request.error
 
 
 class Conversation:
-    """Each turn reads only what the cache does not hold. The oldest turns go when the context is full."""
+    """The prefix cache spares each turn the reading of those before it."""
 
-    def __init__(self, speaker: Speaker, system: str | None = None) -> None:
-        if not speaker.tokenizer.chat_template:
+    def __init__(self, generator: TextGenerator, system: str | None = None) -> None:
+        if not generator.tokenizer.chat_template:
             raise ValueError("the model has no chat template, so it cannot hold a conversation; use generate")
-        self.speaker = speaker
+        self.generator = generator
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.messages: list[Message] = []
-        self.cache: Any = None
-        self.cached: list[int] = []
 
-    def reply(self, text: str, write: Callable[[str], None] | None = None) -> dict[str, Any]:
-        speaker, messages = self.speaker, [*self.messages, {"role": "user", "content": text}]
-        prompt, room = speaker.encode(self.opening + messages), min(speaker.max_new_tokens, speaker.context // 4)
-        while prompt.shape[1] + room > speaker.context and len(messages) > 1:
-            del messages[:2]
-            prompt = speaker.encode(self.opening + messages)
-        ids = prompt[0].tolist()
-        reused = self._keep_start_of(ids)
-        options = {cache_name(speaker.model): self.cache} if reused else {}
-        answer, run = speaker.answer(prompt, write, return_dict_in_generate=True, **options)
-        self.messages = [*messages, {"role": "assistant", "content": answer}]
-        self.cache, self.cached = run.cache, (ids + run.tokens)[:-1]
-        counts = {"prompt_tokens": len(ids), "cached_tokens": reused, "new_tokens": len(run.tokens)}
-        return {"prompt": text, "text": answer, **counts, "tokens_per_second": run.tokens_per_second}
+    def ask(self, text: str) -> tuple[Answer, int]:
+        """The answer to complete, and how many of the oldest turns must go to make room for it. Nothing changes yet."""
+        generator, context = self.generator, self.generator.engine.context
+        generator.check_characters(len(text))
+        messages, room = (
+            [*self.messages, {"role": "user", "content": text}],
+            min(generator.max_new_tokens, context // 4),
+        )
+        dropped = 0
+        while len(prompt := generator.encode(self.opening + messages[2 * dropped :])) + room > context:
+            if 2 * dropped == len(self.messages):
+                break
+            dropped += 1
+        generator.engine.check_prompt(prompt)
+        return generator.answer(prompt, "chat"), dropped
 
-    def _keep_start_of(self, ids: list[int]) -> int:
-        """Crop the cache to the tokens that it shares with these, and say how many. Templates rewrite old turns."""
-        pairs = zip(self.cached, ids[:-1], strict=False)
-        shared = next((i for i, (old, new) in enumerate(pairs) if old != new), min(len(self.cached), len(ids) - 1))
-        if self.cache is None or not shared:
-            return 0
-        if shared < len(self.cached):
-            try:
-                self.cache.crop(shared - len(self.cached))
-            except RuntimeError:  # A sliding window or a recurrent state cannot go back so far.
-                return 0
-        return shared if self.cache.get_seq_length() == shared else 0
+    def record(self, text: str, answer: Answer, dropped: int) -> None:
+        turn = [{"role": "user", "content": text}, {"role": "assistant", "content": answer.text()}]
+        self.messages = [*self.messages[2 * dropped :], *turn]

@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -184,11 +184,16 @@ def _without_prefix(entries: list[Entry], slots: Slots) -> list[Entry]:
     return [_renamed(e, e.name.removeprefix(prefix)) for e in entries if not e.name.startswith(others)]
 
 
+def prediction_prefixes(names: Iterable[str]) -> tuple[str, ...]:
+    """Those of the names of a multi-token prediction head."""
+    return tuple({found[1] or found[2] for name in names if (found := _PREDICTION_LAYER.match(name))})
+
+
 def _without_prediction_layers(entries: list[Entry], slots: Slots) -> list[Entry]:
     """Ordinary decoding needs none, and a model that does has places for them."""
     if any(map(_PREDICTION_LAYER.match, slots)):
         return entries
-    prefixes = tuple({found[1] or found[2] for entry in entries if (found := _PREDICTION_LAYER.match(entry.name))})
+    prefixes = prediction_prefixes(entry.name for entry in entries)
     return [entry for entry in entries if entry.name in slots or not entry.name.startswith(prefixes)]
 
 
@@ -218,7 +223,7 @@ def match_names(model: nn.Module, entries: list[Entry], slots: Slots, has_model_
     def filled(entries: list[Entry]) -> int:
         return sum(entry.name in slots for entry in entries)
 
-    entries = entries if has_model_names else _without_prediction_layers(entries, slots)
+    entries = _without_prediction_layers(entries, slots)
     direct = attempt(entries)
     if filled(direct) == len(direct):
         return direct

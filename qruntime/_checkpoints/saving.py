@@ -21,6 +21,7 @@ from qruntime._checkpoints.files.gguf_paths import has_gguf_name
 from qruntime._checkpoints.files.source import INDEX_SUFFIX
 from qruntime._checkpoints.files.tensor_files import write_file
 from qruntime._checkpoints.files.text import read_json
+from qruntime._checkpoints.mtp import mtp_bundles
 from qruntime._checkpoints.opening import find_origin, open_tokenizer
 from qruntime._checkpoints.origin import UnknownTokenizer, check_not_resized, local_origin, origin_of
 from qruntime._checkpoints.replacing import LICENCE_FILES, OldWeights, manifest, plan_small_files
@@ -170,8 +171,11 @@ def _base_config(model: nn.Module, folder: Path) -> dict[str, Any]:
     return {} if host_of(model) else read_json(folder / "config.json") or {}
 
 
-def _save_folder(model: nn.Module, folder: Path, format: str, limit: int, companions: Files, is_given: bool) -> None:
+def _save_folder(
+    model: nn.Module, folder: Path, format: str, limit: int, origin: Path | None, companions: Files, is_given: bool
+) -> None:
     bundles, metadata, quantization = _contents(model, format)
+    bundles += mtp_bundles(model, origin) if format == "qruntime" else []
     obsolete: set[str] = set()
     with staged(folder, obsolete.__contains__) as new:
         files = companions | _configs(model, quantization, _base_config(model, folder))
@@ -213,7 +217,8 @@ def save_with(
         from qruntime._checkpoints.gguf.export import Export
 
         return Export(model, origin, tokenizer).write(path, limit)
-    _save_folder(model, path, format, limit or _USUAL_SHARD_SIZE, _companions(origin, tokenizer), is_tokenizer_given)
+    companions = _companions(origin, tokenizer)
+    _save_folder(model, path, format, limit or _USUAL_SHARD_SIZE, origin, companions, is_tokenizer_given)
     return path
 
 

@@ -97,3 +97,13 @@ def load_processor(folder: Path, for_images: bool) -> Any:
     kind: Any = transformers.AutoImageProcessor if for_images else transformers.AutoFeatureExtractor
     with _clean_copy(folder) as copy:
         return kind.from_pretrained(copy, trust_remote_code=False)
+
+
+def load_chat_processor(folder: Path) -> Any:
+    """What turns a prompt and its images into a vision-language model's inputs."""
+    from transformers import AutoProcessor
+
+    if not any(folder.glob("*processor_config.json")):
+        raise CheckpointError("the model has no preprocessor_config.json, and so cannot read images")
+    with _clean_copy(folder) as copy:
+        return AutoProcessor.from_pretrained(copy, trust_remote_code=False)

@@ -54,7 +54,7 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
     add("--embeddings", action="store_true", help="also convert embeddings that are not tied to the output head")
 
 
-def _given_flags(arguments: argparse.Namespace) -> list[str]:
+def given_flags(arguments: argparse.Namespace) -> list[str]:
     """Those that ask for something other than their default."""
     add_conversion_arguments(parser := argparse.ArgumentParser())
     defaults = {"scheme": None, **vars(parser.parse_args([]))}
@@ -63,7 +63,7 @@ def _given_flags(arguments: argparse.Namespace) -> list[str]:
 
 def refuse_conversion_flags(arguments: argparse.Namespace) -> None:
     """For a model that is already quantized."""
-    if given := _given_flags(arguments):
+    if given := given_flags(arguments):
         raise ValueError(f"{arguments.model} is already quantized; leave out {', '.join(given)}")
 
 
@@ -76,7 +76,7 @@ def _measures_inputs(arguments: argparse.Namespace) -> bool:
 
 
 def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any] | str | None:
-    if arguments.calibration in (None, OWN_TEXT) and "--calibration-windows" in _given_flags(arguments):
+    if arguments.calibration in (None, OWN_TEXT) and "--calibration-windows" in given_flags(arguments):
         raise ValueError("--calibration-windows needs --calibration with a file to take them from")
     if arguments.calibration is None:
         return None

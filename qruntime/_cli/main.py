@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import qruntime
 from qruntime._errors import printable
 
-COMMANDS = ("doctor", "generate", "chat", "quantize", "compare", "bench", "check-backend")
+COMMANDS = ("doctor", "generate", "chat", "serve", "quantize", "compare", "bench", "check-backend")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,11 +23,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
+    """Only the command that is named is imported."""
     parser = _Parser(prog="qruntime", description=qruntime.__doc__)
     parser.add_argument("--version", action="version", version=f"qruntime {qruntime.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
         module = importlib.import_module(f"qruntime._cli.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
@@ -60,7 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """A subcommand's `run` returns a JSON-ready dict; `"ok": False` in it makes the exit status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe a code page, which lacks most characters.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments = _parser(argv).parse_args(argv)
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), _printable_diagnostics():
             result = arguments.command.run(arguments)

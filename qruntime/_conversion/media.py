@@ -32,14 +32,20 @@ def _in_8_bits(image: Any) -> Any:
     return Image.fromarray((values.clip(0) * 255 / white).round().astype(np.uint8))
 
 
+def upright_rgb(image: Any) -> Any:
+    from PIL import ImageOps
+
+    return _in_8_bits(ImageOps.exif_transpose(image)).convert("RGB")
+
+
 def _image(file: Path, processor: Any) -> Any:
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     # Whatever its name, a file may be of any of these formats, but not of one such as EPS, which starts a program.
     formats = list({format for suffix, format in Image.registered_extensions().items() if suffix in _IMAGES})
     try:
         with Image.open(file, formats=formats) as image:
-            return processor(_in_8_bits(ImageOps.exif_transpose(image)).convert("RGB"), return_tensors="pt")
+            return processor(upright_rgb(image), return_tensors="pt")
     except Image.DecompressionBombError as error:
         raise ValueError(str(error)) from None
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qruntime._lowering.adaptive_rope import adaptive_table
 from qruntime._lowering.weights import Unsupported, Weights
 from qruntime._model.added_bias import hooked_bias
 from qruntime._model.experts import activation_of
@@ -249,14 +250,13 @@ class Graph:
             scale = getattr(rotary, f"{prefix}attention_scaling")
             return self.op(RopeTableOp, positions, frequencies, tuple(axes), scale)
 
-        def own_table(inputs: Mapping[str, Tensor]) -> Tensor:
-            """These adapt their frequencies to the last position of each call."""
-            by_axis = inputs["positions"].T
+        def own_table(positions: Tensor) -> Tensor:
+            by_axis = positions.T
             cos, sin = rotary(by_axis.float(), by_axis.unsqueeze(1) if has_axes else by_axis, *kind)
             return torch.cat([cos[0, :, :pairs], sin[0, :, :pairs]], 1)
 
         self.stateful_modules.append(rotary)
-        return self.host_input(own_table, 2 * pairs)
+        return self.host_input(lambda inputs: adaptive_table(own_table, inputs), 2 * pairs)
 
     def rope(self, x: Expr, table: Expr | None, head_dim: int) -> Expr:
         return x if table is None else self.op(RopeOp, x, table, head_dim)

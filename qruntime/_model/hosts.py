@@ -8,7 +8,7 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -88,6 +88,18 @@ def context_length(model: Any) -> int | None:
     if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions start after this one.
         length -= padding + 1
     return length if length > 0 else None
+
+
+def generation_defaults(config: Any) -> dict[str, Any]:
+    """What `generate` takes for the settings that a generation config leaves open."""
+    return dict(config._get_default_generation_params())
+
+
+def logits_processors(model: Any, config: Any, prompt: Tensor, further: Sequence[Any]) -> list[Any]:
+    """Those that `generate` would apply after a prompt `[1, length]` on the CPU. It writes to the config."""
+    ends = config.eos_token_id
+    config._eos_token_tensor = None if ends is None else torch.tensor(ends, device="cpu").view(-1)
+    return list(model._get_logits_processor(config, prompt.shape[1], prompt, None, list(further), device="cpu"))
 
 
 def config_from_json(config_class: Any, values: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """Give each part of a model the fastest path that it has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,11 +35,16 @@ class Optimization:
         vars(self).update({"parts": {}} | state)
 
 
-def optimize_model(model: nn.Module, cache_format: str | None, compile: bool) -> Optimization:
+def optimize_model(
+    model: nn.Module, cache_format: str | None, compile: bool, attach_methods: Callable[[nn.Module], None] | None = None
+) -> Optimization:
+    """`attach_methods` adds those of the layers above. Added later, they would count as a change to the model."""
     if not isinstance(cache_format, str | None) or cache_format not in (None, "int8"):
         raise ValueError(f"cache_format must be None or 'int8', got {cache_format!r}")
     model = unwrapped(model)
     remove_replacements(model)
+    if attach_methods:
+        attach_methods(model)
     outcomes = dict(_attach_programs(model, cache_format == "int8"))
     found = dict(_parts(model, "", outcomes))
     least = _LEAST_SHARE * _size(model)

@@ -4,6 +4,8 @@ A `Past` never changes: a step gives a new one. So a copy is free, and a step th
 nothing behind. Python's reference counts hand a page or a slot back as soon as no past holds it.
 """
 
+import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -137,8 +139,19 @@ class Store:
         self._grow(self._slots, 1 + self._slots.used + slots)
 
     def bytes_in_use(self) -> int:
-        pools = (pool for pool in (*self._pages, self._slots) if pool.used)
-        return sum(pool.used * self.memories[state].items[0].nbytes for pool in pools for state in pool.states)
+        return sum([pool.used * size for pool, size in self._item_bytes.items()])
+
+    def bytes_for(self, pages: Callable[[int | None], int], slots: int = 0) -> int:
+        """Of so many pages of each window, and slots."""
+        return sum(map(operator.mul, (*map(pages, self.windows), slots), self._item_bytes.values()))
+
+    @functools.cached_property
+    def _item_bytes(self) -> dict[_Pool, int]:
+        """Of one page or slot of each pool."""
+        return {
+            pool: sum(self.allocate(state, 1, self.dtypes[state], self.device).tensor.nbytes for state in pool.states)
+            for pool in (*self._pages, self._slots)
+        }
 
     def _grow(self, pool: _Pool, capacity: int) -> None:
         if capacity <= pool.capacity:

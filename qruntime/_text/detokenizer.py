@@ -1,4 +1,4 @@
-"""Tokens, one at a time, as whole characters up to a stop string.
+"""Tokens, one at a time, as whole characters.
 
 A tokenizer's own `decode` does not serve. It strips the first token's space, voids a run of bytes whose end is cut off,
 and takes the accents of an added token for bytes.
@@ -6,10 +6,8 @@ and takes the accents of an added token for bytes.
 
 import codecs
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 from typing import Any
-
-from qruntime._text.endings import StopFilter
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary spells a printable Latin-1 byte as itself, and the others, in order, from U+0100 on.
@@ -54,6 +52,14 @@ class Vocabulary:
             return None
         return token
 
+    def special_tokens(self) -> dict[int, str]:
+        return {index: text for index, text in self._added.items() if index in self._special}
+
+    def bytes_of(self, index: int) -> bytes:
+        """Of a token by itself. A special one is spelled out."""
+        token = self.token(index)
+        return self._added.get(index, "").encode() if token is None else self.spell(index, token, "a")
+
     def spell(self, index: int, token: str, previous: str) -> bytes:
         """Whether a token begins with a space may depend on the one before it."""
         if (byte := self._byte_of(token)) is not None:
@@ -69,27 +75,19 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """For one answer. Each token takes time in proportion to its own text and to the number of stop strings."""
+    """For one answer. A character whose last bytes never come is left out."""
 
-    def __init__(self, vocabulary: Vocabulary, ends: Collection[int] = (), stops: Iterable[str] = ()) -> None:
-        self._vocabulary, self._ends, self._stops = vocabulary, ends, StopFilter(stops)
+    def __init__(self, vocabulary: Vocabulary, markers: Mapping[int, str] | None = None) -> None:
+        """`markers` are special tokens that are spelled out all the same, for a parser."""
+        self._vocabulary, self._markers = vocabulary, markers or {}
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._previous = "a"  # Any word, so that the first token keeps its space.
-        self.has_ended = False
-        """Whether an end token or a stop string has come. Later tokens give no text."""
 
     def feed(self, index: int) -> str:
-        """The text that this token makes certain, which may be none."""
-        if self.has_ended or index in self._ends:
-            self.has_ended = True
-            return ""
+        """The text that this token completes, which may be none."""
+        if index in self._markers:
+            return self._characters.decode(self._markers[index].encode())
         if (token := self._vocabulary.token(index)) is None:
             return ""
         data, self._previous = self._vocabulary.spell(index, token, self._previous), token
-        text = self._stops.feed(self._characters.decode(data))
-        self.has_ended = self._stops.found is not None
-        return text
-
-    def finish(self) -> str:
-        """The text that was still held back. A character whose last bytes never came is left out."""
-        return self._stops.flush()
+        return self._characters.decode(data)

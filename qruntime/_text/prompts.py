@@ -5,11 +5,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qruntime._checkpoints.tokenizers import FROM_GGUF
+from qruntime._errors import PromptTooLong
 from qruntime._text.templates import TemplateError, TemplateLimitError, render
 
 Message = Mapping[str, Any]
 
 _MARK = "qruntimemark"
+_MAX_CHARACTERS_PER_TOKEN, _MAX_CHARACTERS = 64, 1 << 22
+
+
+def max_characters(context: int) -> int:
+    return min(context * _MAX_CHARACTERS_PER_TOKEN, _MAX_CHARACTERS)
+
+
+def check_characters(count: int, context: int) -> None:
+    """Refuses a text that is plainly too long, before the work of tokenizing it."""
+    if count > (limit := max_characters(context)):
+        raise PromptTooLong(f"the prompt has over {limit} characters, which is more than the model's context holds")
 
 
 def _checked(ids: list[int]) -> list[int]:
@@ -23,7 +35,7 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
     return _checked(tokenizer(text, verbose=False).input_ids)
 
 
-def _choose_template(templates: str | dict[str, str] | None, has_tools: bool) -> str:
+def choose_template(templates: str | dict[str, str] | None, has_tools: bool) -> str:
     if isinstance(templates, dict):
         names = ("tool_use", "default") if has_tools else ("default", "tool_use")
         if not (found := [templates[name] for name in names if name in templates]):
@@ -72,20 +84,31 @@ def _framed(tokenizer: Any, ids: list[int]) -> list[int]:
     return (first if ids[:1] != first else []) + ids + (last if ids[-1:] != last else [])
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[Message], **variables: Any) -> list[int]:
-    """Up to the start of the assistant's answer. `variables` are for the template, such as `tools`.
-
-    Raises:
-        TemplateError: The template fails, goes past a limit, or leaves out the user's last message.
-    """
-    template = _choose_template(tokenizer.chat_template, bool(variables.get("tools")))
-    given = {"add_generation_prompt": True, **variables}
+def _rendered(tokenizer: Any, messages: Sequence[Message], given: dict[str, Any]) -> tuple[str, str, list[Any]]:
+    """The prompt, with the template and the messages that gave it."""
+    template = choose_template(tokenizer.chat_template, bool(given.get("tools")))
     variables = tokenizer.special_tokens_map | given
     chat = [{key: value for key, value in message.items() if value is not None} for message in messages]
     chat = _with_system_shown(template, chat, variables)
     text = render(template, chat, **variables)
     if chat and chat[-1].get("role") == "user" and not _is_shown(template, chat, len(chat) - 1, variables):
         raise TemplateError("the model's chat template leaves the user's message out of the prompt; use --raw")
+    return text, template, chat
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Message], **variables: Any) -> str:
+    """The text that `encode_chat` encodes."""
+    return _rendered(tokenizer, messages, {"add_generation_prompt": True, **variables})[0]
+
+
+def encode_chat(tokenizer: Any, messages: Sequence[Message], **variables: Any) -> list[int]:
+    """Up to the start of the assistant's answer. `variables` are for the template, such as `tools`.
+
+    Raises:
+        TemplateError: The template fails, goes past a limit, or leaves out the user's last message.
+    """
+    given = {"add_generation_prompt": True, **variables}
+    text, template, chat = _rendered(tokenizer, messages, given)
     if getattr(tokenizer, "sanitize_control_tokens", False):  # Only transformers can, and the template has just ended.
         return _checked(tokenizer.apply_chat_template(chat, chat_template=template, **given)["input_ids"])
     ids = _checked(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)

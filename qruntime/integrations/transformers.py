@@ -13,7 +13,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qruntime import integrations
 from qruntime._checkpoints import own_format
-from qruntime._checkpoints.origin import remember_origin
+from qruntime._checkpoints.mtp import mtp_bundles
+from qruntime._checkpoints.origin import local_origin, remember_origin
 from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
 from qruntime._model.install import restore_floats
 from qruntime.integrations import _methods
@@ -147,7 +148,7 @@ class _Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if saves_only_an_adapter(model):
             return None, {}
-        state = own_format.flat_state(own_format.bundles(model))
+        state = own_format.flat_state(own_format.bundles(model) + mtp_bundles(model, local_origin(model)))
         model.config.quantization_config = QRuntimeConfig.from_dict(own_format.quantization_config(model))
         save_under_own_names(model)
         return state, own_format.header_metadata(model)

@@ -6,16 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from qruntime._text.detokenizer import Detokenizer, Vocabulary
+from qruntime._text.detokenizer import Vocabulary
 from qruntime._text.endings import StopFilter, end_tokens
+from qruntime._text.reply import Reply
 from tests.checkpoints.gguf.models import tokenizer
 
 both_kinds = pytest.mark.parametrize("kind", ["bytes", "pieces"])
 
 
-def spoken(tokenizer, ids, **options):
-    detokenizer = Detokenizer(Vocabulary(tokenizer), **options)
-    return "".join(map(detokenizer.feed, ids)) + detokenizer.finish()
+def text_of(tokenizer, ids, **options):
+    reply = Reply(Vocabulary(tokenizer), **options)
+    return "".join(piece.text for pieces in (*map(reply.feed, ids), reply.finish()) for piece in pieces)
 
 
 @both_kinds
@@ -23,19 +24,19 @@ def spoken(tokenizer, ids, **options):
 def test_any_start_of_the_tokens_gives_a_start_of_the_text(kind, text):
     ids = tokenizer(kind)(text).input_ids
     whole = " " * (kind == "pieces") + text  # sentencepiece puts a space first, and a continuation keeps it.
-    assert spoken(tokenizer(kind), ids) == whole
-    assert all(whole.startswith(spoken(tokenizer(kind), ids[:count])) for count in range(len(ids)))
+    assert text_of(tokenizer(kind), ids) == whole
+    assert all(whole.startswith(text_of(tokenizer(kind), ids[:count])) for count in range(len(ids)))
 
 
 @both_kinds
 def test_a_cut_character_takes_no_other_with_it(kind):
-    assert spoken(tokenizer(kind), tokenizer(kind)("日ก🦊").input_ids[:-1]).strip() == "日ก"
+    assert text_of(tokenizer(kind), tokenizer(kind)("日ก🦊").input_ids[:-1]).strip() == "日ก"
 
 
 def test_added_tokens_print_as_they_are_and_padding_not_at_all():
     own = tf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(tokenizer().backend_tokenizer.to_str()))
     own.add_tokens(["Zürich"])
-    assert spoken(own, [*own("in Zürich<|user|>").input_ids, len(own) + 5, *own("!").input_ids]) == "in Zürich!"
+    assert text_of(own, [*own("in Zürich<|user|>").input_ids, len(own) + 5, *own("!").input_ids]) == "in Zürich!"
 
 
 @pytest.mark.parametrize(
@@ -49,12 +50,12 @@ def test_added_tokens_print_as_they_are_and_padding_not_at_all():
 def test_other_ways_to_mark_words(decoder, tokens):
     backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}))
     backend.decoder = decoder
-    assert spoken(tf.PreTrainedTokenizerFast(tokenizer_object=backend), [0, 1, 2]).strip() == "green tea"
+    assert text_of(tf.PreTrainedTokenizerFast(tokenizer_object=backend), [0, 1, 2]).strip() == "green tea"
 
 
 def test_an_end_token_prints_nothing_and_neither_does_what_follows():
     ids = tokenizer()("1!2").input_ids
-    assert spoken(tokenizer(), ids, ends={ids[1]}) == "1"
+    assert text_of(tokenizer(), ids, ends={ids[1]}) == "1"
 
 
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=6), max_size=3))

@@ -1,0 +1,27 @@
+import pytest
+
+from qruntime._engine.sampling import Sampler
+from tests.server.servers import END, byte_tokenizer, saved, serving
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def served(folder):
+    with serving(folder) as served:
+        yield served
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Has the next answer that samples be this text. A model with random weights neither reasons nor calls tools."""
+
+    def script(text):
+        tokens = iter([*byte_tokenizer()(text).input_ids, END])
+        monkeypatch.setattr(Sampler, "choose", lambda *_: next(tokens))
+        return dict(temperature=1, max_tokens=300)
+
+    return script
