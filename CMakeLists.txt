@@ -42,7 +42,7 @@ include_directories(${csrc})
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
 set(drivers bit_planes conv isa layout moe openmp plan processor product projection quant_gmm quantize search threads
             trial executor/attention executor/cross_attention executor/executor executor/matmuls executor/recurrent
-            executor/row_ops)
+            executor/row_ops executor/select_blocks)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)

@@ -24,7 +24,10 @@ _DTYPES = (
     None,
 )
 _KINDS = ("int", "uint", "float8", "table")
-_ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "relu2", "sigmoid", "softplus", "tanh")
+_ACTIVATIONS = (
+    *(None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"),
+    *("relu2", "sigmoid", "softplus", "tanh", "signed_sqrt"),
+)
 
 
 def dtype_number(dtype: torch.dtype | None) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from qruntime._program import (
     PAGE,
     Batch,
+    BlockPages,
     HeldStates,
     KVCache,
     MatrixState,
@@ -133,7 +134,11 @@ class NativeExecutor(TorchExecutor):
     def allocate(self, state: State, count: int, dtype: torch.dtype, device: torch.device) -> StateMemory:
         if isinstance(state, KVCache):
             return TransposedPages(state, count, dtype)
-        return BlockedSlots(state, count) if isinstance(state, MatrixState) else Slots(state, count, device)
+        return (
+            BlockedSlots(state, count)
+            if isinstance(state, MatrixState)
+            else super().allocate(state, count, dtype, device)
+        )
 
 
 def _described(store: HeldStates) -> tuple[int, ...]:
@@ -146,7 +151,7 @@ def _described(store: HeldStates) -> tuple[int, ...]:
 def _memory(memory: StateMemory | None) -> tuple[int, int, int]:
     if memory is None:
         return 0, dtype_number(torch.float32), 0
-    is_known = isinstance(memory, TransposedPages | BlockedSlots) or (
+    is_known = isinstance(memory, TransposedPages | BlockedSlots | BlockPages) or (
         type(memory) is Slots and len(memory.state.shape) == 2
     )
     if not is_known or not memory.tensor.is_cpu or memory.tensor.dtype == torch.bfloat16:

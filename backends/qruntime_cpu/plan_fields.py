@@ -13,14 +13,15 @@ from qruntime._program import (
     AttentionOp,
     CausalConvOp,
     EmbeddingOp,
-    KVCache,
     LinearOp,
     MoeOp,
     Node,
+    PagedState,
     Program,
     Projection,
     RecurrenceOp,
     RopeTableOp,
+    SelectBlocksOp,
     TakeOp,
     Value,
     fields_of,
@@ -83,7 +84,7 @@ def _strided_runs(op: TakeOp) -> Iterator[int]:
 class PlanWriter:
     def __init__(self, program: Program, plan: Plan) -> None:
         self.program, self.plan, self.kinds = program, plan, kinds_of_rows(program)
-        self.windows = tuple(dict.fromkeys(state.window for state in program.states if isinstance(state, KVCache)))
+        self.windows = tuple(dict.fromkeys(state.window for state in program.states if isinstance(state, PagedState)))
         self.state_numbers = {state: number for number, state in enumerate(program.states)}
         ops = [node.op for node in program.nodes]
         self.linears = [op.projection for op in ops if isinstance(op, LinearOp)]
@@ -158,6 +159,8 @@ class PlanWriter:
             case AttentionOp():
                 fields |= {"table": self.windows.index(op.window) if op.cache else -1}
                 fields |= {"context_rows": None, "key_dim": op.dims[0], "value_dim": op.dims[1]}
+            case SelectBlocksOp():
+                fields |= {"block_size": op.memory.block_size, "table": self.windows.index(None)}
             case CausalConvOp() | RecurrenceOp():
                 fields = dict(fields_of(op.memory)) | fields
         return fields

@@ -17,6 +17,7 @@ from qruntime._program import (
     Node,
     Program,
     RecurrenceOp,
+    SelectBlocksOp,
     SliceOp,
     Value,
 )
@@ -24,7 +25,7 @@ from qruntime._program import (
 SCRATCH = -1
 """In place of a buffer, for a value that only one prologue needs: one row, in the thread's own memory."""
 _LINE = 64
-_STAGE_OPS = (LinearOp, MoeOp, AttentionOp, CausalConvOp, RecurrenceOp)
+_STAGE_OPS = (LinearOp, MoeOp, AttentionOp, SelectBlocksOp, CausalConvOp, RecurrenceOp)
 
 
 @dataclass

@@ -9,10 +9,10 @@ from qruntime._lowering.graph import Expr, Graph
 from qruntime._lowering.recurrent import gated_delta_net
 
 
-def gated_attention(g: Graph, layer: Any, x: Expr, rope: Expr) -> Expr:
+def gated_attention(g: Graph, layer: Any, x: Expr, rope: Expr, **options: Any) -> Expr:
     q, gate = g.linear(layer.q_proj, x).split_heads(layer.head_dim, layer.head_dim)
     q, k = g.norm(layer.q_norm, q), g.norm(layer.k_norm, g.linear(layer.k_proj, x))
-    y = attend_with_rope(g, layer, q, k, g.linear(layer.v_proj, x), rope)
+    y = attend_with_rope(g, layer, q, k, g.linear(layer.v_proj, x), rope, **options)
     return g.linear(layer.o_proj, g.activation("sigmoid", gate, y))
 
 

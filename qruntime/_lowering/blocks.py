@@ -24,19 +24,25 @@ def rope_tables(g: Graph, model: Any) -> dict[int, Expr]:
     return {layer: tables[kind] for layer, kind in enumerate(types) if kind in tables}
 
 
-def attend(g: Graph, layer: Any, q: Expr, k: Expr, v: Expr, head_dim: int, window: int | None = None) -> Expr:
+def attend(
+    g: Graph, layer: Any, q: Expr, k: Expr, v: Expr, head_dim: int, window: int | None = None, **options: Any
+) -> Expr:
     """Causal attention over this layer's KV cache."""
     kv_heads = k.width // head_dim
-    return attend_to(g, layer, q, KVCache(g.layer, kv_heads, head_dim, v.width // kv_heads, window), k, v)
+    return attend_to(g, layer, q, KVCache(g.layer, kv_heads, head_dim, v.width // kv_heads, window), k, v, **options)
 
 
-def attend_to(g: Graph, layer: Any, q: Expr, cache: KVCache, k: Expr | None = None, v: Expr | None = None) -> Expr:
+def attend_to(
+    g: Graph, layer: Any, q: Expr, cache: KVCache, k: Expr | None = None, v: Expr | None = None, **options: Any
+) -> Expr:
     """Without k and v, it reads what an earlier layer has cached."""
     if not getattr(g.at(layer), "is_causal", True):
         raise g.weights.refuse(layer, "is not causal")
     ahead = g.input("ahead_sliding" if cache.window else "ahead_full", dtype=torch.int64)
     sinks, heads = g.weights.floats(getattr(layer, "sinks", None)), q.width // cache.key_dim
-    return g.op(AttentionOp, q, k, v, heads, cache.heads, layer.scaling, cache, True, cache.window, sinks, ahead)
+    return g.op(
+        AttentionOp, q, k, v, heads, cache.heads, layer.scaling, cache, True, cache.window, sinks, ahead, **options
+    )
 
 
 def qkv(g: Graph, layer: Any, x: Expr) -> list[Expr]:
@@ -49,9 +55,9 @@ def qkv(g: Graph, layer: Any, x: Expr) -> list[Expr]:
     return [g.norm(layer.q_norm, q), g.norm(layer.k_norm, k), v] if hasattr(layer, "q_norm") else [q, k, v]
 
 
-def attend_with_rope(g: Graph, layer: Any, q: Expr, k: Expr, v: Expr, rope: Expr | None) -> Expr:
+def attend_with_rope(g: Graph, layer: Any, q: Expr, k: Expr, v: Expr, rope: Expr | None, **options: Any) -> Expr:
     q, k = (g.rope(x, rope, layer.head_dim) for x in (q, k))
-    return attend(g, layer, q, k, v, layer.head_dim, window_of(layer.config, g.layer))
+    return attend(g, layer, q, k, v, layer.head_dim, window_of(layer.config, g.layer), **options)
 
 
 def self_attention(g: Graph, layer: Any, x: Expr, rope: Expr | None) -> Expr:

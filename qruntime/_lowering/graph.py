@@ -18,6 +18,7 @@ from qruntime._program import (
     ActivationOp,
     AddOp,
     AffineOp,
+    ConvState,
     EmbeddingOp,
     LinearOp,
     MulOp,
@@ -35,7 +36,8 @@ from qruntime._program import (
 )
 
 HostInput: TypeAlias = Callable[[Mapping[str, Tensor]], Tensor]
-"""Computes an input of the program from a whole call's `input_ids` and `positions`, which have a row for each token."""
+"""Computes an input of the program from a whole call's `input_ids` and `positions`, its optional inputs and other host
+inputs. Each has a row for each token."""
 
 _MORE_ACTIVATIONS = {"ReLUSquaredActivation": "relu2", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
@@ -92,6 +94,9 @@ class Expr:
         """Columns of this, or of this and another value side by side."""
         return self.graph.op(TakeOp, self, tuple(columns), beside)
 
+    def repeat(self, count: int) -> "Expr":
+        return self.take([*range(self.width)] * count)
+
     def concat(self, other: "Expr", heads: int = 1) -> "Expr":
         """Each head of this is followed by that of the other."""
         parts = torch.arange(self.width + other.width, device="cpu").split([self.width, other.width])
@@ -111,8 +116,10 @@ class Graph:
         self.host_inputs: dict[str, HostInput] = {}
         self.arguments: dict[str, Value] = {}
         """Values that an argument of the forward replaces, if the call has it."""
-        self.addends: list[str] = []
+        self.optional: list[str] = []
         """Inputs that a call may lack."""
+        self.id_histories: dict[str, tuple[ConvState, str]] = {}
+        """What `recent_ids` was given, by the name that it returned."""
         self.padding_leaks = False
         """Whether padding changes what the model's own forward gives for other tokens."""
         self.layers: Sequence[nn.Module] = ()
@@ -124,6 +131,7 @@ class Graph:
 
     def program(self, **outputs: Expr) -> Program:
         states = tuple(dict.fromkeys(node.op.state for node in self.nodes if node.op.state))
+        states += tuple(state for state, _ in self.id_histories.values())
         values = {name: expr.value for name, expr in outputs.items()}
         return Program(self.inputs, tuple(self.nodes), values, states, self.dtype, self.weights.device)
 
@@ -157,8 +165,18 @@ class Graph:
         return otherwise
 
     def add_if_given(self, x: Expr, name: str) -> Expr:
-        self.addends.append(name)
+        self.optional.append(name)
         return x + self.input(name, x.width)
+
+    def recent_ids(self, state: ConvState, argument: str) -> str:
+        """The name under which a host input finds the ids before each token, and then its own.
+
+        They are those of `input_ids`, unless the call has this argument.
+        """
+        self.optional.append(argument)
+        self.input(argument, dtype=torch.int64)
+        self.id_histories[name := f"recent_ids.{state.layer}"] = state, argument
+        return name
 
     def ids(self) -> Expr:
         return self.input("input_ids", dtype=torch.int64)

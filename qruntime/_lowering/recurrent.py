@@ -15,11 +15,13 @@ def recurrent_input(g: Graph, layer: Any, x: Expr) -> Expr:
     return g.linear(layer, x)
 
 
-def causal_conv1d(g: Graph, layer: Any, x: Expr, activation: Any = None) -> Expr:
+def causal_conv1d(g: Graph, layer: Any, x: Expr, activation: Any = None, length: int = 0, index: int = 0) -> Expr:
+    """transformers keeps `length` rows, by default one for each tap, as the layer's convolution state `index`."""
     (taps,) = g.weights.exactly(g.at(layer), nn.Conv1d).kernel_size
     weight, bias = g.weights.dequantized(layer.weight, x.width, 1, taps).squeeze(1), g.weights.floats(layer.bias)
     function = activation and g.function(activation)
-    return g.op(CausalConvOp, x, weight, ConvState(g.layer, taps, x.width), bias, function=function)
+    state = ConvState(g.layer, length or taps, x.width, index)
+    return g.op(CausalConvOp, x, weight, state, bias, layer.dilation[0], function)
 
 
 def gated_delta_rule(g: Graph, layer: Any, qkv: Expr, z: Expr, b: Expr, a: Expr) -> Expr:

@@ -19,7 +19,7 @@ from transformers import cache_utils
 from qruntime._lowering.weights import Unsupported
 from qruntime._optimize.language_model import LanguageModel
 from qruntime._optimize.plain_layers import HELD, export_layer, import_layers, new_layer, settings_of, tensors_of
-from qruntime._program import ConvState, KVCache, Past, State, Store
+from qruntime._program import KVCache, MatrixState, Past, State, Store
 
 # Convolutions' states are small, and transformers lets a recording cache of them be cropped by any length.
 _CONV_ROLLBACK = 64
@@ -156,11 +156,13 @@ class CacheAdapter:
         if max(self.states) >= len(own) or not all(self._fits(own[index], index, True) for index in self.states):
             raise Unsupported("its cache has other layers or windows than its program")
         recurrent = {type(state) for state in model.program.states} - {KVCache}
-        self.least_rollback = _CONV_ROLLBACK if recurrent == {ConvState} else 0
+        self.least_rollback = _CONV_ROLLBACK if recurrent and MatrixState not in recurrent else 0
         self.is_recurrent = bool(recurrent)
         self.windowed = [i for i, own in self.states.items() if any(getattr(state, "window", 0) for state in own)]
-        self.recorders = [i for i, own in self.states.items() if any(not isinstance(s, KVCache) for s in own)][:1]
-        self.recorders += self.windowed[:1]
+        # A layer with a matrix state also knows how many earlier states to keep.
+        others = [state for state in model.program.states if not isinstance(state, KVCache)]
+        first = [state for state in others if isinstance(state, MatrixState)] or others
+        self.recorders = [state.layer for state in first[:1]] + self.windowed[:1]
 
     def _fits(self, layer: Any, index: int, exactly: bool = False) -> bool:
         kind = getattr(layer, "plain_class", type(layer))

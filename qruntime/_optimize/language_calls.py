@@ -23,8 +23,8 @@ _HANDLED = {"input_ids", "attention_mask", "position_ids", "use_cache", "cache",
 class LanguageCalls:
     def __init__(self, module: Any, model: LanguageModel) -> None:
         self.model, self.caches = model, CacheAdapter(model)
-        addends = {name: model.program.inputs[name] for name in model.optional if name not in AHEAD}
-        self.token_arguments = model.arguments | addends
+        optional = {name: model.program.inputs[name] for name in model.optional if name not in AHEAD}
+        self.token_arguments = model.arguments | optional
         # Gemma 4's base model takes it too, and drops rows if its last layers share a cache.
         takes_count = "logits_to_keep" in inspect.signature(type(module).forward).parameters
         self.drops_rows = takes_count and any(n.op.state and not n.op.writes_state for n in model.program.nodes)

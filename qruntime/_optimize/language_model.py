@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from qruntime._lowering.family import Decoder
+from qruntime._lowering.graph import HostInput
 from qruntime._lowering.weights import Unsupported
+from qruntime._optimize.id_history import recent_ids, save_ids
 from qruntime._optimize.lowered import Lowered, Variant, building, new_graph
-from qruntime._program import KEPT, PAGE, KVCache, MoeOp, Past, Span, State, Store
+from qruntime._program import KEPT, PAGE, Batch, KVCache, MoeOp, Past, Program, Span, State, Store
 
 AHEAD = ("ahead_full", "ahead_sliding")
 """Optional inputs: how many later tokens each token sees, in each type of layer."""
@@ -19,8 +21,16 @@ _NEEDS_IDS = "it needs input_ids, and the call has only inputs_embeds"
 
 
 class _CallInputs(dict[str, Tensor]):
+    """Computes each host input when it is first asked for."""
+
+    def __init__(self, given: Mapping[str, Tensor], host_inputs: Mapping[str, HostInput]) -> None:
+        super().__init__(given)
+        self.host_inputs = host_inputs
+
     def __missing__(self, name: str) -> Tensor:
-        raise Unsupported(_NEEDS_IDS)
+        if name not in self.host_inputs:
+            raise Unsupported(_NEEDS_IDS)
+        return self.setdefault(name, self.host_inputs[name](self))
 
 
 class LanguageModel(Lowered):
@@ -49,7 +59,7 @@ class LanguageModel(Lowered):
         if len(graph.layers) != depth or not self.program.states:
             raise Unsupported(f"it has {len(graph.layers)} layers, and its config says {depth}")
         self.hidden_states = [*self.hidden_states, last.value]
-        self.family, self.padding_leaks = family, graph.padding_leaks
+        self.family, self.padding_leaks, self.id_histories = family, graph.padding_leaks, graph.id_histories
         self.vocabulary = table.shape[0]
         self.axes = self.program.inputs["positions"].width if "positions" in self.program.inputs else 1
         self.chunk_rows = _ROWS_WITH_EXPERTS if any(isinstance(n.op, MoeOp) for n in self.program.nodes) else _ROWS
@@ -78,15 +88,18 @@ class LanguageModel(Lowered):
         program, run = self.bound(Variant(given, hidden_states, keeps_rows=True))
         if "input_ids" not in inputs and "input_ids" in program.inputs:
             raise Unsupported(_NEEDS_IDS)
-        if self.host_inputs:
-            needed = ((name, compute) for name, compute in self.host_inputs.items() if name in program.inputs)
-            given_inputs = _CallInputs(inputs)
-            inputs = given_inputs | {name: f(given_inputs).to(program.inputs[name].dtype) for name, f in needed}
+        inputs = self._with_host_inputs(program, store, spans, inputs) if self.host_inputs else inputs
         total = len(inputs["positions"])
+
+        def step(inputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+            for name, (state, _) in self.id_histories.items():
+                save_ids(store, state, batch, inputs[name])
+            return run(inputs, batch)
+
         with store.lock:
             if 0 < total <= self.chunk_rows:
                 batch, pasts = store.plan(spans)
-                return run(inputs, batch), pasts
+                return step(inputs, batch), pasts
             pages = [-(-span.tokens // PAGE) + 1 for span in spans]
             store.reserve(lambda window: 0 if window else sum(pages))
             rows = {KEPT: sum(span.kept for span in spans)}
@@ -98,13 +111,23 @@ class LanguageModel(Lowered):
             for chunk in self._chunks(spans, total, [inputs[name] for name in AHEAD if name in inputs]):
                 batch, results = store.plan([span._replace(past=pasts[i]) for i, span in chunk.items()])
                 end = start + sum(span.tokens for span in chunk.values())
-                for name, y in run({name: inputs[name][start:end] for name in program.inputs}, batch).items():
+                for name, y in step({name: x[start:end] for name, x in inputs.items()}, batch).items():
                     outputs[name][filled[name] : filled[name] + len(y)] = y
                     filled[name] += len(y)
                 for index, past in zip(chunk, results, strict=True):
                     pasts[index] = past
                 start = end
             return outputs, pasts
+
+    def _with_host_inputs(
+        self, program: Program, store: Store, spans: Sequence[Span], inputs: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        known = _CallInputs(inputs, self.host_inputs)
+        for name, (state, argument) in self.id_histories.items():
+            known[name] = recent_ids(store, state, spans, known[argument if argument in known else "input_ids"])
+        needed = (name for name in self.host_inputs if name in program.inputs)
+        computed = {name: known[name].to(program.inputs[name].dtype) for name in needed}
+        return {**inputs, **computed, **{name: known[name] for name in self.id_histories}}
 
     def _chunks(self, spans: Sequence[Span], total: int, aheads: list[Tensor]) -> Iterator[dict[int, Span]]:
         """Pieces of the spans by their index, in the order of their rows. No chunk ends inside an image."""

@@ -77,7 +77,7 @@ class Lowered:
         self.dtype, self.device = self.program.dtype, self.program.device
         self.hidden_states, self.host_inputs = graph.hidden_states, graph.host_inputs
         self.arguments = graph.arguments | {forced_name(i): value for i, value in enumerate(graph.hidden_states)}
-        self.optional = tuple(name for name in (*optional, *graph.addends) if name in self.program.inputs)
+        self.optional = tuple(name for name in (*optional, *graph.optional) if name in self.program.inputs)
         self.layer_names = [graph.names[layer] for layer in graph.layers]
         self.reliance = Reliance(graph.stateful_modules, graph.weights.copied)
         self._bound: dict[Variant, tuple[Program, RunProgram]] = {}

@@ -7,21 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime._lowering.weights import Unsupported
-from qruntime._program import ConvState, KVCache, MatrixState, Past, Store
+from qruntime._program import BlockKeys, ConvState, KVCache, MatrixState, Past, Store
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
 HELD = (
     *("keys", "values", "conv_states", "recurrent_states", "recurrent_states_history", "conv_kernel_size"),
-    *(
-        "has_previous_state",
-        "is_conv_states_initialized",
-        "is_recurrent_states_initialized",
-        "cumulative_length_linear",
-    ),
+    *("has_previous_state", "is_conv_states_initialized", "is_recurrent_states_initialized"),
+    *("cumulative_length_linear", "compressed_states", "compression_tails", "compression_history"),
 )
 """The attributes of a plain layer that follow from what it holds."""
+_INDEXER = "indexer"  # The name of its states in a compressed layer.
 _SETTINGS = ("sliding_window", "number_of_states", "record_past", "recurrent_states_to_keep")
 
 
@@ -58,7 +55,9 @@ def export_layer(view: Shown, index: int, layer: Any) -> None:
     with view.store.lock, torch.inference_mode(False), torch.no_grad():
         for state in view.store.states if view.columns else ():
             if state.layer == index:
-                (_export_keys if isinstance(state, KVCache) else _export_recurrent)(view, state, layer)
+                {KVCache: _export_keys, BlockKeys: _export_blocks}.get(type(state), _export_recurrent)(
+                    view, state, layer
+                )
 
 
 def _export_keys(view: Shown, state: Any, layer: Any) -> None:
@@ -92,6 +91,27 @@ def _export_keys(view: Shown, state: Any, layer: Any) -> None:
         layer.cumulative_length = view.columns
 
 
+def _export_blocks(view: Shown, state: Any, layer: Any) -> None:
+    store, size = view.store, state.block_size
+    keys = torch.zeros(len(view.pasts), -(-view.columns // size), state.dim, dtype=view.dtype, device=store.device)
+    for row, past in enumerate(view.pasts):
+        table, blocks = past.tables[store.windows.index(None)], past.length // size
+        keys[row, :blocks] = store.memories[state].read(table, blocks)
+    layer.compressed_states[_INDEXER] = keys
+
+
+def _export_tail(view: Shown, size: int, history: list[Tensor], layer: Any) -> None:
+    """From the last `size` rows at each of the last lengths, the latest first. A tail starts where its block does."""
+    lengths = torch.tensor([past.length for past in view.pasts], device=view.store.device).unsqueeze(1)
+    for back, rows in reversed(list(enumerate(history))):
+        counts = [(past.length - back) % size for past in view.pasts]
+        tail = torch.stack([F.pad(own, (0, 0, n - size, size - n)) for own, n in zip(rows, counts, strict=True)])
+        layer.compression_tails[_INDEXER] = tail.to(view.dtype)
+        if back:
+            step = torch.cat([lengths - back, lengths - back + 1], 1)
+            layer.compression_history[_INDEXER].append((size, step, tail.to(view.dtype).unsqueeze(1)))
+
+
 def _export_recurrent(view: Shown, state: Any, layer: Any) -> None:
     """Where the layer records its past, it gets every earlier state that all sequences still have."""
 
@@ -101,9 +121,13 @@ def _export_recurrent(view: Shown, state: Any, layer: Any) -> None:
     earlier = 0
     while layer.record_past and all(view.store.can_truncate(past, past.length - earlier - 1) for past in view.pasts):
         earlier += 1
+    if isinstance(state, ConvState) and state.holds == "block_tail":
+        _export_tail(view, state.length, [read(back) for back in range(earlier + 1)], layer)
+        return
     if isinstance(state, ConvState):
         rows = torch.cat([read(earlier), *(read(back)[:, -1:] for back in reversed(range(earlier)))], 1)
-        layer.update_conv_state(rows.mT.to(view.dtype), state_idx=state.index, conv_kernel_size=state.length)
+        rows = rows[..., 0].long() + state.blank_id if state.holds == "ids" else rows.mT.to(view.dtype)
+        layer.update_conv_state(rows, state_idx=state.index, conv_kernel_size=state.length)
         layer.cumulative_length_linear.fill_(view.columns)
         return
     *history, last = (read(back).mT if state.shown_transposed else read(back) for back in range(earlier, -1, -1))
@@ -129,7 +153,7 @@ def import_layers(
         pasts.append(past := store.blank(length, min(max(lacking, default=0), length)))
         for state, tensors in held.items() if length else ():
             if not isinstance(state, KVCache):
-                store.memories[state].write(past.slot(length), tensors[0][row])
+                _import_other(store, state, past, tensors[0][row])
                 continue
             start, table = (
                 max(starts[state], store.first_held(past, state.window)),
@@ -141,6 +165,30 @@ def import_layers(
     return pasts, {state.layer: (held[state][0], held[state][1], firsts[state]) for state in hides}
 
 
+def _import_other(store: Store, state: Any, past: Past, held: Tensor) -> None:
+    memory = store.memories[state]
+    if isinstance(state, BlockKeys):
+        if len(held) < past.length // state.block_size:
+            raise Unsupported("its cache lacks blocks that the next token sees")
+        memory.write(past.tables[store.windows.index(None)], 0, held[: past.length // state.block_size])
+    else:
+        is_tail = isinstance(state, ConvState) and state.holds == "block_tail"
+        memory.write(past.slot(past.length), held.roll(-past.length, 0) if is_tail else held)
+
+
+def _recurrent_state(state: ConvState | MatrixState, layer: Any) -> Any:
+    """None if the layer has none."""
+    if isinstance(state, MatrixState):
+        x = layer.recurrent_states[0]
+        return x.mT if x is not None and state.shown_transposed else x
+    if state.holds == "block_tail":
+        return layer.compression_tails.get(_INDEXER)
+    if (x := layer.conv_states.get(state.index)) is None:
+        return None
+    x = x.unsqueeze(1) - state.blank_id if state.holds == "ids" else x
+    return F.pad(x, (state.length - x.shape[-1], 0)).mT
+
+
 def tensors_of(state: Any, layer: Any, batch: int, device: torch.device) -> list[Tensor]:
     """As the store takes them, with a leading axis for the batch. Keys and values keep their own axes."""
     if isinstance(state, KVCache):
@@ -148,11 +196,11 @@ def tensors_of(state: Any, layer: Any, batch: int, device: torch.device) -> list
         if state.is_latent:
             tensors = [torch.cat(tensors, 3), layer.keys]
         found, wanted = [x.shape[1::2] for x in tensors], [(state.heads, state.key_dim), (state.heads, state.value_dim)]
+    elif isinstance(state, BlockKeys):
+        tensors = [x := layer.compressed_states.get(_INDEXER)]
+        found, wanted = [x is not None and x.shape[2:]], [(state.dim,)]
     else:
-        x = layer.recurrent_states[0] if isinstance(state, MatrixState) else layer.conv_states[state.index]
-        if x is not None and isinstance(state, ConvState):
-            x = F.pad(x, (state.length - x.shape[-1], 0)).mT
-        tensors = [x.mT if x is not None and getattr(state, "shown_transposed", False) else x]
+        tensors = [x := _recurrent_state(state, layer)]
         found, wanted = [x is not None and tensors[0].shape[1:]], [state.shape]
     if found != wanted:
         raise ValueError(f"the cache is another model's: layer {state.layer} holds {found}, and this needs {wanted}")

@@ -14,6 +14,7 @@ from qruntime._program.row_ops import (
     AddOp,
     AffineOp,
     ClampOp,
+    DotOp,
     KeepRowsOp,
     MulOp,
     NormOp,
@@ -23,7 +24,20 @@ from qruntime._program.row_ops import (
     SliceOp,
     TakeOp,
 )
-from qruntime._program.states import PAGE, ConvState, KVCache, MatrixState, Pages, Slots, State, StateMemory
+from qruntime._program.select_blocks import SelectBlocksOp
+from qruntime._program.states import (
+    PAGE,
+    BlockKeys,
+    BlockPages,
+    ConvState,
+    KVCache,
+    MatrixState,
+    PagedState,
+    Pages,
+    Slots,
+    State,
+    StateMemory,
+)
 from qruntime._program.store import Past, Span, Store
 from qruntime._program.weight_ops import EmbeddingOp, LinearOp, MoeOp
 
@@ -39,11 +53,14 @@ __all__ = [
     "AffineOp",
     "AttentionOp",
     "Batch",
+    "BlockKeys",
+    "BlockPages",
     "CausalConvOp",
     "ClampOp",
     "ConcatRowsOp",
     "Context",
     "ConvState",
+    "DotOp",
     "EmbeddingOp",
     "GatherRowsOp",
     "HeldStates",
@@ -55,6 +72,7 @@ __all__ = [
     "MulOp",
     "Node",
     "NormOp",
+    "PagedState",
     "Pages",
     "Past",
     "Program",
@@ -66,6 +84,7 @@ __all__ = [
     "RopeTableOp",
     "RouteOp",
     "RunProgram",
+    "SelectBlocksOp",
     "SliceOp",
     "Slots",
     "Span",

@@ -43,6 +43,9 @@ class AttentionOp(ProgramOp):
     """`2n + 1` rows of the bias. Item `n + d` is for a key d after its query, and the end items serve beyond."""
     cross: bool = False
     """Whether the cache is that of each sequence's context, which it only reads, and sees whole."""
+    blocks: Value | None = None
+    """int64, for each causal query with a cache: the only blocks of `block_size` positions that it sees, ascending."""
+    block_size: int = 1
 
     @property
     def state(self) -> KVCache | None:
@@ -58,7 +61,7 @@ class AttentionOp(ProgramOp):
 
     @property
     def rowwise_inputs(self) -> tuple[str, ...]:
-        return ("q", "ahead") if self.ahead else ("q",)
+        return tuple(name for name in ("q", "ahead", "blocks") if name in self.inputs)
 
     @property
     def dims(self) -> tuple[int, int]:
@@ -84,6 +87,9 @@ class AttentionOp(ProgramOp):
             self.require(q.rows in (TOKENS, KEPT) and (not k or k.rows == TOKENS), "a cache takes rows of tokens")
         if ahead := self.ahead:
             self.require((ahead.width, ahead.rows, ahead.dtype) == (1, q.rows, torch.int64), "a bad `ahead`")
+        if blocks := self.blocks:
+            self.require((blocks.rows, blocks.dtype) == (q.rows, torch.int64) and self.block_size > 0, "bad blocks")
+            self.require(cache and self.causal and not self.window and self.bias is None, "it cannot take blocks")
         if mask := self.key_mask:
             fits = k and not cache and (mask.width, mask.rows, mask.dtype) == (1, k.rows, torch.bool)
             self.require(fits, "a key mask needs a bool for each key, and no cache")
@@ -103,6 +109,7 @@ class AttentionOp(ProgramOp):
         v: Tensor | None = None,
         ahead: Tensor | None = None,
         key_mask: Tensor | None = None,
+        blocks: Tensor | None = None,
     ) -> Tensor:
         results, pairs = (
             [],
@@ -114,6 +121,8 @@ class AttentionOp(ProgramOp):
             seen, added = self._mask_and_bias(len(q[rows]), keys, None if ahead is None else ahead[rows])
             if key_mask is not None:
                 seen = key_mask[new].T if seen is None else seen & key_mask[new].T
+            if blocks is not None and seen is not None:
+                seen = seen & self._in_blocks(blocks[rows], len(keys))
             results.append(self._attend(q[rows].unflatten(1, (self.heads, -1)), keys, values, seen, added))
         return torch.cat(results)
 
@@ -131,6 +140,12 @@ class AttentionOp(ProgramOp):
             return seen, None
         by_distance, reach = self.bias[list(self.buckets)].float(), len(self.buckets) // 2
         return seen, by_distance[distances.clamp(-reach, reach) + reach].movedim(2, 0)
+
+    def _in_blocks(self, blocks: Tensor, keys: int) -> Tensor:
+        """bool `[queries, keys]`"""
+        beyond = -(-keys // self.block_size)
+        chosen = blocks.new_zeros(len(blocks), beyond + 1, dtype=torch.bool).scatter(1, blocks.clamp(max=beyond), True)
+        return chosen.repeat_interleave(self.block_size, 1)[:, :keys]
 
     def _through_cache(self, batch: Batch, index: int, new: list[Tensor]) -> tuple[Tensor, Tensor]:
         if self.cache and self.cross:

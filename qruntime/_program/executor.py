@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qruntime._program.batch import Batch
 from qruntime._program.program import Node, Program, Value
-from qruntime._program.states import KVCache, Pages, Slots, State, StateMemory
+from qruntime._program.states import BlockKeys, BlockPages, KVCache, Pages, Slots, State, StateMemory
 from qruntime._program.store import Store
 
 RunProgram: TypeAlias = Callable[[Mapping[str, Tensor], Batch], dict[str, Tensor]]
@@ -56,6 +56,8 @@ class TorchExecutor:
 
     def allocate(self, state: State, count: int, dtype: torch.dtype, device: torch.device) -> StateMemory:
         """So many pages or slots, in the layout that this executor's kernels take."""
+        if isinstance(state, BlockKeys):
+            return BlockPages(state, count, device)
         return Pages(state, count, dtype, device) if isinstance(state, KVCache) else Slots(state, count, device)
 
     def new_store(self, dtypes: Mapping[State, torch.dtype], device: torch.device) -> Store:

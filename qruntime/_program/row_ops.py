@@ -16,6 +16,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **ACTIVATIONS,
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
+    "signed_sqrt": lambda x: x.abs().sqrt() * x.sign(),
     "softplus": F.softplus,
     "tanh": torch.tanh,
 }
@@ -92,6 +93,25 @@ class MulOp(ProgramOp):
 
     def reference(self, batch: Batch, x: Tensor, y: Tensor) -> Tensor:
         return _by_group(x.float(), y, torch.mul)
+
+
+@dataclass(frozen=True, eq=False)
+class DotOp(ProgramOp):
+    """The dot product of each run of `size` values of x with the same run of y."""
+
+    name = "dot"
+    x: Value
+    y: Value
+    size: int
+
+    def results(self) -> tuple[Value, ...]:
+        self.require_floats(self.x, self.y)
+        self.require(self.x.width == self.y.width, f"the widths {self.x.width} and {self.y.width} differ")
+        self.require(self.size > 0 and self.x.width % self.size == 0, f"{self.size} does not divide {self.x.width}")
+        return (replace(self.x, width=self.x.width // self.size),)
+
+    def reference(self, batch: Batch, x: Tensor, y: Tensor) -> Tensor:
+        return (x.float() * y).unflatten(1, (-1, self.size)).sum(2)
 
 
 @dataclass(frozen=True, eq=False)

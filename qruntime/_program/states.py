@@ -1,7 +1,7 @@
 """What ops keep between steps, and the plain way to hold it. An executor may lay its memory out otherwise."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -24,6 +24,16 @@ class KVCache:
 
 
 @dataclass(frozen=True)
+class BlockKeys:
+    """An indexer's key for each complete block of positions. It lies in the page of the block's last position."""
+
+    layer: int
+    dim: int
+    block_size: int
+    window = None
+
+
+@dataclass(frozen=True)
 class ConvState:
     """The last `length` input rows of a causal convolution."""
 
@@ -32,6 +42,10 @@ class ConvState:
     width: int
     index: int = 0
     """Among the layer's convolutions."""
+    holds: Literal["inputs", "ids", "block_tail"] = "inputs"
+    """Token ids are held less `blank_id`, which thus precedes a sequence. Of a block's tail, transformers keeps only
+    the rows since the last complete block of `length` tokens."""
+    blank_id: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +68,8 @@ class MatrixState:
         return self.heads, self.key_dim, self.value_dim
 
 
-State: TypeAlias = KVCache | ConvState | MatrixState
+PagedState: TypeAlias = KVCache | BlockKeys
+State: TypeAlias = PagedState | ConvState | MatrixState
 
 
 class StateMemory:
@@ -116,6 +131,25 @@ class Pages(StateMemory):
     def index(self, table: tuple[int, ...], positions: range) -> tuple[Tensor, Tensor]:
         places = torch.arange(positions.start, positions.stop, device=self.tensor.device)
         return torch.tensor(table, dtype=torch.int64, device=places.device)[places // PAGE], places % PAGE
+
+
+class BlockPages(StateMemory):
+    """fp32 `[pages, keys, dim]`"""
+
+    def __init__(self, state: BlockKeys, count: int, device: torch.device) -> None:
+        shape = count, -(-PAGE // state.block_size), state.dim
+        self.state, self.tensor = state, torch.empty(shape, dtype=torch.float32, device=device)
+
+    def read(self, table: tuple[int, ...], blocks: int) -> Tensor:
+        return self.tensor[self._index(table, 0, blocks)]
+
+    def write(self, table: tuple[int, ...], first_block: int, keys: Tensor) -> None:
+        self.tensor[self._index(table, first_block, len(keys))] = keys.float()
+
+    def _index(self, table: tuple[int, ...], first: int, count: int) -> tuple[Tensor, Tensor]:
+        size, device = self.state.block_size, self.tensor.device
+        last = torch.arange(first + 1, first + count + 1, device=device) * size - 1
+        return torch.tensor(table, dtype=torch.int64, device=device)[last // PAGE], last % PAGE // size
 
 
 def _step(largest: Tensor, dtype: torch.dtype) -> Tensor:

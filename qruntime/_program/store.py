@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qruntime._program.batch import KEPT, TOKENS, Batch, Context
-from qruntime._program.states import PAGE, KVCache, State, StateMemory
+from qruntime._program.states import PAGE, PagedState, State, StateMemory
 
 Allocate = Callable[[State, int, torch.dtype, torch.device], StateMemory]
 
@@ -118,11 +118,11 @@ class Store:
         """`dtypes` has every state of the program, in its order."""
         self.dtypes, self.device, self.allocate, self.lock = dtypes, device, allocate, threading.RLock()
         self.states = states = tuple(dtypes)
-        caches = [state for state in states if isinstance(state, KVCache)]
+        caches = [state for state in states if isinstance(state, PagedState)]
         self.windows = tuple(dict.fromkeys(cache.window for cache in caches))
         """KV caches with the same window share their block tables."""
         self._pages = [_Pool([cache for cache in caches if cache.window == window]) for window in self.windows]
-        self._slots = _Pool([state for state in states if not isinstance(state, KVCache)])
+        self._slots = _Pool([state for state in states if not isinstance(state, PagedState)])
         self.memories: dict[State, Any] = {}
         self.described: Any = None
         """For the executor to keep its description of the memory in. It becomes None whenever that moves."""

@@ -191,7 +191,7 @@ def _convolutions(draw: random.Random, full: bool) -> Iterator[Case]:
 
 PROGRAM_OPS = (
     *("embedding", "linear", "moe", "route", "norm", "add", "mul", "affine", "activation", "clamp", "slice", "take"),
-    *("rope", "attention", "causal_conv1d", "recurrence", "gather_rows", "concat_rows"),
+    *("rope", "attention", "causal_conv1d", "recurrence", "gather_rows", "concat_rows", "dot", "select_blocks"),
 )
 """The methods of `ProgramMaker`."""
 
@@ -204,6 +204,7 @@ def _programs(draw: random.Random, full: bool) -> Iterator[Case]:
     pairs = (("uint4-g64", "int8-g64"), ("int8", None), ("int8", "int8"), ("fp8", "fp8"), ("nvfp4", "mxfp4"))
     for _ in range(8 if full else 1):
         yield from (case(op) for op in (*PROGRAM_OPS, "route", "route", "norm", "recurrence", "causal_conv1d"))
+        yield from (case("select_blocks") for _ in range(3))
         yield from (case("activation", activation=name) for name in FUNCTIONS)
         yield from (case(f"{op}+float") for op in ("embedding", "linear", "linear+heads", "moe"))
         yield from (case(op, *draw.choice(pairs)) for op in ("linear+transforms", "moe", "moe+transforms"))

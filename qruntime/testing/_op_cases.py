@@ -139,6 +139,10 @@ class ProgramMaker(Operands):
     def mul(self, x: Value) -> Value:
         return self.node(p.MulOp(x, self.sized(x, self.draw.choice((x.width, self.divisor(x.width))))))
 
+    def dot(self, x: Value) -> Value:
+        size = self.divisor(x.width, 8)
+        return self.node(p.AffineOp(self.node(p.DotOp(x, self.sized(x, x.width), size)), size**-0.5))
+
     def affine(self, x: Value) -> Value:
         weight = self.maybe(self.vector(self.draw.choice((x.width, self.divisor(x.width))), around=1))
         return self.node(p.AffineOp(x, self.draw.choice((1, 0.8)), weight, self.maybe(self.vector(x.width))))
@@ -200,6 +204,15 @@ class ProgramMaker(Operands):
         if "cache" in options and self.maybe(True):  # A later layer that shares this cache.
             y = self.node(p.AddOp(y, self.node(p.AttentionOp(q, None, None, heads, kv_heads, 0.1, **options))))
         return y
+
+    def select_blocks(self, x: Value) -> Value:
+        """Attention shows what was chosen. The indexer gets inputs of its own, so that no rounding tips a choice."""
+        heads, dim, size, count = self.draw.choice(((4, 32, 4, 2), (1, 21, 3, 7), (2, 40, 1, 5), (3, 16, 70, 1)))
+        keys = p.BlockKeys(len(self.nodes), dim, size)
+        blocks = self.node(p.SelectBlocksOp(self.fresh(heads * dim), self.fresh(dim), keys, count))
+        q, k, v = (self.sized(x, width) for width in (10 * 24, 2 * 24, 2 * 24))
+        cache = p.KVCache(keys.layer, 2, 24, 24)
+        return self.node(p.AttentionOp(q, k, v, 10, 2, 24**-0.5, cache, blocks=blocks, block_size=size))
 
     def causal_conv1d(self, x: Value) -> Value:
         taps, dilation = self.draw.choice(((4, 1), (3, 1), (7, 1), (4, 3)))

@@ -51,6 +51,9 @@ LATENT = dict(num_key_value_heads=4, kv_lora_rank=40, qk_rope_head_dim=8, qk_nop
 GEMMA4 = dict(head_dim=16, global_head_dim=32, final_logit_softcapping=3.0, sliding_window=WINDOW)
 YARN = dict(rope_type="yarn", rope_theta=500.0, factor=128.0, original_max_position_embeddings=16)
 THREE_AXES = dict(rope_parameters=dict(rope_type="default", rope_theta=500.0, mrope_section=[3, 3, 2]))
+# With few heads, many blocks would tie at a score of zero, and transformers does not say which then wins.
+QWEN4 = DELTA | dict(hc_count=3, hc_lowrank=24, indexer_n_heads=16, indexer_head_dim=24, indexer_budget=12)
+NGRAMS = dict(eos_token_id=5, ngram_vocab_size_base=50, heads_per_ngram=2, split_ngram_parts=4)
 MAMBA_LAYERS = ["linear_attention", "full_attention"]
 
 
@@ -143,6 +146,22 @@ CONFIGS = {
     ),
     "qwen3_next": lambda: tf.Qwen3NextConfig(
         **SIZES | DELTA | EXPERTS | {"rope_parameters": None}, shared_expert_intermediate_size=24, mlp_only_layers=[1]
+    ),
+    "qwen4": lambda: tf.Qwen4TextConfig(
+        **SIZES | QWEN4 | layers("indexed_attention", "linear_attention"), indexer_compress_ratio=3
+    ),
+    "qwen4_moe": lambda: tf.Qwen4MoeTextConfig(
+        **SIZES | QWEN4 | EXPERTS | NGRAMS, shared_expert_intermediate_size=24, ple_layer_ids=[1]
+    ),
+    "qwen4_exp": lambda: tf.Qwen4ExpTextConfig(
+        **SIZES | QWEN4 | EXPERTS | NGRAMS | layers("linear_attention", "linear_attention", "indexed_attention"),
+        shared_expert_intermediate_size=24,
+        ple_layer_ids=[1, 2],
+        ple_embed_dim=48,
+        ngram_size=4,
+        indexer_kv_heads=1,
+        indexer_compress_ratio=2,
+        output_gate_type="sigmoid",
     ),
     "granite4": lambda: tf.GraniteMoeHybridConfig(
         **SIZES | MULTIPLIERS | layers(*MAMBA_LAYERS),

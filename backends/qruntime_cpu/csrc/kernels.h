@@ -10,7 +10,19 @@
 namespace qruntime {
 
 // Numbered as in describe.py. Only `Kernels::gate` takes those after kSilu.
-enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kSilu, kRelu2, kSigmoid, kSoftplus, kTanh };
+enum class Activation {
+  kNone,
+  kRelu,
+  kGelu,
+  kGeluTanh,
+  kQuickGelu,
+  kSilu,
+  kRelu2,
+  kSigmoid,
+  kSoftplus,
+  kTanh,
+  kSignedSqrt
+};
 
 // How products are summed. Each 32-bit lane belongs to one output, and takes one word of x at a step.
 enum class Arithmetic {
@@ -216,6 +228,8 @@ struct Kernels {
   void (*scale_channels)(const float* from, Values scales, float* to, int64_t count);
   void (*rotate)(const float* from, float* to, int64_t count, int64_t block_size);
 
+  // to[i] = the dot product of x with row i, where the rows are [count][width].
+  void (*dot_rows)(const float* x, const float* rows, int64_t count, int64_t width, float* to);
   // values = 1 / sqrt(values + epsilon)
   void (*inverse_root)(float* values, int64_t count, float epsilon);
   // From [channels][stride] to fp32 [kGatheredPixels][to_stride], which has room for whole blocks of channels.

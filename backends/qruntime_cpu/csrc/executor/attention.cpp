@@ -1,5 +1,7 @@
 // Split-KV attention. Every query's positions are cut at the multiples of kSplit, and the partial results are merged in
 // order. So its bits depend neither on the batch nor on how the work is shared out.
+#include <algorithm>
+#include <limits>
 #include <memory>
 #include <numeric>
 
@@ -193,8 +195,34 @@ class Attention {
       queries[i] = {whole[i].values, whole[i].bias, std::max(whole[i].begin, split * kSplit),
                     std::min(whole[i].end, (split + 1) * kSplit), partials + i * layout_.partial_size()};
     }
+    float biases[kQueryRows][kSplit];
+    if (stage_.blocks) hide_other_blocks(piece, split, queries, biases);
     const uint8_t* mask = stage_.key_mask ? step_.at<uint8_t>(stage_.key_mask, keys_.starts[piece.sequence]) : nullptr;
     step_.kernels.attend(queries, piece.count, stage_.scale, cache(piece.sequence, piece.kv_head), mask);
+  }
+
+  // Narrows each query to the stretch of the split that holds its blocks. A bias hides the gaps between those.
+  void hide_other_blocks(const Piece& piece, int64_t split, Query* queries, float (*biases)[kSplit]) const {
+    const int64_t start = split * kSplit, size = stage_.block_size, count = stage_.blocks.width;
+    for (int64_t i = 0; i < piece.count; ++i) {
+      Query& query = queries[i];
+      if (i && row_of(piece, i) == row_of(piece, i - 1)) {
+        query.bias = queries[i - 1].bias, query.begin = queries[i - 1].begin, query.end = queries[i - 1].end;
+        continue;
+      }
+      const int64_t* blocks = step_.at<int64_t>(stage_.blocks, row_of(piece, i));
+      int64_t begin = query.end, end = query.begin, shown = 0;
+      std::fill_n(biases[i], kSplit, -std::numeric_limits<float>::infinity());
+      for (const int64_t* block = std::lower_bound(blocks, blocks + count, query.begin / size);
+           block < blocks + count && *block >= 0 && *block < ceil_div(query.end, size); ++block) {
+        const int64_t from = std::max(*block * size, query.begin), to = std::min((*block + 1) * size, query.end);
+        if (from >= to) continue;
+        std::fill(biases[i] + from - start, biases[i] + to - start, 0.f);
+        begin = std::min(begin, from), end = std::max(end, to), shown += to - from;
+      }
+      query.begin = shown ? begin : start, query.end = shown ? end : start;
+      query.bias = shown < query.end - query.begin ? biases[i] - start : nullptr;
+    }
   }
 
   void merge(const Piece& piece, float* sums, const float* next) const {

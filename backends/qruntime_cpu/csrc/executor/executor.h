@@ -43,8 +43,16 @@ struct AttentionStage {
   int64_t state, table;  // Indices into the step's, or -1 without a cache.
   Values sinks, bias;
   std::vector<int64_t> buckets;
+  Ref blocks;
+  int64_t block_size;
   void run(const Step& step, const Prologue& prologue) const;
   void run_across(const Step& step) const;
+};
+
+struct SelectBlocksStage {
+  Ref q, k, out;
+  int64_t block_size, state, table;
+  void run(const Step& step, const Prologue& prologue) const;
 };
 
 struct CausalConvStage {
@@ -66,7 +74,8 @@ struct RecurrenceStage {
 
 struct Stage {
   Prologue prologue;
-  std::variant<RowStage, MatmulStage, MoeStage, AttentionStage, CausalConvStage, RecurrenceStage> work;
+  std::variant<RowStage, MatmulStage, MoeStage, AttentionStage, SelectBlocksStage, CausalConvStage, RecurrenceStage>
+      work;
 };
 
 struct BufferShape {

@@ -103,6 +103,13 @@ void MulOp::run(const Row& row) const {
   multiply_runs(row.step.kernels, row.at(x), x.width, as_values(row.at(y)), y.width, row.at(out));
 }
 
+void DotOp::run(const Row& row) const {
+  const int64_t size = x.width / out.width;
+  for (int64_t i = 0; i < out.width; ++i) {
+    row.step.kernels.dot_rows(row.at(x) + i * size, row.at(y) + i * size, 1, size, row.at(out) + i);
+  }
+}
+
 void AffineOp::run(const Row& row) const {
   const Kernels& kernels = row.step.kernels;
   float* to = row.at(out);

@@ -33,6 +33,11 @@ struct MulOp {
   void run(const Row& row) const;
 };
 
+struct DotOp {
+  Ref x, y, out;
+  void run(const Row& row) const;
+};
+
 struct AffineOp {
   Ref x, out;
   float scale;
@@ -103,8 +108,8 @@ struct RouteOp {
   void run(const Row& row) const;
 };
 
-using RowOp = std::variant<EmbeddingOp, NormOp, AddOp, MulOp, AffineOp, ActivationOp, ClampOp, TakeOp, GatherRowsOp,
-                           ConcatRowsOp, RopeTableOp, RopeOp, RouteOp>;
+using RowOp = std::variant<EmbeddingOp, NormOp, AddOp, MulOp, DotOp, AffineOp, ActivationOp, ClampOp, TakeOp,
+                           GatherRowsOp, ConcatRowsOp, RopeTableOp, RopeOp, RouteOp>;
 
 // The row ops that a stage starts with. A thread takes a row through them all, and through the stage's own preparation.
 struct Prologue {

@@ -83,6 +83,10 @@ INLINE Floats activate_any(Activation activation, Floats x) {
       return max(x, Floats{}) + log1p(exp(min(x, -x)));
     case Activation::kTanh:
       return tanh(x);
+    case Activation::kSignedSqrt: {
+      const Floats root = square_root(max(x, -x));
+      return x < 0 ? -root : root;
+    }
     default:
       return activate(activation, x);
   }

@@ -46,6 +46,21 @@ inline void scale_channels(const float* from, Values scales, float* to, int64_t 
   });
 }
 
+inline void dot_rows(const float* x, const float* rows, int64_t count, int64_t width, float* to) {
+  constexpr int kTogether = 4;  // Each sum is one long chain of steps.
+  for (int64_t first = 0; first < count; first += kTogether) {
+    Floats sums[kTogether] = {};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Floats values = load_some(x + i, width - i);
+      UNROLL
+      for (int r = 0; r < kTogether; ++r) {
+        sums[r] = fma(values, load_some(rows + min(first + r, count - 1) * width + i, width - i), sums[r]);
+      }
+    }
+    for (int r = 0; r < kTogether && first + r < count; ++r) to[first + r] = fold(sums[r], kAdd);
+  }
+}
+
 inline void inverse_root(float* values, int64_t count, float epsilon) {
   for (int64_t i = 0; i < count; i += kLanes) {
     store_some(values + i, 1 / square_root(load_some(values + i, count - i) + epsilon), count - i);

@@ -20,10 +20,11 @@ constexpr Kernels table(const char* name, int64_t matrix_run) {
           encode,         dequantize_row, dequantize_panel,
           prepare_row,    multiply_strip, multiply_gmm_strip,
           gate,           add_scaled,     normalize,
-          scale_channels, rotate,         inverse_root,
-          gather_pixels,  apply_rope,     store_position,
-          attend,         merge_partial,  finish_partial,
-          convolve_row,   recur,          search_rows};
+          scale_channels, rotate,         dot_rows,
+          inverse_root,   gather_pixels,  apply_rope,
+          store_position, attend,         merge_partial,
+          finish_partial, convolve_row,   recur,
+          search_rows};
 }
 
 }  // namespace qruntime::ISA

@@ -131,6 +131,7 @@ RowOp read_row_op(const Fields& f) {
   }
   if (op == "add") return AddOp{x, f.ref("y"), out, f.real("scale")};
   if (op == "mul") return MulOp{x, f.ref("y"), out};
+  if (op == "dot") return DotOp{x, f.ref("y"), out};
   if (op == "affine") {
     return AffineOp{x, out, f.real("scale"), f.values("weight"), f.number("weight_size"), f.values("bias")};
   }
@@ -176,7 +177,11 @@ decltype(Stage::work) read_work(const Fields& f) {
                           f.real("scale"),      f.flag("causal"),
                           f.number("window"),   f.number("state"),
                           f.number("table"),    f.values("sinks"),
-                          f.values("bias"),     f.with("buckets", numbers)};
+                          f.values("bias"),     f.with("buckets", numbers),
+                          f.ref("blocks"),      f.number("block_size")};
+  }
+  if (op == "select_blocks") {
+    return SelectBlocksStage{f.ref("q"), f.ref("k"), out, f.number("block_size"), f.number("state"), f.number("table")};
   }
   if (op == "causal_conv1d") {
     return CausalConvStage{f.ref("x"),
