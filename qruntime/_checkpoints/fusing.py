@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -125,6 +126,29 @@ def join(name: str, pieces: Sequence[Weight]) -> QuantizedEntry:
         return _joined(weights, name, _join_rows)
 
     return QuantizedEntry(name, quantized[0].file, read)
+
+
+def concatenate(name: str, shards: Sequence[PlainEntry]) -> PlainEntry:
+    """One float matrix from the rows of many, of which a slice reads only those that it needs."""
+    first, starts = shards[0], [0, *itertools.accumulate(sum(shard.shape[:1]) for shard in shards)]
+    for shard in shards:
+        check_shape(shard, Expected((*shard.shape[:1], sum(first.shape[1:]))))
+
+    def read_rows(start: int, stop: int) -> Tensor:
+        result = torch.empty(stop - start, first.shape[1], dtype=first.dtype, device="cpu")
+        for shard, (begin, end) in zip(shards, itertools.pairwise(starts), strict=True):
+            if (low := max(start, begin)) < (high := min(stop, end)):
+                rows = Slice(0, low - begin, high - begin)
+                result[low - start : high - start] = (
+                    shard.read_slice(rows) if shard.read_slice else shard.read()[rows.index]
+                )
+        return result
+
+    def read_slice(part: Slice) -> Tensor:
+        return read_rows(part.start, part.stop) if part.axis == 0 else read_rows(0, starts[-1])[part.index].clone()
+
+    shape = starts[-1], first.shape[1]
+    return PlainEntry(name, first.file, shape, first.dtype, lambda: read_rows(0, starts[-1]), read_slice)
 
 
 def split(whole: QuantizedEntry, shapes: dict[str, Shape]) -> list[QuantizedEntry]:

@@ -31,12 +31,13 @@ from qruntime._checkpoints.files.entries import (
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.foreign.detect import find_reader
 from qruntime._checkpoints.slots import Slot, find_slots
+from qruntime._checkpoints.tables import may_be_large, read_table
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, set_extras, split_extras
 from qruntime._model.hosts import host_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
-from qruntime._model.offload import stays_on_host
+from qruntime._model.offload import side_tables, stays_on_host
 from qruntime._model.report import listed
 from qruntime._model.targets import Owner
 from qruntime._quant.format import Format
@@ -106,6 +107,7 @@ class Loader:
         self.keeps_dtypes = False
         """Whether tensors keep the dtypes that they were saved with, and do not take the model's."""
         self._extras: dict[str, ExtrasEntry] = {}
+        self._on_disk: dict[Slot, Tensor | None] = {}
         unknown = []
         for entry in match_with_biases(model, checkpoint.entries, self.slots, checkpoint.is_ours):
             table: dict[str, Any] = self._extras if isinstance(entry, ExtrasEntry) else self.entries
@@ -168,6 +170,8 @@ class Loader:
         if self.keeps_dtypes and entry.dtype is not None and (dtype.is_floating_point == entry.dtype.is_floating_point):
             dtype = entry.dtype
         with blaming(entry):
+            if part is None and (table := self._table_on_disk(name, dtype, device)) is not None:
+                return Loaded(table)
             if isinstance(entry, QuantizedEntry):
                 return self._read_quantized(name, entry, dtype, device, part)
             if part is None:
@@ -176,6 +180,19 @@ class Loader:
                 part.of_shape(entry.shape)  # Refuses one that lies outside.
                 values = entry.read_slice(part) if entry.read_slice else entry.read()[part.index].clone()
         return Loaded(values.to(dtype).to(device))
+
+    def _table_on_disk(self, name: str, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        """A conversion reads a weight several times, and this may be a large copy, so it is made only once."""
+        slot = self.slots[name]
+        if not (slot.is_lookup_table and may_be_large(slot.expected.shape, dtype)):
+            return None
+        if len(slot.owners) > 1 or name in self._extras:
+            return None
+        if device.type != "cpu" and slot.owners[name].module not in side_tables(self.model):
+            return None
+        if slot not in self._on_disk:
+            self._on_disk[slot] = read_table(self._entry(name), slot.expected, dtype)
+        return self._on_disk[slot]
 
     def _read_quantized(
         self, name: str, entry: QuantizedEntry, dtype: torch.dtype, device: torch.device, part: Slice | None

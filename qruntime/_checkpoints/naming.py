@@ -125,6 +125,8 @@ def _convert(model: Any, slots: Slots, converter: Any, name: str, sources: dict[
         slots[name].expected.arrangement == PLAIN and slots[name].tensor.dim() == 3
     ):
         return [fusing.stack_experts(name, _by_expert(columns, name), slots[name].expected)]
+    if not is_quantized and steps == [("Concatenate", 0)] and slots[name].is_lookup_table:
+        return [fusing.concatenate(name, flat)]
     if not is_quantized:
         return _convert_plain(model, converter, name, sources)
     if steps == [("Concatenate", 0)]:

@@ -248,7 +248,11 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
         check_transform(transform := read_transform(), described)
         return QuantizedWeight(packed, input_format, None, arrangement, transform.sliced(part, shape).map(torch.clone))
 
-    told = (format, input_format), FLOAT_DTYPES_BY_NAME[record["dtype"]], read_slice, described, rotation
+    def map_codes() -> Packed:
+        return Packed(encoding, shape, tuple(tensor.map() for tensor in parts.values()))
+
+    mapper = map_codes if all(tensor.can_be_mapped for tensor in parts.values()) else None
+    told = (format, input_format), FLOAT_DTYPES_BY_NAME[record["dtype"]], read_slice, described, rotation, mapper
     return QuantizedEntry(head.name, head.file, read, None, *told), [*parts.values(), *added.values()]
 
 

@@ -24,6 +24,10 @@ class Slot:
         return next(iter(self.owners))
 
     @property
+    def is_lookup_table(self) -> bool:
+        return self.tensor.dim() == 2 and all(isinstance(owner.module, nn.Embedding) for owner in self.owners.values())
+
+    @property
     def expected(self) -> Expected:
         return Expected(tuple(self.tensor.shape), self.target.arrangement if self.target else PLAIN)
 

@@ -1,23 +1,20 @@
 """Ministral 3, whose queries grow with their position."""
 
-from collections.abc import Mapping
 from typing import Any
-
-from torch import Tensor
 
 from qruntime._lowering.blocks import attend_with_rope, mlp, qkv
 from qruntime._lowering.family import Decoder
 from qruntime._lowering.graph import Expr, Graph
 
 
+def growing_query_scale(g: Graph, config: Any) -> Expr:
+    beta, length = (config.rope_parameters[key] for key in ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    return g.host_input(lambda inputs: 1 + beta * (inputs["positions"] / length).floor().log1p(), 1)
+
+
 def ministral3(g: Graph, model: Any) -> Expr:
-    settings = model.config.rope_parameters
-    beta, length = settings["llama_4_scaling_beta"], settings["original_max_position_embeddings"]
-
-    def query_scale(inputs: Mapping[str, Tensor]) -> Tensor:
-        return 1 + beta * (inputs["positions"] / length).floor().log1p()
-
-    x, rope, scale = g.embed_tokens(model.embed_tokens), g.rope_table(model.rotary_emb), g.host_input(query_scale, 1)
+    x, rope = g.embed_tokens(model.embed_tokens), g.rope_table(model.rotary_emb)
+    scale = growing_query_scale(g, model.config)
 
     def block(layer: Any, x: Expr) -> Expr:
         q, k, v = qkv(g, layer.self_attn, g.norm(layer.input_layernorm, x))

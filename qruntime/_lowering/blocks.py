@@ -86,11 +86,13 @@ def softmax_route(g: Graph, router: Any, x: Expr) -> list[Expr]:
 
 
 def grouped_route(g: Graph, router: Any, x: Expr) -> list[Expr]:
-    """DeepSeek V3's router: sigmoid scores, chosen with a bias from within the best groups."""
+    """DeepSeek V3's router: sigmoid scores, chosen with a bias from within the best groups. Mistral 4's has a
+    softmax and no bias."""
     options = dict(renormalizes=bool(router.norm_topk_prob), epsilon=1e-20, scale=router.routed_scaling_factor)
     options |= dict(groups=router.num_group, top_groups=router.topk_group)
-    bias = g.weights.floats(router.e_score_correction_bias)
-    return g.ops(RouteOp, router_logits(g, router, x), router.top_k, "sigmoid", bias=bias, **options)
+    bias = g.weights.floats(getattr(router, "e_score_correction_bias", None))
+    score = "softmax" if bias is None else "sigmoid"
+    return g.ops(RouteOp, router_logits(g, router, x), router.top_k, score, bias=bias, **options)
 
 
 def experts(g: Graph, layer: Any, x: Expr, ids: Expr, weights: Expr) -> Expr:

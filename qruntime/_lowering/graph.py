@@ -203,8 +203,11 @@ class Graph:
             raise self.weights.refuse(
                 layer, "has a transform or gaps between its rows, and ids that the model computes"
             )
-        width = ids.width * layer.embedding_dim
-        return self.host_input(lambda inputs: F.embedding(inputs[name], layer.weight).flatten(1), width) * scale
+
+        def look_up(inputs: Mapping[str, Tensor]) -> Tensor:
+            return F.embedding(inputs[name].to(layer.weight.device), layer.weight).flatten(1).to(inputs[name].device)
+
+        return self.host_input(look_up, ids.width * layer.embedding_dim) * scale
 
     def embed_tokens(self, layer: Any) -> Expr:
         return self.argument("inputs_embeds", self.embedding(layer, self.ids()))
@@ -255,9 +258,8 @@ class Graph:
         prefix, kind = (f"{layer_type}_", (layer_type,)) if layer_type else ("", ())
         frequencies = self.weights.floats(getattr(self.at(rotary), f"{prefix}inv_freq"))
         pairs, axes = len(frequencies), [0] * len(frequencies)
-        if has_axes := hasattr(
-            rotary, "mrope_section"
-        ):  # Time, height and width. The layer says which pair takes which.
+        has_axes = hasattr(rotary, "mrope_section")
+        if has_axes:  # Time, height and width. The layer says which pair takes which.
             labels = torch.arange(3, device="cpu").view(3, 1, 1, 1).repeat(1, 1, 1, pairs)
             axes = rotary.recomposition_frequencies(labels).flatten()[:pairs].tolist()
         positions, rope_type = (

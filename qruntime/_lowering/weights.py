@@ -9,6 +9,7 @@ from qruntime._dispatch.interface import Backend
 from qruntime._dispatch.layouts import check_parts
 from qruntime._model.extras import extras_name
 from qruntime._model.layers import Linear
+from qruntime._model.offload import stays_on_host
 from qruntime._model.targets import is_gpt2_conv
 from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._program import Projection
@@ -126,8 +127,17 @@ class Weights:
         if not isinstance(embedding, nn.Embedding) or embedding.max_norm is not None:
             raise self.refuse(embedding, "is not a plain embedding")
         weight = embedding.weight
-        is_whole = not weight._contents.transform if isinstance(weight, QTensor) else weight.is_contiguous()
-        return Projection(self.matrix(weight)) if is_whole else None
+        if weight.is_cpu and self.device.type != "cpu" and stays_on_host(embedding):
+            return None
+        if not isinstance(weight, QTensor):
+            return Projection(self.matrix(weight)) if weight.is_contiguous() else None
+        packed = weight._contents.packed
+        if weight._contents.transform:
+            return None
+        if packed.encoding.layout == CANONICAL and weight.is_cpu and self.device.type == "cpu":  # As on disk.
+            check_parts(packed)
+            return Projection(packed) if packed.format.bits == 8 else None
+        return Projection(self.matrix(weight))
 
     def lora(self, layer: Any) -> tuple[Any, list[tuple[Projection, Projection, float]]]:
         """The layer inside one of peft's LoRA layers, and the factors and scale of each adapter that it now adds."""

@@ -10,6 +10,8 @@ from qruntime._model.extras import set_extras
 from qruntime._model.heap import trim_heap
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.layers import Linear
+from qruntime._model.offload import keep_on_host, side_tables
+from qruntime._model.on_disk import is_on_disk
 from qruntime._model.stacks import adapt_stacks
 from qruntime._model.targets import Owner
 from qruntime._model.weight_norm import refresh_normed_weight
@@ -37,6 +39,8 @@ def adapt_layers(model: nn.Module) -> None:
         refresh_normed_weight(module)
         if isinstance(module, nn.TransformerEncoder):
             _adapt_encoder(module)
+        if isinstance(module, nn.Embedding) and is_on_disk(module.weight) and module in side_tables(model):
+            keep_on_host(module)
 
 
 def _adapt_encoder(encoder: nn.TransformerEncoder) -> None:
@@ -85,6 +89,6 @@ def release_memory(model: nn.Module) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tensor.is_sparse:
             storage = tensor.untyped_storage()
-            if not (storage.resizable() or tensor.is_inference()):
+            if not (storage.resizable() or tensor.is_inference() or is_on_disk(tensor)):
                 tensor.data = tensor.data.clone()
     trim_heap()

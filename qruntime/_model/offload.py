@@ -1,4 +1,4 @@
-"""Keep a model's experts in host memory and run them there, wherever the rest of the model is."""
+"""Keep a model's experts or large tables in host memory and run them there, wherever the rest of the model is."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qruntime._model.hosts import host_of
 from qruntime._model.report import listed
 from qruntime._model.targets import find_targets, matches
 from qruntime._torch_internals import forward_hooks, tree_leaves, tree_map_only
@@ -32,6 +33,20 @@ class _Crossing:
             return (y.to(self.dtype) if y.is_floating_point() else y).to(self.device)
 
         return result if self.device.type == "cpu" else tree_map_only(Tensor, moved, result)
+
+
+class _TableCrossing(_Crossing):
+    def inward(self, table: Any, args: Any, kwargs: Any) -> Any:
+        self.device, self.dtype = tree_leaves((args, kwargs))[0].device, table.weight.dtype
+        return tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+
+
+def side_tables(model: Any) -> list[nn.Embedding]:
+    """A transformers model's embeddings, except that of its inputs, from which it takes its device."""
+    if host_of(model) != "transformers" or not model.can_generate():
+        return []
+    main = model.get_input_embeddings()
+    return [module for module in model.modules() if isinstance(module, nn.Embedding) and module is not main]
 
 
 def is_crossing_hook(hook: Any) -> bool:
@@ -106,7 +121,7 @@ def keep_on_host(experts: nn.Module) -> None:
     if not any(map(is_crossing_hook, forward_hooks(experts)[0].values())):
         if not any(tensor.is_meta for tensor in experts.parameters()):
             experts.cpu()
-        crossing = _Crossing()
+        crossing = _TableCrossing() if isinstance(experts, nn.Embedding) else _Crossing()
         experts.register_forward_pre_hook(crossing.inward, with_kwargs=True)
         experts.register_forward_hook(crossing.outward, prepend=True)
     for module in experts.modules():

@@ -203,6 +203,11 @@ CONFIGS = {
         rope_parameters=YARN | dict(mscale=1.0, mscale_all_dim=1.0),
     ),
     "glm4_moe_lite": lambda: tf.Glm4MoeLiteConfig(**SIZES | LATENT | GROUPED_EXPERTS, q_lora_rank=48),
+    "mistral4": lambda: tf.Mistral4Config(
+        **SIZES | LATENT | GROUPED_EXPERTS,
+        q_lora_rank=48,
+        rope_parameters=YARN | dict(llama_4_scaling_beta=0.5, mscale=1.0, mscale_all_dim=1.0),
+    ),
     "glm4_moe": lambda: tf.Glm4MoeConfig(
         **SIZES | GROUPED_EXPERTS, use_qk_norm=True, attention_bias=True, norm_topk_prob=False
     ),
@@ -230,6 +235,13 @@ CONFIGS = {
         moe_router_logit_softcapping=2.0,
     ),
 }
+
+
+def families(*usual, leave=()):
+    """Runs a test on these families, and with `--full` on all."""
+    names = [name for name in CONFIGS if name not in leave]
+    marked = [name if name in usual else pytest.param(name, marks=pytest.mark.full) for name in names]
+    return pytest.mark.parametrize("name", marked)
 
 
 def randomized(model):

@@ -12,10 +12,10 @@ from qruntime._optimize import lowered
 from qruntime._program import TorchExecutor
 from tests.optimize.families import (
     CLOSE,
-    CONFIGS,
     assert_close,
     errors,
     falls_back,
+    families,
     language_model,
     native_calls,
     optimized_and_plain,
@@ -23,11 +23,6 @@ from tests.optimize.families import (
     tokens,
 )
 from tests.optimize.test_families import compare, logits_in_pieces
-
-
-def families(*usual):
-    marked = [name if name in usual else pytest.param(name, marks=pytest.mark.full) for name in CONFIGS]
-    return pytest.mark.parametrize("name", marked)
 
 
 def assert_mostly_close(found, expected):

@@ -55,12 +55,13 @@ class PlainEntry:
     read: Callable[[], Tensor]
     read_slice: Callable[[Slice], Tensor] | None = None
     """Without this, a slice is cut from the whole."""
+    map: Callable[[], Tensor] | None = None
+    """Gives it where it lies in the file, if it is stored in one piece."""
 
     @classmethod
     def of(cls, tensor: StoredTensor, name: str | None = None) -> "PlainEntry":
-        return cls(
-            name or tensor.name, tensor.file, tensor.shape, tensor.dtype, tensor.read, lambda s: tensor.read(s.index)
-        )
+        readers = tensor.read, lambda part: tensor.read(part.index), tensor.map if tensor.can_be_mapped else None
+        return cls(name or tensor.name, tensor.file, tensor.shape, tensor.dtype, *readers)
 
 
 class OptionalBias(PlainEntry):
@@ -90,6 +91,8 @@ class QuantizedEntry:
     """The layer's own shape and how it is stored, if the checkpoint records both."""
     rotation: int = 0
     """Of the weight's transform. An entry that tells `formats` has to tell this too."""
+    map: Callable[[], Packed] | None = None
+    """Gives the codes where they lie in the file, if they are stored in the canonical layout."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ once. Plain reads and writes keep a load or a save at the size of the model. Nor
 it tells no tensor's place in the file, and has one error for a file that is cut short and one that is too long.
 """
 
+import contextlib
 import ctypes
+import io
 import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from qruntime._checkpoints.files.text import MAX_JSON_BYTES, limited_json
 from qruntime._errors import CheckpointError
+from qruntime._model.on_disk import mapped
 from qruntime._quant.packed import PartSpec
 
 DTYPES = {
@@ -97,17 +100,31 @@ class StoredTensor:
         first = self.start + (spans[last].start * strides[last] if spans else 0)
         memory = _raw_bytes(result)
         length = len(memory) // math.prod(len(span) for span in spans[:last])
+        with self._opened() as stream:
+            for count, position in enumerate(itertools.product(*spans[:last])):
+                stream.seek(first + sum(at * stride for at, stride in zip(position, strides, strict=False)))
+                if stream.readinto(memory[count * length : (count + 1) * length]) != length:
+                    raise self.error("the file was truncated while it was being read")
+        return result
+
+    @property
+    def can_be_mapped(self) -> bool:
+        return self.nbytes > 0 and self.start % self.dtype.itemsize == 0
+
+    def map(self) -> Tensor:
+        """The tensor where it lies in the file."""
+        with self._opened() as stream:
+            return mapped(stream, self.start, self.shape, self.dtype)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[io.BufferedReader]:
         try:
             with self.file.open("rb") as stream:
                 if _version(os.fstat(stream.fileno())) != self.file_version:
                     raise self.error("the file changed while it was being read")
-                for count, position in enumerate(itertools.product(*spans[:last])):
-                    stream.seek(first + sum(at * stride for at, stride in zip(position, strides, strict=False)))
-                    if stream.readinto(memory[count * length : (count + 1) * length]) != length:
-                        raise self.error("the file was truncated while it was being read")
+                yield stream
         except OSError as error:
             raise self.error(f"cannot be read: {error.strerror}") from error
-        return result
 
 
 def _stored_tensor(file: Path, name: str, record: Any, data_start: int, version: tuple[int, int]) -> StoredTensor:
