@@ -10,9 +10,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from qruntime._accuracy.quality import quality
-from qruntime._conversion.distance import Output, distance_between, output_of
+from qruntime._conversion.damage import Output, distance_between, output_of
 from qruntime._conversion.samples import Call
-from qruntime._conversion.sensitivity import sensitivities
+from qruntime._conversion.sensitivity import losses_of
+from qruntime._conversion.stages import FloatModel
 from qruntime._engine.stopwatch import time_generate
 from qruntime._model.targets import find_targets
 from qruntime._tensor.qtensor import QTensor
@@ -90,7 +91,7 @@ def worst_layers(model: Any, converted: Any, sample: Call, count: int) -> list[d
     targets = [target for target in find_targets(model) if target.why_left is None]
     if not (count and weights):
         return []
-    losses = sensitivities(model, [sample], targets, weights, lambda target: target.weight)
+    losses = losses_of(FloatModel(model, targets, lambda target: target.weight), [sample], weights)
     total = sum(losses.values())
     names = sorted((name for name in losses if losses[name] > 0), key=losses.__getitem__, reverse=True)
     return [{"name": name, "share": losses[name] / total} for name in names[:count]]

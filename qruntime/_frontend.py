@@ -61,12 +61,14 @@ def quantize_model(
     Args:
         model: Any module, or a diffusers pipeline. Its layers stay instances of their classes, and get a QTensor as
             their weight.
-        scheme: A preset such as "w4a8", a weight format such as "int4-g128", or a LightX2V name.
+        scheme: "auto", which chooses for the model and its device; a preset such as "w4a8"; a weight format such as
+            "int4-g128"; or a LightX2V name.
         input_format: For the layers' inputs, in place of the scheme's own.
         skip: Globs of module names to leave in float, such as "lm_head" or "*.attn.*".
         calibration: Inputs of the model: each is a tensor, a tuple of arguments or a dict of keywords. With
             "self", a causal language model writes its own text.
-        embeddings: Whether to convert embeddings that are not tied to the output head.
+        embeddings: Give the scheme to the embeddings that are not tied to the output head. Otherwise a language model's
+            large ones get int8, and the rest stay float.
         method: "auto" is the most accurate that the model and the calibration allow. "search" only looks for each
             group's best range. "round" is plain rounding, as in `quantize`, and the quickest.
         overrides: Schemes for some layers, such as `{"*.down_proj": "w8a16"}`. The first glob that matches decides.

@@ -20,7 +20,7 @@ def balanced(packed: Packed, matrix: Tensor, mean: Tensor, variance: Tensor) -> 
     """Round a few integer codes of `matrix[N, K]` the other way, given each input's mean and variance `[K]`."""
     q = packed.to_quantized()
     errors, steps = matrix.float() - q.values(), spread(q.scale.float(), q.format, matrix.shape)
-    mean, variance = mean.to(matrix.device), (variance + variance.median()).to(matrix.device)  # None is surely quiet.
+    mean, variance = mean.to(matrix.device), (variance + variance.median()).to(matrix.device)
     low, high = q.format.code_range
     flips = (errors * steps).sign_()
     flipped = flips + q.codes

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _STRIP = 64
+_PROBES = 8
 # Added to each mean square, as a share of their median, so that a dead channel still counts for something.
 _DAMPING = 1e-3
 
@@ -13,12 +14,12 @@ _DAMPING = 1e-3
 def cholesky(matrix: Tensor) -> Tensor | None:
     """The lower factor, made on the matrix's device. None if the matrix is not positive definite."""
     if matrix.device.type not in ("cpu", "cuda"):
-        return _cholesky_from_products(matrix)
+        return _cholesky_from_matmuls(matrix)
     factor, failed = torch.linalg.cholesky_ex(matrix)
     return None if failed else factor
 
 
-def _cholesky_from_products(matrix: Tensor) -> Tensor | None:
+def _cholesky_from_matmuls(matrix: Tensor) -> Tensor | None:
     """An NPU sends `cholesky_ex` to the host. Its `cholesky` stops at 8192 columns, and aborts where it fails."""
     upper = torch.zeros_like(matrix)  # The factor's transpose, so that each step works on a contiguous row.
     for start in range(0, len(matrix), _STRIP):
@@ -32,19 +33,19 @@ def _cholesky_from_products(matrix: Tensor) -> Tensor | None:
     return upper.T if (upper.diagonal() > 0).all() else None  # A pivot that is not positive leaves NaN.
 
 
-def shrunk(products: Tensor, chance: float) -> Tensor | None:
-    """A whole symmetric matrix from the lower triangle of sums of products. None if they are all zero.
+def regularized(lower: Tensor, shrinkage: float) -> Tensor | None:
+    """A symmetric, damped Hessian from the lower triangle of X.T @ X. None if that is all zeros.
 
-    `chance` is the share of the correlations that is put down to chance. What is left is a positive semidefinite
-    matrix plus a share of its diagonal, so even singular statistics have a Cholesky factor.
+    `shrinkage` is the share of the correlations that is treated as sampling noise and removed. The result is a positive
+    semidefinite matrix plus a share of its diagonal, so even singular statistics have a Cholesky factor.
     """
-    diagonal = products.diagonal()
+    diagonal = lower.diagonal()
     if not diagonal.any():
         return None
-    moment = products.tril(-1).mul_(1 - chance)
-    moment = moment + moment.T
-    moment.diagonal().copy_(diagonal + _DAMPING * diagonal[diagonal > 0].median())
-    return moment
+    hessian = lower.tril(-1).mul_(1 - shrinkage)
+    hessian = hessian + hessian.T
+    hessian.diagonal().copy_(diagonal + _DAMPING * diagonal[diagonal > 0].median())
+    return hessian
 
 
 def falling_order(importance: Tensor, group: int | None = None) -> Tensor:
@@ -60,27 +61,34 @@ def falling_order(importance: Tensor, group: int | None = None) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Feedback:
-    """For B independent quadratic costs `e @ moment @ e` of K errors. All but `order` is in that order.
+    """For B independent quadratic costs `e @ hessian @ e` of K errors. All but `order` is in that order.
 
     The cost is also the sum over k of `costs[k] * (e[k] + shares[k, :k] @ e[:k]) ** 2` (LDLQ; Chee et al., 2023).
     """
 
     order: Tensor  # [B, K]
-    moment: Tensor  # [B, K, K], scaled so that its largest entry is 1.
+    hessian: Tensor  # [B, K, K], scaled so that its largest entry is 1.
     shares: Tensor  # [B, K, K], zero from the diagonal on.
     costs: Tensor  # [B, K]
 
     @staticmethod
-    def from_moment(moment: Tensor, order: Tensor) -> "Feedback | None":
-        """For one symmetric matrix. None if rounding has spoilt it."""
-        moment = moment.index_select(0, order).index_select(1, order).div_(moment.diagonal().max())
-        deviation = moment.diagonal().sqrt().flip(0)
-        factor = cholesky(moment.flip(0, 1).div_(deviation[:, None]).div_(deviation))
+    def from_hessian(hessian: Tensor, order: Tensor) -> "Feedback | None":
+        """For one symmetric matrix. None if rounding errors have made it indefinite."""
+        hessian = hessian.index_select(0, order).index_select(1, order).div_(hessian.diagonal().max())
+        deviation = hessian.diagonal().sqrt().flip(0)
+        factor = cholesky(hessian.flip(0, 1).div_(deviation[:, None]).div_(deviation))
         if factor is None:
             return None
         pivots = factor.mul_(deviation[:, None]).diagonal().clone()
         shares = factor.div_(pivots).mT.flip(0, 1).tril_(-1).contiguous()
-        return Feedback(order[None], moment[None], shares[None], pivots.square().flip(0)[None])
+        return Feedback(order[None], hessian[None], shares[None], pivots.square().flip(0)[None])
+
+    def amplification(self) -> float:
+        """About how many times its plain rounding error the feedback gives a weight, in the root mean square."""
+        noise = torch.randn(self.costs.shape[1], _PROBES, generator=torch.Generator().manual_seed(0), device="cpu")
+        noise = noise.to(self.shares)
+        errors = torch.linalg.solve_triangular(self.shares[0], noise, upper=False, unitriangular=True)
+        return float(errors.norm() / noise.norm())
 
     @staticmethod
     def joined(each: list["Feedback"]) -> "Feedback":

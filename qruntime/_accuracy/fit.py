@@ -3,30 +3,34 @@
 import torch
 from torch import Tensor
 
-from qruntime._accuracy.compensate import chosen_group, compensate
-from qruntime._accuracy.feedback import Feedback, falling_order, shrunk
-from qruntime._accuracy.moments import Moments, OutputMoments
-from qruntime._accuracy.output_side import compensate_both_ways, row_feedback
+from qruntime._accuracy.error_propagation import corrected_weight
+from qruntime._accuracy.feedback import Feedback, falling_order, regularized
+from qruntime._accuracy.gptq import chosen_group, compensate
 from qruntime._accuracy.search import searched
-from qruntime._accuracy.steering import steered
+from qruntime._accuracy.statistics import InputStats, OutputHessian
+from qruntime._accuracy.yaqa import compensate_both_ways, row_feedback
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 
 # With fewer rows than this, a matrix's statistics say nothing about how its inputs vary together.
 MIN_ROWS = 32
-_MIN_CHANCE = 0.08
-_MAX_CHANCE = 1.0
-_CHANCE_ROWS = 3
-_STEADY_SHARE = 0.98
+_MIN_SHRINKAGE = 0.08
+_SHRINKAGE_ROWS = 3
+_MEAN_SHARE = 0.98  # Of the mean's part in the Hessian, which is known well and so is not shrunk.
 _POOLED_ROWS = 2
-# Attention rests on a sequence's first token, so an error there reaches every other. It counts as this share of all
-# the rows, unless it is already more than _LOUD times the usual size.
+# Attention sinks into a sequence's first token, so an error there reaches every other. That token counts as this share
+# of all the rows, with its norm clipped at so many times the usual one.
 _FIRST_TOKEN_SHARE = 0.2
-_LOUD = 10
+_FIRST_TOKEN_CLIP = 10
+# GPTQ moves errors from the channels that were large in the calibration to those that were small. Without a limit, it
+# ruins the weight for inputs that the calibration did not show. So no channel counts for more than this many times the
+# median one, and the Hessian is damped until the weight's error is at most about this many times plain rounding's.
+_MAX_CHANNEL_RATIO = 1e4
+_MAX_AMPLIFICATION = 1.75
 # Weights that are in fp32 at once. Compensation pays for each column of each slab, so it takes larger ones.
-_SEARCH_SLAB = 1 << 21
+_SEARCH_SLAB = 1 << 22
 _COMPENSATION_SLAB = 1 << 25
-# Experts are compensated together up to this many rows, or entries of their moments. A CPU's must fit its caches.
+# Experts are compensated together up to this many rows, or entries of their Hessians. A CPU's must fit its caches.
 _CPU_BATCH = 1 << 12
 _DEVICE_BATCH = 1 << 16
 
@@ -36,35 +40,48 @@ def is_searchable(format: Format) -> bool:
     return format.bits < 8
 
 
-def _importance(moments: Moments | None) -> Tensor | None:
-    if moments is None or moments.squares is None:
+def _importance(stats: InputStats | None) -> Tensor | None:
+    if stats is None or stats.squares is None:
         return None
     # A channel that was quiet in a few rows may not be in the next.
-    return moments.squares + moments.squares.median() * (2 / moments.rows)
+    return stats.squares + stats.squares.median() * (2 / stats.rows)
 
 
-def _feedback(moments: Moments | None, format: Format, pooled: Moments | None) -> Feedback | None:
-    if moments is None or moments.products is None or moments.rows < MIN_ROWS:
-        return None
-    assert moments.sums is not None
-    rows, columns = moments.rows, len(moments.products)
-    steady = moments.sums * (_STEADY_SHARE / rows) ** 0.5
-    products = torch.addr(moments.products, steady, steady, alpha=-1)
-    if pooled is not None and pooled.products is not None:
+def _hessian(stats: InputStats, pooled: InputStats | None) -> Tensor | None:
+    assert stats.hessian is not None and stats.sums is not None
+    rows, columns = stats.rows, len(stats.hessian)
+    mean = stats.sums * (_MEAN_SHARE / rows) ** 0.5
+    centred = torch.addr(stats.hessian, mean, mean, alpha=-1)
+    if pooled is not None and pooled.hessian is not None:
         borrowed = min(_POOLED_ROWS * columns, pooled.rows - rows)
-        products += pooled.products * (moments.products.trace() / pooled.products.trace() * borrowed / rows)
+        centred += pooled.hessian * (stats.hessian.trace() / pooled.hessian.trace() * borrowed / rows)
         rows += borrowed
-    # The fewer rows there are to a column, the more of their correlations is chance.
-    moment = shrunk(products, min(_MIN_CHANCE + _CHANCE_ROWS * columns / (_CHANCE_ROWS * columns + rows), _MAX_CHANCE))
-    if moment is None:
+    # The fewer rows there are to a column, the more of their correlations is sampling noise.
+    shrinkage = _MIN_SHRINKAGE + _SHRINKAGE_ROWS * columns / (_SHRINKAGE_ROWS * columns + rows)
+    if (hessian := regularized(centred, min(shrinkage, 1))) is None:
         return None
-    moment.addr_(steady, steady)
-    if moments.firsts is not None:
-        first = moments.firsts / moments.sequences
-        usual = (moments.products.diagonal().median() * columns / moments.rows).sqrt()
-        first *= (_FIRST_TOKEN_SHARE * rows) ** 0.5 * (_LOUD * usual / first.norm()).nan_to_num().clamp(max=1)
-        moment.addr_(first, first)
-    return Feedback.from_moment(moment, falling_order(moment.diagonal(), chosen_group(format)))
+    hessian.addr_(mean, mean)
+    if stats.first_tokens is not None:
+        first = stats.first_tokens / stats.sequences
+        usual = (stats.hessian.diagonal().median() * columns / stats.rows).sqrt()
+        first *= (_FIRST_TOKEN_SHARE * rows) ** 0.5 * (_FIRST_TOKEN_CLIP * usual / first.norm()).nan_to_num().clamp(
+            max=1
+        )
+        hessian.addr_(first, first)
+    return hessian
+
+
+def _feedback(stats: InputStats | None, format: Format, pooled: InputStats | None) -> Feedback | None:
+    if stats is None or stats.hessian is None or stats.rows < MIN_ROWS or (hessian := _hessian(stats, pooled)) is None:
+        return None
+    diagonal = hessian.diagonal()
+    clip = (_MAX_CHANNEL_RATIO * diagonal.median() / diagonal).clamp_(max=1).sqrt_()
+    hessian.mul_(clip).mul_(clip[:, None])
+    order, damping = falling_order(diagonal, chosen_group(format)), diagonal.median() / 100
+    while (feedback := Feedback.from_hessian(hessian, order)) and feedback.amplification() > _MAX_AMPLIFICATION:
+        diagonal += damping
+        damping *= 4
+    return feedback
 
 
 def _slabs(matrices: Tensor, format: Format, size: int) -> tuple[Tensor, ...]:
@@ -74,15 +91,14 @@ def _slabs(matrices: Tensor, format: Format, size: int) -> tuple[Tensor, ...]:
 
 
 def _searched(
-    matrix: Tensor, format: Format, moments: Moments | None, global_scale: Tensor | None
+    matrix: Tensor, format: Format, importance: Tensor | None, global_scale: Tensor | None
 ) -> tuple[list[Packed], str]:
-    importance = _importance(moments)
     slabs = [searched(slab, format, importance, global_scale) for slab in _slabs(matrix, format, _SEARCH_SLAB)]
     return slabs, "search" if importance is None else "weighted search"
 
 
 def _compensated(
-    matrices: Tensor, format: Format, feedback: Feedback, global_scale: Tensor | None, outputs: OutputMoments | None
+    matrices: Tensor, format: Format, feedback: Feedback, global_scale: Tensor | None, outputs: OutputHessian | None
 ) -> list[list[Packed]]:
     """The slabs of each of the matrices `[B, N, K]`."""
     if outputs is not None and (rows := row_feedback(weight := matrices[0].float(), format, outputs)):
@@ -108,32 +124,33 @@ def _joined(slabs: list[Packed], shape: torch.Size) -> Packed:
 def fit(
     stored: Tensor,
     format: Format,
-    moments: list[Moments] | None = None,
+    stats: list[InputStats] | None = None,
+    importance: Tensor | None = None,
     *,
-    outputs: OutputMoments | None = None,
+    outputs: OutputHessian | None = None,
     shares_inputs: bool = False,
     peak: float = 0,
 ) -> tuple[Packed, list[str]]:
-    """Quantize a finite matrix `[N, K]` or stack `[E, N, K]`, given the moments of each matrix's inputs or none.
+    """Quantize a finite matrix `[N, K]` or stack `[E, N, K]`, given the statistics of each matrix's inputs or none.
 
-    `outputs` is for a lone matrix. With `shares_inputs`, a stack's matrices read the same features, so that each can
-    learn from the others' rows. A global scale leaves room for weights as large as `peak`. Also returns how each matrix
-    was quantized.
+    `importance` `[..., K]` guides the search where there are no statistics. `outputs` is for a lone matrix. With
+    `shares_inputs`, a stack's matrices read the same features, so that each can learn from the others' rows. A global
+    scale leaves room for weights as large as `peak`. Also returns how each matrix was quantized.
     """
-    if moments and moments[0].rows >= MIN_ROWS:
-        stored = steered(stored, moments[0])
+    if stats and stats[0].rows >= MIN_ROWS:
+        stored = corrected_weight(stored, stats[0])
     global_scale = None
     if format.has_global_scale:  # As in plain rounding, the largest weight gets the largest level and scale.
         largest = format.code_range[1] * torch.finfo(format.scale_dtype).max
         global_scale = (torch.stack(stored.aminmax()).abs().max().float().clamp(min=peak) / largest).clamp(min=1e-37)
     matrices = stored if stored.dim() == 3 else stored[None]
     if stored.dim() == 3 and format.granularity == "tensor":
-        matrices, moments = stored.flatten(0, 1)[None], None
-    known: list[Moments | None] = [*moments] if moments else [None] * len(matrices)
+        matrices, stats, importance = stored.flatten(0, 1)[None], None, None
+    known: list[InputStats | None] = [*stats] if stats else [None] * len(matrices)
     pooled = None
-    if shares_inputs and moments:
-        pooled = Moments()
-        for each in moments:
+    if shares_inputs and stats:
+        pooled = InputStats()
+        for each in stats:
             pooled.add(each)
     rows, columns = matrices.shape[1:]
     results: dict[int, tuple[list[Packed], str]] = {}
@@ -145,5 +162,9 @@ def fit(
                 matrices[indices], format, Feedback.joined([*feedbacks.values()]), global_scale, outputs
             )
             results |= {index: (slabs, "gptq") for index, slabs in zip(indices, found, strict=True)}
-    done = [results.get(i) or _searched(matrix, format, known[i], global_scale) for i, matrix in enumerate(matrices)]
+    costs = map(_importance, known) if stats or importance is None else importance.reshape(-1, columns)
+    done = [
+        results.get(index) or _searched(matrix, format, each, global_scale)
+        for index, (matrix, each) in enumerate(zip(matrices, costs, strict=True))
+    ]
     return _joined([slab for slabs, _ in done for slab in slabs], stored.shape), [method for _, method in done]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qruntime._accuracy.moments import Moments
+from qruntime._accuracy.statistics import InputStats
 from qruntime._quant.format import Format
 
 # At 1, every channel would fill the range, and saturate as soon as it exceeds what the calibration saw.
@@ -30,7 +30,7 @@ class StaticInputs:
 
     @property
     def is_tolerable(self) -> bool:
-        """Not so where a few tokens are far larger than the rest, which no scale for a channel can mend."""
+        """Not so where a few tokens are far larger than the rest, which no per-channel scale can fix."""
         return self.input_error <= _TOLERABLE_ERROR
 
 
@@ -54,13 +54,13 @@ def _floored(sizes: Tensor) -> Tensor:
 
 
 def static_inputs(
-    weight: Tensor, weights: Format, inputs: Format, moments: Moments, may_scale: bool
+    weight: Tensor, weights: Format, inputs: Format, stats: InputStats, may_scale: bool
 ) -> StaticInputs | None:
     """For a matrix `[N, K]` that is to get these formats. None if its inputs were all zeros."""
-    absmax, squares = moments.absmax, moments.usual_squares
+    absmax, squares = stats.absmax, stats.clipped_squares
     if absmax is None or squares is None or not absmax.any():
         return None
-    weight, squares = weight.float(), squares / moments.rows
+    weight, squares = weight.float(), squares / stats.rows
     column_squares = weight.square().sum(0)
     signal = (column_squares @ squares).clamp(min=1e-37)
 

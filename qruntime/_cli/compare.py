@@ -12,8 +12,8 @@ from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options
 from qruntime._comparison import OutputTrial, TextTrial, worst_layers
 from qruntime._conversion.media import media_files, media_inputs, noise_inputs, reads_media
-from qruntime._conversion.own_text import with_answers, write
 from qruntime._conversion.samples import calibration_samples, can_probe, probe_samples, tensors_in, token_call
+from qruntime._conversion.self_calibration import with_answers, write
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._frontend import StoredModel
 from qruntime._model.hosts import is_causal_language_model
@@ -111,7 +111,7 @@ def _trial(model: Any, given: list[Any], windows: int) -> tuple[TextTrial | Outp
     """Also says what it runs on, if that was not given."""
     if is_causal_language_model(model):
         count = windows * WINDOW // _OWN_TEXT_LENGTH
-        return TextTrial(model, given or write(twin_of(model), count, _OWN_TEXT_LENGTH, seed=1)), "its own text"
+        return TextTrial(model, given or write(model, count, _OWN_TEXT_LENGTH, seed=1)), "its own text"
     if reads_media(model):
         samples = with_answers(model, calibration_samples(given or noise_inputs(model, windows)))
         return OutputTrial(model, samples), "noise, which says little about real inputs (see --inputs)"

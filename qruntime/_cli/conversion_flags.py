@@ -6,7 +6,7 @@ from typing import Any
 
 from qruntime._cli.common import positive_int
 from qruntime._conversion.media import media_files, media_inputs, reads_media
-from qruntime._conversion.own_text import check_can_write
+from qruntime._conversion.self_calibration import check_can_write
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._frontend import StoredModel
 from qruntime._model.hosts import host_of

@@ -68,10 +68,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     elif scheme is None:
         raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
-        is_for_vllm = format == "compressed-tensors"
         options = conversion_options(arguments, stored)
-        recipe = Recipe(scheme, **options, zero_points=is_for_vllm, exportable=format != "qruntime")
-        formats = [each.weights for each in (scheme, *recipe.overrides.values())]
+        recipe = Recipe(scheme, **options, output_format=format).for_model(stored.model, device)
+        formats = [each.weights for each in (recipe.scheme, *recipe.overrides.values())]
         check_save(stored.model, output, format, source.origin, formats)
         report = stored.load_converting(recipe)
         notes, distance = report.notes, report.distance

@@ -1,1 +1,1 @@
-"""Converting a model: watching its inputs, spending a bit budget, and making and installing its new weights."""
+"""Converting a model: calibrating it, choosing each layer's format, and making and installing its new weights."""

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from qruntime._accuracy.moments import Moments
-from qruntime._conversion.recording import can_watch
+from qruntime._accuracy.statistics import InputStats
+from qruntime._conversion.recording import can_record
 from qruntime._model.schemes import Scheme
 from qruntime._model.targets import Target
 from qruntime._quant.format import Format
@@ -34,18 +34,18 @@ def _after_relu(center: Tensor, deviation: Tensor) -> tuple[Tensor, Tensor]:
     return mean, center * mean + deviation.square() * below
 
 
-def _is_uneven(inputs: Moments) -> bool:
-    """Whether some channels are so large that a scale which covers them drowns what the others carry."""
+def _is_uneven(inputs: InputStats) -> bool:
+    """Whether some channels are so large that a scale which covers them rounds the others to zero."""
     mean, variance = inputs.mean_and_variance()
     return bool((mean.square() + variance).max().sqrt() > _UNEVEN * variance.sqrt().mean())
 
 
-def estimated_inputs(model: nn.Module, targets: list[Target]) -> dict[str, Moments]:
+def estimated_inputs(model: nn.Module, targets: list[Target]) -> dict[str, InputStats]:
     """Takes each convolution to read, through a ReLU, the last norm before it that has as many channels.
 
     That is a guess. A wrong one only rounds a few near ties the other way, or gives a small layer more bits.
     """
-    by_layer = {target.owners[0].layer: target for target in targets if target.role == "conv" and can_watch(target)}
+    by_layer = {target.owners[0].layer: target for target in targets if target.role == "conv" and can_record(target)}
     latest: dict[int, tuple[Tensor, Tensor]] = {}
     found = {}
     for module in model.modules():
@@ -53,16 +53,16 @@ def estimated_inputs(model: nn.Module, targets: list[Target]) -> dict[str, Momen
             latest[module.num_features] = _after_relu(module.bias.float(), module.weight.float().abs().clamp(min=1e-6))
         elif (target := by_layer.get(module)) and (known := latest.get(target.weight.shape[1])):
             shape = (1, *target.weight.shape[1:])
-            moments = found[target.name] = Moments()
-            moments.rows = 1
-            moments.sums, moments.usual_squares = (
+            stats = found[target.name] = InputStats()
+            stats.rows = 1
+            stats.sums, stats.clipped_squares = (
                 target.arrangement.store(each.view(-1, *[1] * (len(shape) - 2)).expand(shape))[0] for each in known
             )
     return found
 
 
 def finer_schemes(
-    targets: list[Target], schemes: Mapping[str, Scheme], inputs: Mapping[str, Moments]
+    targets: list[Target], schemes: Mapping[str, Scheme], inputs: Mapping[str, InputStats]
 ) -> dict[str, Scheme]:
     """int8 weights for the layers that such a network is most sensitive to: its first convolutions and its classifier.
 

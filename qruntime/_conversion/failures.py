@@ -18,6 +18,10 @@ class _OwnError(BaseException):
     """Carries an error of ours out through the model. It is no Exception, so that the model does not catch it."""
 
 
+def first_line(error: BaseException) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0]
+
+
 def _is_out_of_memory(error: Exception) -> bool:
     """torch's CPU allocator raises a plain RuntimeError."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,4 +1,4 @@
-"""Watch what a model's layers are given, and sum it up."""
+"""Record the statistics of the inputs that a model's layers are given."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qruntime._accuracy.moments import Moments
+from qruntime._accuracy.statistics import InputStats
 from qruntime._conversion.failures import ModelError, own_code
 from qruntime._conversion.residuals import Addition
 from qruntime._model.hosts import between_products
@@ -26,7 +26,7 @@ from qruntime.nn import Experts
 _MAX_PATCHES = 4096
 
 
-def can_watch(target: Target) -> bool:
+def can_record(target: Target) -> bool:
     """Each row of a grouped or transposed convolution sees other inputs, and an embedding has none."""
     modules = [owner.layer for owner in target.owners]
     if not target.keeps_its_rows:
@@ -88,34 +88,34 @@ class Recorder:
 
     def __init__(self, targets: list[Target], rotations: Mapping[str, int]) -> None:
         self.transforms = {target.name: Transform(rotation=rotations.get(target.name, 0)) for target in targets}
-        self.moments: dict[str, list[Moments]] = {}
+        self.stats: dict[str, list[InputStats]] = {}
         """For each weight that is being recorded, those of each of its matrices."""
-        self.with_products: set[str] = set()
+        self.with_hessian: set[str] = set()
         self.mask: Tensor | None = None
         """`[batch, length]`: zero where the sample that is running has padding."""
         self.is_paused = False
-        self._latest: tuple[Tensor, bool, Moments] | None = None
+        self._latest: tuple[Tensor, bool, InputStats] | None = None
         for target in targets:
             for module, attribute in {(owner.layer, owner.attribute) for owner in target.owners}:
-                self._watch(target, module, attribute)
+                self._hook(target, module, attribute)
 
-    def start(self, targets: list[Target], with_products: set[str]) -> None:
+    def start(self, targets: list[Target], with_hessian: set[str]) -> None:
         counts = {
             target.name: math.prod(target.arrangement.stored_shape(target.weight.shape)[:-2]) for target in targets
         }
-        self.moments = {name: [Moments() for _ in range(count)] for name, count in counts.items()}
-        self.with_products, self.is_paused, self._latest = with_products, False, None
+        self.stats = {name: [InputStats() for _ in range(count)] for name, count in counts.items()}
+        self.with_hessian, self.is_paused, self._latest = with_hessian, False, None
 
-    def add_drifts(self, found: list[Addition], exact: list[Addition]) -> None:
-        """From one sample's runs on the drifted stream and on the float one, if those made the same calls."""
+    def add_residual_errors(self, found: list[Addition], exact: list[Addition]) -> None:
+        """From one sample's runs on the quantized stream and on the float one, if those made the same calls."""
         if [(each.name, each.total.shape) for each in found] != [(each.name, each.total.shape) for each in exact]:
             return
         for (name, x, total), wanted in zip(found, exact, strict=True):
-            if name in self.moments and (is_real := self._is_real(x)).any():
-                lacking = wanted.total[is_real].float() - total[is_real].float()
-                if not lacking.isfinite().all():
+            if name in self.stats and (is_real := self._is_real(x)).any():
+                error = wanted.total[is_real].float() - total[is_real].float()
+                if not error.isfinite().all():
                     raise ModelError(f"the outputs of {name} hold NaN or Inf")
-                self.moments[name][0].add_drift(self.transforms[name].moved(x[is_real].float()), lacking)
+                self.stats[name][0].add_residual_error(self.transforms[name].moved(x[is_real].float()), error)
 
     def _is_real(self, x: Tensor) -> Tensor:
         """False for the rows of padding."""
@@ -123,20 +123,20 @@ class Recorder:
             return self.mask.to(x.device) != 0
         return torch.ones_like(x[..., 0], dtype=torch.bool)
 
-    def _watch(self, target: Target, module: nn.Module, attribute: str) -> None:
+    def _hook(self, target: Target, module: nn.Module, attribute: str) -> None:
         original = module.forward
 
         @own_code()
         def record(*args: Any, **kwargs: Any) -> None:
             inputs = inspect.signature(original).bind(*args, **kwargs).args if kwargs else args
             matrices = self._rows(target, module, attribute, inputs)
-            for moments, x in zip(self.moments[target.name], matrices, strict=False):
-                self._add(target.name, moments, self.transforms[target.name].moved(x.float()))
+            for stats, x in zip(self.stats[target.name], matrices, strict=False):
+                self._add(target.name, stats, self.transforms[target.name].moved(x.float()))
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             y = original(*args, **kwargs)  # First, so that the layer is the one to refuse bad inputs.
-            if target.name in self.moments and not self.is_paused:
+            if target.name in self.stats and not self.is_paused:
                 record(*args, **kwargs)
             return y
 
@@ -162,19 +162,19 @@ class Recorder:
             return
         if x.dim() == 3:  # [batch, length, K]
             is_real = self._is_real(x)
-            firsts = x[is_real & (is_real.cumsum(1) == 1)].float()
-            self.moments[target.name][0].add_firsts(self.transforms[target.name].moved(firsts))
+            first_tokens = x[is_real & (is_real.cumsum(1) == 1)].float()
+            self.stats[target.name][0].add_first_tokens(self.transforms[target.name].moved(first_tokens))
             x = x if is_real.all() else x[is_real]
         yield x.reshape(-1, shape[-1])
 
-    def _add(self, name: str, moments: Moments, x: Tensor) -> None:
+    def _add(self, name: str, stats: InputStats, x: Tensor) -> None:
         if len(x) == 0:
             return
         # Layers that read one input, as attention's three projections do, come one after another.
-        latest, with_products = self._latest, name in self.with_products
-        if not (latest and latest[1] == with_products and latest[0].device == x.device and torch.equal(latest[0], x)):
-            latest = self._latest = x.clone(), with_products, Moments.of(x, with_products)
-        moments.add(latest[2])
-        assert moments.squares is not None
-        if not moments.squares.isfinite().all():
+        latest, with_hessian = self._latest, name in self.with_hessian
+        if not (latest and latest[1] == with_hessian and latest[0].device == x.device and torch.equal(latest[0], x)):
+            latest = self._latest = x.clone(), with_hessian, InputStats.of(x, with_hessian)
+        stats.add(latest[2])
+        assert stats.squares is not None
+        if not stats.squares.isfinite().all():
             raise ModelError(f"the inputs of {name} hold NaN or Inf")

@@ -2,20 +2,18 @@
 
 import warnings
 
+from torch import nn
+
 from qruntime._conversion.weights import Converted
 from qruntime._model.recipe import Recipe
-from qruntime._model.report import HEAD_REASON, Distance, WeightReport, format_bytes, listed
-from qruntime._model.targets import Target
+from qruntime._model.report import HEAD_REASON, TABLE_REASON, Distance, WeightReport, format_bytes, listed
+from qruntime._model.targets import ALREADY_QUANTIZED, Target
 
 # A weight that cannot be converted earns a warning from this many elements, or this share of the model's bytes.
 _LARGE_ELEMENTS = 1 << 20
 _LARGE_SHARE = 0.05
 _METHODS_BY_RANK = ("gptq", "weighted search", "search", "round")
 _CALLER = 5  # The stack level of quantize_model's caller, seen from warn_of_misses.
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0]
 
 
 def weight_report(target: Target, converted: Converted | None) -> WeightReport:
@@ -26,13 +24,15 @@ def weight_report(target: Target, converted: Converted | None) -> WeightReport:
     method = min(methods, key=_METHODS_BY_RANK.index)
     head = HEAD_REASON + (" stays at 8 bits" if q.format.bits == 8 else "")
     conv = "convolution" if q.input_format else "convolution; its inputs stay float"
-    reasons = [{"head": head, "conv": conv}.get(target.role, target.role)]
+    reasons = [{"head": head, "table": TABLE_REASON, "conv": conv}.get(target.role, target.role)]
     if len(target.owners) > 1:
         reasons.append("tied: " + " = ".join(dict.fromkeys(owner.name for owner in target.owners)))
     if fewer := len(methods) - methods.count(method):
         reasons.append(f"{fewer} of {len(methods)} saw too few tokens, and fell back to the search")
     if converted.input_scale is not None:
         reasons.append("static input scale")
+    if converted.has_outliers:
+        reasons.append(f"its inputs have outliers, and are {q.input_format or 'float'}")
     if converted.is_too_uneven:
         reasons.append("inputs left dynamic")
     if q._contents.transform.channel_scale is not None:
@@ -59,6 +59,25 @@ def warn_of_misses(targets: list[Target], recipe: Recipe, model_bytes: int) -> N
         warnings.warn(f"large weights were left in float: {listed(large)}", stacklevel=_CALLER)
 
 
+def already_quantized_note(model: nn.Module, targets: list[Target]) -> list[str]:
+    """Also warns, if the conversion leaves more weights as they were quantized before than it converts."""
+    done = [target for target in targets if target.why_left == ALREADY_QUANTIZED]
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not type(quantizer).__module__.startswith("qruntime."):
+        note = f"the model is already quantized by another library ({type(quantizer).__name__}); open it with qr.load"
+    elif done:
+        formats = listed(list(dict.fromkeys(str(target.weight.format) for target in done)), 3)  # type: ignore[attr-defined]
+        note = (
+            f"the model is already quantized: {len(done)} weights stay {formats}. For another scheme, start from the "
+            "float model, or call dequantize_model first"
+        )
+    else:
+        return []
+    if not done or sum(t.weight.numel() for t in done) > sum(t.weight.numel() for t in targets if t.why_left is None):
+        warnings.warn(note, stacklevel=_CALLER)
+    return [note]
+
+
 def warn_of_damage(distance: Distance, worst: list[str], recipe: Recipe) -> None:
     scheme, advice = recipe.scheme, []
     if scheme.weights.bits < 8 and recipe.method != "auto":
@@ -75,7 +94,7 @@ def warn_of_damage(distance: Distance, worst: list[str], recipe: Recipe) -> None
 
 
 def warn_of_convolutions(chosen: list[Target], recipe: Recipe) -> None:
-    """For a model that cannot be run. A lone convolution is a transformer's patch embedding, which does no harm."""
+    """For a model that was not run on real inputs. A lone convolution is a patch embedding, which does no harm."""
     narrow = [t for t in chosen if t.role == "conv" and recipe.scheme_for(t).weights.bits <= 4]
     if len(narrow) > 1 or (narrow and 4 * narrow[0].weight.numel() > sum(t.weight.numel() for t in chosen)):
         warnings.warn(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qruntime._conversion.backward import is_matmul
 from qruntime._conversion.failures import own_code
 from qruntime._model.targets import Target
 
@@ -41,11 +42,7 @@ class Residuals(TorchFunctionMode):
 
     @own_code()
     def _keep(self, target: Target, module: nn.Module, inputs: tuple[Any, ...], y: Any) -> None:
-        outputs, columns = target.arrangement.stored_shape(target.weight.shape)
-        x = inputs[0] if inputs else None
-        if isinstance(x, Tensor) and isinstance(y, Tensor) and not x.is_nested:
-            is_product = x.shape[-1:] == (columns,) and y.shape == (*x.shape[:-1], outputs) and y.numel()
-            self._latest = (target.name, x, y) if is_product else None
+        self._latest = (target.name, inputs[0], y) if inputs and is_matmul(target, inputs[0], y) else None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
@@ -55,7 +52,7 @@ class Residuals(TorchFunctionMode):
             name, x, y = self._latest
             if func in _ADDITIONS and not kwargs and all(getattr(arg, "shape", None) == y.shape for arg in args):
                 self._additions.append(Addition(name, x.clone(), result.clone()))
-            # Only the first use counts. Asking for its shape is none, nor is a dropout that hands it back.
+            # Only the output's first use counts. Reading its shape is no use, and neither is a dropout in eval mode.
             if isinstance(result, Tensor) and (result is not y or func.__name__.endswith("_")):
                 self._latest = None
         return result

@@ -1,5 +1,5 @@
 """Run part of a model again and again. Each run calls the model from the top, which keeps its own control flow in
-charge, but the first stages answer from memory, and the run ends where the part does.
+charge, but the first stages answer from a cache, and the run ends where the part does.
 """
 
 import contextlib
@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qruntime._conversion.failures import ModelError, model_code
+from qruntime._conversion.failures import ModelError
 from qruntime._conversion.samples import Call, tensors_in
-from qruntime._conversion.stages import Read, Stage, device_of
+from qruntime._conversion.stages import Read, Stage, call_model
 from qruntime._torch_internals import tree_map_only
 
-Memory = list[tuple[Stage, Any]]
+OutputCache = list[tuple[Stage, Any]]
 """The first stages that a sample calls, with their outputs. Only the last keeps its values."""
 
 
@@ -27,8 +27,8 @@ def stop(*_: Any) -> None:
     raise _Stop
 
 
-def _forgotten(tensor: Tensor) -> Tensor:
-    """Stands in for an output in no memory. A model that does read it turns to NaN, and is then run in full."""
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Replaces an old output, and takes no space. A model that reads it gives NaN, and is then run in full."""
     return tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
 
 
@@ -36,25 +36,24 @@ class Runner:
     """Runs the model on one sample at a time, and answers its calls of the stages."""
 
     def __init__(self, model: nn.Module, stages: list[Stage], samples: list[Call], read: Read) -> None:
-        self.model, self.samples, self.read, self.device = model, samples, read, device_of(model)
+        self.model, self.samples, self.read = model, samples, read
         self.covered: set[Stage] = set()
-        """The stages of this wave and of earlier ones, which are the ones to remember."""
+        """The stages of this chunk and of earlier ones, which are the ones to remember."""
         self.beyond: set[Stage] = set()
-        """The stages that come after this wave, and so end a run."""
+        """The stages that come after this chunk, and so end a run."""
         self.called: list[Stage] = []
-        self._memory: Memory | None = None
+        self._cache: OutputCache | None = None
         self._latest: tuple[Stage, dict[str, Tensor]] | None = None
         for stage in stages:
             stage.intercept(self._answer)
 
-    def run(self, sample: int, memory: Memory | None = None) -> None:
-        """The memory grows by the covered stages that run."""
-        self._memory, self.called = memory, []
-        call = self.samples[sample].map(lambda tensor: tensor.to(self.device, copy=True))
+    def run(self, sample: int, cache: OutputCache | None = None) -> None:
+        """The cache grows by the covered stages that run."""
+        self._cache, self.called = cache, []
+        call = self.samples[sample]
         try:
             with contextlib.suppress(_Stop):
-                with model_code():
-                    output = self.model(*call.args, **call.kwargs)
+                output = call_model(self.model, call)
                 if any(y.isnan().any() for y in tensors_in(output)):
                     raise ModelError("the model's output holds NaN")
         except ModelError as error:
@@ -82,14 +81,14 @@ class Runner:
     def _answer(self, stage: Stage, call: Call) -> Any:
         if stage in self.beyond:
             raise _Stop
-        position, memory = len(self.called), self._memory
+        position, cache = len(self.called), self._cache
         self.called.append(stage)
-        if memory and position < len(memory) and memory[position][0] is stage:
-            output = memory[position][1]
-            return tree_map_only(Tensor, torch.clone, output) if position == len(memory) - 1 else output
+        if cache and position < len(cache) and cache[position][0] is stage:
+            output = cache[position][1]
+            return tree_map_only(Tensor, torch.clone, output) if position == len(cache) - 1 else output
         output = stage.run(call, self._weights(stage))
-        if memory is not None and position == len(memory) and stage in self.covered:
-            if memory:
-                memory[-1] = memory[-1][0], tree_map_only(Tensor, _forgotten, memory[-1][1])
-            memory.append((stage, tree_map_only(Tensor, torch.clone, output)))
+        if cache is not None and position == len(cache) and stage in self.covered:
+            if cache:
+                cache[-1] = cache[-1][0], tree_map_only(Tensor, _placeholder, cache[-1][1])
+            cache.append((stage, tree_map_only(Tensor, torch.clone, output)))
         return output

@@ -1,112 +1,105 @@
-"""How much of a model's loss of accuracy each weight's error causes, from one backward pass.
-
-Each row's error is added with a factor of zero. The squared gradients of those factors estimate `error.T @ F @ error`
-for the Fisher information F, and half of that is the KL divergence that the error adds.
-"""
+"""The questions that a conversion asks of a backward pass."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
-import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
-from tqdm.auto import tqdm
+from torch import Tensor
 
+from qruntime._accuracy.fisher import InputFisher, WeightFisher
+from qruntime._accuracy.statistics import OutputHessian
 from qruntime._api.linear import linear
-from qruntime._conversion.failures import ModelError, model_code, own_code
-from qruntime._conversion.samples import Call, tensors_in
-from qruntime._conversion.stages import Read, Stage, borrowed, device_of, widened
+from qruntime._conversion.backward import Listener, backward_pass
+from qruntime._conversion.failures import ModelError
+from qruntime._conversion.samples import Call, excerpts
+from qruntime._conversion.stages import FloatModel
 from qruntime._model.targets import Target
+from qruntime._quant.transform import Transform
 from qruntime._tensor.arrangement import TRANSPOSED
 from qruntime._tensor.qtensor import QTensor
 
-
-def _random_loss(output: Any) -> Tensor:
-    """A sum whose gradient has the output's Fisher information as its variance."""
-    logits = getattr(output, "logits", None)
-    if isinstance(logits, Tensor) and logits.shape[-1] > 1:
-        scores = logits.flatten(0, -2).float().log_softmax(-1)
-        if scores.isnan().any():
-            raise ModelError("the model's logits hold NaN")
-        return scores.gather(1, scores.detach().exp().multinomial(1)).sum() / len(scores) ** 0.5
-    tracked = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-    if not tracked:
-        raise ModelError("none of the model's outputs has a gradient")
-    y = tracked[0].float()
-    return (y * torch.randn_like(y)).sum() / y.detach().norm().clamp(min=1e-30)
+_HESSIAN_SEQUENCES, _HESSIAN_LENGTH = 16, 256
+# All the layers' output Hessians exist at once, so a larger model gets smaller blocks. Those still hold whole
+# attention heads.
+_MOST_BYTES = 1 << 30
+_BLOCKS = (1024, 512, 256, 128)
 
 
-def random_gradients(
-    model: nn.Module, stages: list[Stage], run: Callable[[Stage, Call], Any], samples: list[Call], leaves: list[Tensor]
-) -> Iterator[tuple[Tensor, ...]]:
-    """For each sample, those of a random loss. The model is borrowed, and `run` stands in for each of its stages."""
-    for stage in stages:
-        stage.intercept(functools.partial(checkpoint, run, use_reentrant=False))
-    head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None  # type: ignore[operator]
-    if type(head) is nn.Linear and not any(head is part for stage in stages for part in stage.module.modules()):
-        # A head that is tied to an embedding is in no stage, and would run in 16 bits.
-        head.forward = functools.partial(_wide_linear, head)  # type: ignore[method-assign]
-    for sample in tqdm(samples, "measuring sensitivity", unit="input", delay=2, leave=False, disable=None):
-        call = sample.map(lambda tensor: tensor.to(device_of(model), copy=True))
-        # An early stop is an exception inside the model, which would be taken for its failure.
-        with torch.enable_grad(), set_checkpoint_early_stop(False):
-            with model_code():
-                output = model(*call.args, **call.kwargs)
-            loss = _random_loss(output)
-        with model_code():
-            gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
-        yield gradients
+def _from_tokens(fisher: WeightFisher, transform: Transform, x: Tensor, gradient: Tensor) -> None:
+    fisher.add_tokens(transform.moved(x), gradient)
 
 
-@own_code()
-def _add_input_error(q: QTensor, scale: Tensor | None, factors: Tensor, _: Any, inputs: Any, y: Tensor) -> Tensor:
-    """A forward hook. It adds what the rounding of a linear layer's inputs changes, times each output's factor."""
-    with torch.no_grad():
-        x, w = inputs[0].float(), q.t() if q._arrangement == TRANSPOSED else q
-        error = linear(x, w, input_format=q.input_format, input_scale=scale) - linear(x, w)
-    return y + (error * factors[:, 0]).to(y.dtype)
+def _from_gradient(fisher: WeightFisher, transform: Transform, target: Target, _: Tensor, gradient: Tensor) -> None:
+    fisher.add_gradient(transform.moved(target.arrangement.store(gradient)))
 
 
-def sensitivities(
-    model: nn.Module,
+def fisher_information(
+    model: FloatModel, samples: list[Call], rotations: Mapping[str, int], group_sizes: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, WeightFisher], dict[str, InputFisher]]:
+    """For the weights that `rotations` names, after that rotation; and for the inputs that `group_sizes` names."""
+    weights = {name: WeightFisher() for name in rotations}
+    inputs = {name: InputFisher(sizes) for name, sizes in group_sizes.items()}
+    at_outputs: dict[str, Listener] = {}
+    at_weights: dict[str, Listener] = {}
+    for target in (target for target in model.targets if target.name in weights):
+        fisher, transform = weights[target.name], Transform(rotation=rotations[target.name])
+        if target.role == "linear":
+            at_outputs[target.name] = functools.partial(_from_tokens, fisher, transform)
+        else:
+            at_weights[target.name] = functools.partial(_from_gradient, fisher, transform, target)
+    at_inputs = {name: fisher.add for name, fisher in inputs.items()}
+    backward_pass(model, samples, at_inputs=at_inputs, at_outputs=at_outputs, at_weights=at_weights)
+    input_losses = (loss for fisher in inputs.values() for loss in fisher.losses.values())
+    if not (all(fisher.is_finite() for fisher in weights.values()) and math.isfinite(sum(input_losses))):
+        raise ModelError("its gradients are not finite")
+    return weights, inputs
+
+
+def losses_of(
+    model: FloatModel,
     samples: list[Call],
-    targets: list[Target],
     quantized: Mapping[str, QTensor],
-    read: Read,
     input_scales: Mapping[str, Tensor | None] | None = None,
 ) -> dict[str, float]:
     """For each name in `quantized`, the KL divergence per token that it adds; or, without logits, a relative error.
 
-    `targets` are the weights that `read` has to fetch. Only one stage's weights and activations exist at a time.
     Given each weight's static scale or None, `input_scales`, the rounding of linear layers' inputs counts too.
     """
-    factors = {
-        name: torch.zeros(*q._contents.packed.shape[:-1], 1, dtype=torch.float32, device=q.device, requires_grad=True)
-        for name, q in quantized.items()
+    totals = dict.fromkeys(quantized, 0.0)
+
+    def add(name: str, by_output: Tensor) -> None:
+        totals[name] += float(by_output.square().sum()) / (2 * len(samples))
+
+    def weight_error(target: Target, weight: Tensor, gradient: Tensor) -> None:
+        error = quantized[target.name].dequantize(weight.dtype) - weight
+        add(target.name, target.arrangement.store(error * gradient).sum(-1))
+
+    def input_error(name: str, scale: Tensor | None, x: Tensor, gradient: Tensor) -> None:
+        q = quantized[name]
+        w = q.t() if q._arrangement == TRANSPOSED else q
+        error = linear(x, w, input_format=q.input_format, input_scale=scale) - linear(x, w)
+        add(name, (error * gradient).sum(0))
+
+    targets = [target for target in model.targets if target.name in quantized]
+    at_outputs: dict[str, Listener] = {
+        target.name: functools.partial(input_error, target.name, input_scales.get(target.name))
+        for target in targets
+        if input_scales is not None and target.role == "linear" and quantized[target.name].input_format
     }
-
-    def perturbed(stage: Stage, call: Call) -> Any:
-        weights = stage.fetch(read)
-        for target in (target for target in stage.targets if target.name in factors):
-            weight = weights[target.name]
-            error = target.arrangement.store(quantized[target.name].dequantize(weight.dtype) - weight)
-            change = target.arrangement.show(error * factors[target.name].to(weight.dtype), weight.shape)
-            weights[target.name] = weight + change
-        return stage.run(call, weights)
-
-    totals = dict.fromkeys(factors, 0.0)
-    with borrowed(model, targets, read) as stages:
-        for target in targets if input_scales is not None else ():
-            if (q := quantized.get(target.name)) is not None and q.input_format and target.role == "linear":
-                assert input_scales is not None
-                hook = functools.partial(_add_input_error, q, input_scales.get(target.name), factors[target.name])
-                target.owners[0].module.register_forward_hook(hook)
-        for gradients in random_gradients(model, stages, perturbed, samples, list(factors.values())):
-            for name, gradient in zip(factors, gradients, strict=True):
-                totals[name] += gradient.square().sum().item() / (2 * len(samples))
+    at_weights: dict[str, Listener] = {target.name: functools.partial(weight_error, target) for target in targets}
+    backward_pass(model, samples, at_outputs=at_outputs, at_weights=at_weights)
     return totals
 
 
-def _wide_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return nn.functional.linear(widened(x), widened(layer.weight), None if layer.bias is None else widened(layer.bias))
+def _largest_divisor(outputs: int, most: int) -> int:
+    return next(size for size in range(min(outputs, most), 0, -1) if outputs % size == 0)
+
+
+def output_hessians(model: FloatModel, samples: list[Call], layers: list[Target]) -> dict[str, OutputHessian]:
+    """For each of these linear layers that has a finite gradient."""
+    widths = {target.name: target.arrangement.stored_shape(target.weight.shape)[0] for target in layers}
+    most = next((size for size in _BLOCKS if 4 * size * sum(widths.values()) <= _MOST_BYTES), _BLOCKS[-1])
+    found = {name: OutputHessian(_largest_divisor(width, most)) for name, width in widths.items()}
+    samples = excerpts(model.module, samples, _HESSIAN_SEQUENCES, _HESSIAN_LENGTH)
+    backward_pass(model, samples, at_outputs={name: hessian.add for name, hessian in found.items()})
+    return {name: each for name, each in found.items() if each.blocks is not None and each.blocks.isfinite().all()}

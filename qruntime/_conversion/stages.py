@@ -1,9 +1,13 @@
-"""Cut a model into stages, usually its blocks, that hold their float weights only while they run."""
+"""Borrow a model for a calibration run, cut into stages that hold their float weights only while they run.
+
+A stage is usually one transformer block.
+"""
 
 import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,6 +36,19 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if is_half and tensor.is_cpu and not isinstance(tensor, QTensor) else tensor
 
 
+class _Inner(nn.Module):
+    """Lets `functional_call` reach a stage's original forward, and not the one that intercepts it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, original: Callable[..., Any], call: Call) -> Any:
+        refresh_normed_weight(self.module)
+        with model_code():
+            return original(*call.args, **call.kwargs)
+
+
 class Stage:
     """A module with weights to convert. The model's own calls of it go to `intercept`."""
 
@@ -56,24 +73,10 @@ class Stage:
 
     def run(self, call: Call, weights: Mapping[str, Tensor]) -> Any:
         """Run with these weights in place of the targets', in fp32 on a CPU. The arguments are never written to."""
-        given = {id(target.weight): weights[target.name] for target in self.targets}
-        slots: list[tuple[Any, ...]] = [
-            (register, name, tensor, given.get(id(tensor)))
-            for module in self.module.modules()
-            for register in registers(module)
-            for name, tensor in register.items()
-            if tensor is not None
-        ]
-        try:
-            for register, name, tensor, weight in slots:
-                register[name] = widened(tensor) if weight is None else weight
-            refresh_normed_weight(self.module)
-            call = call.map(lambda tensor: widened(tensor).clone())
-            with model_code():
-                output = self.forward(*call.args, **call.kwargs)
-        finally:
-            for register, name, tensor, _ in slots:
-                register[name] = tensor
+        inner, given = _Inner(self.module), {id(target.weight): weights[target.name] for target in self.targets}
+        own = (*inner.named_parameters(), *inner.named_buffers())
+        tensors = {name: given[id(tensor)] if id(tensor) in given else widened(tensor) for name, tensor in own}
+        output = torch.func.functional_call(inner, tensors, (self.forward, call.map(lambda x: widened(x).clone())))
         return output if self.dtype.itemsize > 2 else tree_map_only(Tensor, self._narrowed, output)
 
     def _narrowed(self, y: Tensor) -> Tensor:
@@ -84,7 +87,7 @@ class Stage:
         return y if self.has_fp32_layers and narrow.isinf().any() else narrow
 
 
-def find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
+def _find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
     """The outermost items of the model's lists, and each layer that is in none. Stages do not nest."""
     owned: dict[int, list[Target]] = {}
     for target in targets:
@@ -110,7 +113,7 @@ def find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
 
 
 @contextlib.contextmanager
-def _own_randomness(device: torch.device) -> Iterator[None]:
+def _seeded(device: torch.device) -> Iterator[None]:
     """Seed every generator that a model might draw from, and put each back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     kind = None if device.type in ("cpu", "meta") else device.type
@@ -135,9 +138,20 @@ def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in tensors if not tensor.is_meta), torch.device("cpu"))
 
 
+def call_model(model: nn.Module, sample: Call) -> Any:
+    """On a copy of the sample. Raises ModelError if the model does."""
+    device = device_of(model)
+    call = sample.map(lambda tensor: tensor.to(device, copy=True))
+    with model_code():
+        return model(*call.args, **call.kwargs)
+
+
 @contextlib.contextmanager
-def borrowed(model: nn.Module, targets: list[Target], read: Read) -> Iterator[list[Stage]]:
-    """The stages of a model that is ready to be run and rewired. Whatever is done to it is undone afterwards."""
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """The model is in eval mode, and may be hooked and given other weights. All of that is undone afterwards.
+
+    A copy would not do, as hooks, closures and compiled wrappers would go on calling the original's modules.
+    """
     snapshot = Snapshot(model)
     try:
         for module in model.modules():
@@ -148,15 +162,43 @@ def borrowed(model: nn.Module, targets: list[Target], read: Read) -> Iterator[li
         for config in configs_of(model):
             if "use_cache" in config:
                 config["use_cache"] = False
-        staged = []
-        for target in targets:
-            if not any(isinstance(owner.module, nn.Embedding) for owner in target.owners):
-                staged.append(target)
-            elif target.weight.is_meta:  # Every run starts with the embeddings, so they stay.
-                target.replace_weight(nn.Parameter(read(target), requires_grad=False))
         # Setting the stance imports the compiler, which is slow, and a compiled model has imported it already.
         eager = torch.compiler.set_stance("force_eager") if is_compiler_imported() else contextlib.nullcontext()
-        with eager, _own_randomness(device_of(model)):
-            yield find_stages(model, staged)
+        with eager, _seeded(device_of(model)):
+            yield
     finally:
         snapshot.restore()
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    """A module that can be run, with the weights of it that are being converted. Those may still be on disk."""
+
+    module: nn.Module
+    targets: list[Target]
+    read: Read
+
+    @contextlib.contextmanager
+    def in_stages(self) -> Iterator[list[Stage]]:
+        """Borrows the module. Each stage has to be intercepted before it runs."""
+        with borrowed(self.module):
+            staged = []
+            for target in self.targets:
+                if not any(isinstance(owner.module, nn.Embedding) for owner in target.owners):
+                    staged.append(target)
+                elif target.weight.is_meta:  # Every run starts with the embeddings, so they stay.
+                    target.replace_weight(nn.Parameter(self.read(target), requires_grad=False))
+            stages = _find_stages(self.module, staged)
+            self._widen_tied_head(stages)
+            yield stages
+
+    def _widen_tied_head(self, stages: list[Stage]) -> None:
+        """A head that is tied to an embedding is in no stage, and would run in 16 bits."""
+        model: Any = self.module
+        head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None
+        if type(head) is nn.Linear and not any(head is part for stage in stages for part in stage.module.modules()):
+            head.forward = functools.partial(_wide_linear, head)  # type: ignore[method-assign]
+
+
+def _wide_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return nn.functional.linear(widened(x), widened(layer.weight), None if layer.bias is None else widened(layer.bias))

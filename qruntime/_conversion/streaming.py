@@ -7,7 +7,7 @@ from qruntime._checkpoints.loader import Loader
 from qruntime._conversion.driver import convert_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import Report
-from qruntime._model.targets import Target, find_targets
+from qruntime._model.targets import Target
 
 
 class Stream:
@@ -15,7 +15,7 @@ class Stream:
 
     def __init__(self, loader: Loader, recipe: Recipe) -> None:
         self._loader, self._recipe = loader, recipe
-        chosen = [t for t in find_targets(loader.model, recipe.skip, recipe.embeddings) if t.why_left is None]
+        chosen = [t for t in recipe.targets_in(loader.model) if t.why_left is None]
         # Tied weights that are stored twice may differ, which only loading them shows.
         self.targets = {t.name: t for t in chosen if sum(owner.name in loader.entries for owner in t.owners) == 1}
         self.has_every_weight = len(self.targets) == len(chosen)

@@ -8,8 +8,8 @@ from torch import Tensor
 from qruntime._accuracy.balance import balanced
 from qruntime._accuracy.fit import fit, is_searchable
 from qruntime._accuracy.grid import Grid
-from qruntime._accuracy.moments import Moments, OutputMoments
 from qruntime._accuracy.static_inputs import static_inputs
+from qruntime._accuracy.statistics import InputStats, OutputHessian
 from qruntime._accuracy.zero_points import WithZeroPoints
 from qruntime._conversion.recording import is_down_projection
 from qruntime._model.extras import Extras, set_extras
@@ -32,6 +32,7 @@ class Converted:
     input_scale: Tensor | None = None
     is_too_uneven: bool = False
     """Whether its inputs were to have a static scale, and kept dynamic ones because that would cost too much."""
+    has_outliers: bool = False
 
 
 def checked(target: Target, weight: Tensor) -> Tensor:
@@ -55,20 +56,22 @@ def convert_weight(
     weight: Tensor,
     scheme: Scheme,
     method: Method,
-    moments: list[Moments] | None = None,
-    outputs: OutputMoments | None = None,
+    stats: list[InputStats] | None = None,
+    outputs: OutputHessian | None = None,
+    importance: Tensor | None = None,
 ) -> Converted:
-    """`moments` are those of the inputs after the scheme's rotation."""
+    """`stats` are those of the inputs after the scheme's rotation. `importance` guides a search that has none."""
     transform, inputs, input_scale = Transform(rotation=scheme.rotation), scheme.inputs, None
     stored = transform.to_stored(target.stored(weight))
-    is_searched = method != "round" and not weight.is_meta and is_searchable(scheme.weights)
+    has_outliers = scheme.has_outliers and importance is not None
+    is_searched = method != "round" and not weight.is_meta and (is_searchable(scheme.weights) or has_outliers)
     may_transform, static = scheme.may_transform and not scheme.rotation, None
-    if scheme.static_inputs and inputs and moments:
-        static = static_inputs(stored, scheme.weights, inputs, moments[0], may_transform)
-    if static and inputs and moments and static.is_tolerable:
+    if scheme.static_inputs and inputs and stats:
+        static = static_inputs(stored, scheme.weights, inputs, stats[0], may_transform)
+    if static and inputs and stats and static.is_tolerable:
         inputs, input_scale = Format(inputs.element, "tensor"), static.input_scale
         if static.channel_scale is not None:
-            transform, moments = Transform(static.channel_scale), [moments[0].scaled(static.channel_scale)]
+            transform, stats = Transform(static.channel_scale), [stats[0].scaled(static.channel_scale)]
             stored = transform.to_stored(stored)
     elif static and inputs:
         inputs = inputs if inputs.granularity == "group" else Format(inputs.element)
@@ -80,15 +83,16 @@ def convert_weight(
     )
     if is_searched:
         shares_inputs = target.role == "experts" and not is_down_projection(target)
+        known = stats if is_searchable(format) else None
         packed, methods = fit(
-            stored, format, moments, outputs=outputs, shares_inputs=shares_inputs, peak=scheme.shared_peak
+            stored, format, known, importance, outputs=outputs, shares_inputs=shares_inputs, peak=scheme.shared_peak
         )
     else:
         packed, methods = _rounded(stored, format), ["round"]
-    if target.role == "conv" and moments and moments[0].rows and method != "round" and "gptq" not in methods:
-        packed = balanced(packed, stored, *moments[0].mean_and_variance()) if format.kind in ("int", "uint") else packed
+    if target.role == "conv" and stats and stats[0].rows and method != "round" and "gptq" not in methods:
+        packed = balanced(packed, stored, *stats[0].mean_and_variance()) if format.kind in ("int", "uint") else packed
     q = target.wrap(packed, weight.dtype, inputs, transform)
-    return Converted(q, methods, input_scale, static is not None and input_scale is None)
+    return Converted(q, methods, input_scale, static is not None and input_scale is None, scheme.has_outliers)
 
 
 def install(target: Target, converted: Converted) -> None:

@@ -11,6 +11,9 @@ _FUSED = (
     ("in_proj_b", "in_proj_a"),
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
+    ("q", "k", "v"),
+    ("q_lin", "k_lin", "v_lin"),
+    ("wi_0", "wi_1"),
 )
 _FUSED_WITH = {layer: group for group in _FUSED for layer in group}
 

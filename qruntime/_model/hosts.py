@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 Host = Literal["transformers", "diffusers"]
 MODEL_CLASSES: dict[Host, str] = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
+_MAIN_SHARE = 0.75
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -32,6 +33,19 @@ def as_module(model: Any, function: str) -> nn.Module:
     if not any(cls.__module__.startswith("diffusers.") and "components" in vars(cls) for cls in type(model).__mro__):
         raise TypeError(f"{function} takes a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}")
     return nn.ModuleDict({name: part for name, part in model.components.items() if isinstance(part, nn.Module)})
+
+
+def main_part(model: nn.Module) -> nn.Module:
+    """The transformers model that holds most of a wrapper's parameters, as in sentence-transformers; or the model."""
+
+    def size(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    if host_of(model) is not None:
+        return model
+    parts = (module for module in model.modules() if host_of(module) == "transformers")
+    least = _MAIN_SHARE * size(model)
+    return next((part for part in parts if size(part) >= least), model)
 
 
 def is_causal_language_model(model: Any) -> bool:

@@ -1,12 +1,18 @@
 """The checked arguments of a conversion."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
+import torch
+from torch import nn
+
+from qruntime._model.auto import auto_scheme
+from qruntime._model.hosts import is_causal_language_model, main_part
 from qruntime._model.schemes import Scheme, parse_scheme
-from qruntime._model.targets import Target
+from qruntime._model.targets import Target, find_targets
 from qruntime._quant.format import Format
 
 Method = Literal["auto", "search", "round"]
@@ -29,7 +35,8 @@ def _globs(name: str, patterns: Iterable[str]) -> tuple[str, ...]:
 class Recipe:
     """Takes the arguments of `quantize_model`, which describes them.
 
-    `zero_points` is `Scheme`'s. `exportable` rules out weights with a transform, which only our own format can hold.
+    `output_format` is the one that the model will be saved in. Only our own holds weights with a transform, and
+    compressed-tensors needs integer zero points.
     """
 
     def __init__(
@@ -44,20 +51,9 @@ class Recipe:
         overrides: Mapping[str, Format | str] | None = None,
         bits_per_weight: float | None = None,
         static_inputs: bool = False,
-        zero_points: bool = False,
         rotate: bool = False,
-        exportable: bool = False,
+        output_format: str = "qruntime",
     ) -> None:
-        def parse(scheme: Scheme | Format | str) -> Scheme:
-            parsed = replace(parse_scheme(scheme, input_format), zero_points=zero_points)
-            if not (parsed.static_inputs or (static_inputs and parsed.inputs)):
-                return parsed
-            if parsed.inputs is None or parsed.inputs.bits != 8 or parsed.inputs.kind == "uint":
-                raise ValueError(f"static input scales are for int8 and fp8 inputs, not {parsed.inputs}")
-            if calibration is None:
-                raise ValueError("static input scales need calibration: pass some inputs of the model")
-            return replace(parsed, static_inputs=True, may_transform=method != "round" and not exportable)
-
         if method not in METHODS:
             raise ValueError(f"unknown method {method!r}: expected {', '.join(METHODS)}")
         if not isinstance(overrides, Mapping | None):
@@ -66,26 +62,71 @@ class Recipe:
             raise ValueError(f"bits_per_weight must be a positive number, got {bits_per_weight}")
         if not isinstance(rotate, bool):
             raise TypeError(f"rotate is True or False, got {rotate!r}")
-        if rotate and exportable:
+        if rotate and output_format != "qruntime":
             raise ValueError("only qruntime's own format can hold rotated weights")
+        self.input_format, self.static_inputs, self.rotate = input_format, static_inputs, rotate
+        self.calibration, self.embeddings, self.method = calibration, embeddings, method
+        self.bits_per_weight, self.is_budget_given = bits_per_weight, bits_per_weight is not None
+        self.output_format = output_format
+        self.choice = ""
+        """What `auto` came to stand for."""
         overrides = overrides or {}
-        self.scheme = parse(scheme)
-        self.overrides = {pattern: parse(overrides[pattern]) for pattern in _globs("overrides", overrides)}
-        if static_inputs and not any(scheme.inputs for scheme in (self.scheme, *self.overrides.values())):
-            raise ValueError(f"static_inputs needs quantized inputs, but the scheme has {self.scheme}")
+        self.scheme = self._parse(scheme)
+        self.overrides = {pattern: self._parse(overrides[pattern]) for pattern in _globs("overrides", overrides)}
+        if any(each.is_auto for each in self.overrides.values()):
+            raise ValueError('"auto" chooses for a whole model, and cannot be an override')
+        self._check_static_inputs()
         self.skip = _globs("skip", (skip,) if isinstance(skip, str) else skip)
-        self.calibration = calibration
-        self.embeddings = embeddings
-        self.method = method
-        self.rotate = rotate
-        self.bits_per_weight = bits_per_weight
+
+    def _parse(self, scheme: Scheme | Format | str) -> Scheme:
+        parsed = parse_scheme(scheme, self.input_format)
+        is_static = parsed.static_inputs or bool(self.static_inputs and parsed.inputs)
+        adapts_inputs = parsed.adapts_inputs and self.method != "round" and not (self.rotate or is_static)
+        parsed = replace(parsed, zero_points=self.output_format == "compressed-tensors", adapts_inputs=adapts_inputs)
+        if not is_static:
+            return parsed
+        if parsed.inputs is None or parsed.inputs.bits != 8 or parsed.inputs.kind == "uint":
+            raise ValueError(f"static input scales are for int8 and fp8 inputs, not {parsed.inputs}")
+        if self.calibration is None:
+            raise ValueError("static input scales need calibration: pass some inputs of the model")
+        may_transform = self.method != "round" and self.output_format == "qruntime"
+        return replace(parsed, static_inputs=True, may_transform=may_transform)
+
+    def _check_static_inputs(self) -> None:
+        if self.static_inputs and not any(scheme.inputs for scheme in (self.scheme, *self.overrides.values())):
+            raise ValueError(f"static_inputs needs quantized inputs, but the scheme has {self.scheme}")
+
+    def for_model(self, model: nn.Module, device: torch.device) -> "Recipe":
+        """With `auto` replaced by what it stands for."""
+        if not self.scheme.is_auto:
+            return self
+        recipe, is_language_model = copy.copy(self), is_causal_language_model(main_part(model))
+        scheme, budget = auto_scheme(is_language_model, device.type, self.output_format, self.bits_per_weight)
+        recipe.scheme, recipe.bits_per_weight = self._parse(scheme), budget
+        recipe._check_static_inputs()
+        inputs = f"{recipe.scheme.inputs or 'float'} inputs"
+        recipe.choice = f"mixed widths within {budget:g} bits a weight, {inputs}" if budget else str(recipe.scheme)
+        return recipe
+
+    def targets_in(self, model: nn.Module) -> list[Target]:
+        """vLLM takes embeddings only in float."""
+        return find_targets(model, self.skip, self.embeddings, self.output_format != "compressed-tensors")
+
+    @property
+    def narrowest_bits(self) -> int:
+        """The precision of the coarsest format that was asked for. An 8-bit float has about that of 5 bits."""
+        formats = [each for s in (self.scheme, *self.overrides.values()) for each in (s.weights, s.inputs) if each]
+        return min(5 if format.kind == "float8" else format.bits for format in formats)
 
     def override_for(self, target: Target) -> Scheme | None:
         return next((scheme for pattern, scheme in self.overrides.items() if target.matches([pattern])), None)
 
     def scheme_for(self, target: Target) -> Scheme:
         override = self.override_for(target)
-        scheme = override if override and target.role == "head" else target.scheme(override or self.scheme)
+        if override and target.is_vocabulary:
+            scheme = override if target.role == "head" else Scheme(override.weights)
+        else:
+            scheme = target.scheme(override or self.scheme)
         if self.rotate and (target.role in ("linear", "experts") or (target.role == "head" and scheme.inputs)):
             return replace(scheme, rotation=rotation_for(target.arrangement.stored_shape(target.weight.shape)[-1]))
         return scheme

@@ -9,8 +9,9 @@ from torch import nn
 from qruntime._quant.format import Format
 
 HEAD_REASON = "the output head"
-_LARGE_KL = 0.3
-_LARGE_ERROR = 0.3
+TABLE_REASON = "a large embedding table"
+# From this many bits on, the largest KL divergence and the largest relative error that count as no damage.
+_LIMITS = ((7, 0.1, 0.12), (5, 0.2, 0.2), (0, 0.3, 0.3))
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,13 @@ class Distance:
     """The root mean square of the difference, as a share of the float outputs' spread."""
     kl: float | None
     """For a model with logits, the KL divergence in nats a prediction."""
+    bits: int = 4
+    """The precision of the scheme's coarsest format, which sets how large the distance may be."""
 
     @property
     def is_large(self) -> bool:
-        return not (self.error <= _LARGE_ERROR if self.kl is None else self.kl <= _LARGE_KL)  # NaN is large.
+        kl, error = next((kl, error) for bits, kl, error in _LIMITS if self.bits >= bits)
+        return not (self.error <= error if self.kl is None else self.kl <= kl)  # NaN is large.
 
     def __str__(self) -> str:
         measure = f"an error of {self.error:.1%}" if self.kl is None else f"a KL divergence of {self.kl:.2g}"
@@ -58,12 +62,14 @@ class Report:
     notes: tuple[str, ...] = ()
     """Where the conversion had to settle for a less accurate way, and why."""
     distance: Distance | None = None
-    """None if the model could not be run: it reads no tokens, and there was no calibration."""
+    """None if the model could not be run: there was no calibration, and no inputs could be made up for it."""
+    choice: str = ""
+    """What the scheme `auto` stood for. Empty for any other scheme."""
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Of the converted weights, scales included. Like the budget of that name, it leaves out the output head."""
-        counted = [weight for weight in self.converted if not weight.reason.startswith(HEAD_REASON)]
+        """Of the converted weights, scales included, but without the output head and the int8 embedding tables."""
+        counted = [weight for weight in self.converted if not weight.reason.startswith((HEAD_REASON, TABLE_REASON))]
         return 8 * sum(w.bytes_after for w in counted) / sum(math.prod(w.shape) for w in counted) if counted else None
 
     @property
@@ -79,7 +85,8 @@ class Report:
         kinds = "".join(f", {count} to {format}" for format, count in formats.items())
         sizes = f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         counts = f"{sizes}: converted {len(self.converted)} of {len(self.weights)} weights{kinds}"
-        return "; ".join([counts, *([str(self.distance)] if self.distance else []), *self.notes])
+        choice = [f"auto chose {self.choice}"] if self.choice else []
+        return "; ".join([counts, *choice, *([str(self.distance)] if self.distance else []), *self.notes])
 
     def __str__(self) -> str:
         width = max((len(weight.name) for weight in self.weights), default=0)

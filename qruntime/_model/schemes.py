@@ -1,4 +1,4 @@
-"""What a scheme string means: a preset, a weight format, or one of LightX2V's names."""
+"""What a scheme string means: `auto`, a preset, a weight format, or one of LightX2V's names."""
 
 import re
 from dataclasses import dataclass, replace
@@ -14,6 +14,9 @@ PRESETS = {
     "w4a8": ("uint4-g64", "int8-g64"),
 }
 
+AUTO = "auto"
+
+_WITH_ADAPTIVE_INPUTS = ("w8a8", "w7a8")
 _MAX_LENGTH = 200
 # LightX2V ends its names with the library that supplies the kernel, which here the device decides.
 _LIBRARY = r"(?:act)?(?:vllm|sgl|q8f|deepgemm|torchao|triton|marlin|npu|tmo|cutlass)"
@@ -39,6 +42,14 @@ class Scheme:
     """The size of the blocks in which the weight and its inputs are rotated, or 0."""
     may_transform: bool = False
     """Whether the weight may be given a transform that was not asked for, to make up for static scales."""
+    adapts_inputs: bool = False
+    """Whether a layer whose inputs have outliers may get finer input scales."""
+    has_outliers: bool = False
+    """Whether this layer's were found to. Its weights are then searched, even at 8 bits."""
+    choices: tuple[Format, ...] = ()
+    """The weight formats that a size budget chooses from. By default they are `weights` and its wider forms."""
+    is_auto: bool = False
+    """Whether it is only a placeholder, until the model is known."""
 
     def __str__(self) -> str:
         inputs = f"{'static ' if self.static_inputs else ''}{self.inputs or 'float'}"
@@ -66,8 +77,11 @@ def _parse(text: str) -> Scheme:
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"unknown scheme: the text has {len(text)} characters, and none has more than {_MAX_LENGTH}")
     name = text.strip().lower()
+    if name == AUTO:
+        return replace(_parse("w8a8"), is_auto=True)
     if pair := PRESETS.get(name) or _OTHER_SHORT_NAMES.get(name):
-        return Scheme(Format.parse(pair[0]), Format.parse(pair[1]) if pair[1] else None)
+        inputs = Format.parse(pair[1]) if pair[1] else None
+        return Scheme(Format.parse(pair[0]), inputs, adapts_inputs=name in _WITH_ADAPTIVE_INPUTS)
     if found := _SHORT_NAME.fullmatch(name):
         return Scheme(Format.parse(found[1]), Format.parse(found[1]))
     try:
@@ -77,7 +91,8 @@ def _parse(text: str) -> Scheme:
         return Scheme(Format.parse(name))
     except ValueError as error:
         raise ValueError(
-            f"unknown scheme {text!r}: it is no preset ({', '.join(PRESETS)}), LightX2V name or weight format ({error})"
+            f"unknown scheme {text!r}: it is no preset ({', '.join([AUTO, *PRESETS])}), LightX2V name or weight "
+            f"format ({error})"
         ) from None
 
 
@@ -86,4 +101,4 @@ def parse_scheme(scheme: Scheme | Format | str, input_format: Format | str | Non
     if not isinstance(scheme, Scheme | Format | str):
         raise TypeError(f"a scheme is a string or a Format, got {type(scheme).__name__}")
     parsed = _parse(scheme) if isinstance(scheme, str) else Scheme(scheme) if isinstance(scheme, Format) else scheme
-    return parsed if input_format is None else replace(parsed, inputs=Format.parse(input_format))
+    return parsed if input_format is None else replace(parsed, inputs=Format.parse(input_format), adapts_inputs=False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qruntime._model.experts import is_transformers_experts
-from qruntime._model.hosts import has_offloading_hook
+from qruntime._model.hosts import has_offloading_hook, host_of, main_part
 from qruntime._model.routers import Routers
 from qruntime._model.schemes import Scheme
 from qruntime._model.stacks import family_of
@@ -23,13 +23,18 @@ from qruntime._tensor.arrangement import BY_TAPS, PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
 from qruntime.nn import Experts
 
-Role = Literal["linear", "head", "experts", "conv", "embedding", "router", "projection", "magnitude", "other"]
-"""A projection is a matrix that is no linear layer's `weight`. A magnitude is a weight norm's."""
+Role = Literal["linear", "head", "experts", "conv", "embedding", "table", "router", "projection", "magnitude", "other"]
+"""A projection is a matrix that is no linear layer's `weight`. A magnitude is a weight norm's. A table is a language
+model's large embedding, which gets int8 whatever the scheme."""
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+ALREADY_QUANTIZED = "already quantized"
 _INT8 = Format("int8")
 # Integer kernels take channels so many at a time.
 _RUN = 16
+_LARGE_TABLE = 1 << 20
+# The parameters of state-space and linear-attention layers that set how fast their state fades.
+_DECAY_PARAMETERS = ("A_log", "A", "D", "dt_bias", "time_decay", "time_first")
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,11 @@ class Target:
         return self.owners[0].tensor
 
     @property
+    def is_vocabulary(self) -> bool:
+        """Such a weight has its own width, and so is left out of a size budget."""
+        return self.role in ("head", "table")
+
+    @property
     def keeps_its_rows(self) -> bool:
         """False under a weight norm that scales the values of one output differently."""
         return all(normed.axis == 0 for owner in self.owners if (normed := weight_norm_of(owner.layer)))
@@ -95,7 +105,10 @@ class Target:
         """What a weight in this role gets when a model is given the requested scheme."""
         if self.role == "head":
             has_int8_inputs = requested.inputs is not None and requested.inputs.element == "int8"
-            return Scheme(_INT8, requested.inputs if has_int8_inputs and not requested.static_inputs else None)
+            inputs = requested.inputs if has_int8_inputs and not requested.static_inputs else None
+            return Scheme(_INT8, inputs, adapts_inputs=requested.adapts_inputs)
+        if self.role == "table":
+            return Scheme(_INT8)
         if self.role == "conv" and self._runs_in_integers(requested):
             return Scheme(requested.weights, requested.inputs)
         return Scheme(requested.weights) if self.role in ("conv", "embedding") else requested
@@ -195,18 +208,26 @@ def _role(owner: Owner, weight: Tensor, routers: Routers, heads: list[nn.Module]
     return ("linear", TRANSPOSED) if is_gpt2_conv(module) else ("other", PLAIN)
 
 
-def _decide(target: Target, skip: tuple[str, ...], embeddings: bool) -> None:
+def _is_depthwise_1d(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1
+
+
+def _decide(target: Target, skip: tuple[str, ...], embeddings: bool, is_in_text_model: bool) -> None:
     weight, modules = target.weight, [owner.module for owner in target.owners]
     if isinstance(weight, QTensor):
-        target.why_left = "already quantized"
+        target.why_left = ALREADY_QUANTIZED
     elif target.matches(skip):
         target.why_left = "skipped on request"
     elif target.role == "router":
         target.why_left = "routers stay float"
     elif target.role == "magnitude":
         target.why_left = "a weight norm's magnitudes stay float"
+    elif is_in_text_model and any(map(_is_depthwise_1d, modules)):
+        target.why_left = "a language model's depthwise convolutions stay float"
+    elif target.role == "other" and target.owners[0].attribute in _DECAY_PARAMETERS:
+        target.why_left = "decay parameters stay float"
     elif target.role == "embedding" and not embeddings:
-        target.why_left = "untied embeddings stay float unless embeddings=True"
+        target.why_left = "embeddings stay float unless embeddings=True"
     elif weight.numel() == 0:
         target.why_left = "empty"
     else:
@@ -221,8 +242,10 @@ def _decide(target: Target, skip: tuple[str, ...], embeddings: bool) -> None:
         target.is_unsupported = target.why_left is not None
 
 
-def find_targets(model: nn.Module, skip: Iterable[str] = (), embeddings: bool = False) -> list[Target]:
-    """Every parameter with two or more axes, in the model's order."""
+def find_targets(
+    model: nn.Module, skip: Iterable[str] = (), embeddings: bool = False, tables: bool = True
+) -> list[Target]:
+    """Every parameter with two or more axes, in the model's order. Without `tables`, no embedding is one."""
     heads = [m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")]  # type: ignore[operator]
     if lazy := [name for name, weight in model.named_parameters() if nn.parameter.is_lazy(weight)]:
         raise ValueError(f"{lazy[0]} is not initialized yet; run the model once first")
@@ -244,6 +267,11 @@ def find_targets(model: nn.Module, skip: Iterable[str] = (), embeddings: bool = 
                 roles = {role, target.role}
                 is_tied_head = roles <= {"head", "linear", "embedding"} and arrangement == target.arrangement
                 target.role = "head" if is_tied_head else "router" if "router" in roles else "other"
+    part: Any = main_part(model)
+    reads_tokens = host_of(part) == "transformers" and part.main_input_name == "input_ids"
+    has_tables = tables and not embeddings and reads_tokens and part.can_generate()
     for target in targets.values():
-        _decide(target, tuple(skip), embeddings)
+        if has_tables and target.role == "embedding" and target.weight.numel() >= _LARGE_TABLE:
+            target.role = "table"
+        _decide(target, tuple(skip), embeddings, reads_tokens)
     return list(targets.values())

@@ -24,7 +24,6 @@ from qruntime._errors import CheckpointError
 from qruntime._model.experts import adopt_experts, is_transformers_experts
 from qruntime._model.install import adapt_layers, release_memory
 from qruntime._model.recipe import Recipe
-from qruntime._model.targets import find_targets
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 
@@ -86,9 +85,10 @@ class Quantizing:
     """Supplies quantized weights from float ones: each as it arrives, or with a `stream`, all of them at the end."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.model, self.recipe, self.device = model, recipe, torch.device("cpu")
+        self.model, self.device, self._asked = model, torch.device("cpu"), recipe
+        self.recipe = recipe = recipe.for_model(model, self.device)
         self.stream: Stream | None = None
-        targets = find_targets(model, recipe.skip, recipe.embeddings)
+        targets = recipe.targets_in(model)
         self.targets = {owner.name: t for t in targets if t.why_left is None for owner in t.owners}
         self.formats = {name: recipe.scheme_for(target).weights for name, target in self.targets.items()}
 
@@ -99,7 +99,7 @@ class Quantizing:
             loader = Loader(
                 self.model, Checkpoint(source, read_plain(source), own_format.is_ours(source)), strict=False
             )
-            if (stream := Stream(loader, self.recipe)).has_every_weight:
+            if (stream := Stream(loader, self._asked)).has_every_weight:
                 self.stream = stream
 
     def warn_if_worse(self) -> None:
@@ -114,12 +114,15 @@ class Quantizing:
             )
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
-        target, self.device = self.targets[name], device
+        target = self.targets[name]
         if self.stream is not None:
+            self.device = device
             # Holds one number. On the meta device, it would make transformers take the whole model for being there.
             return arrived.new_zeros(()).expand(arrived.shape)
         if arrived.shape != target.weight.shape:
             raise ValueError(f"{name} has the shape {tuple(arrived.shape)}, not {tuple(target.weight.shape)}")
+        if device != self.device:
+            self.device, self.recipe = device, self._asked.for_model(self.model, device)
         return quantize_weight(target, arrived.to(device), self.recipe.scheme_for(target), self.recipe.method)
 
 

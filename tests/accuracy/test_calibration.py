@@ -9,7 +9,8 @@ from torch import nn
 
 import qruntime as qr
 from qruntime import _frontend
-from qruntime._conversion import driver, observe, recording
+from qruntime._conversion import calibration as gathering
+from qruntime._conversion import driver, recording
 from qruntime._tensor.arrangement import BY_TAPS, Arrangement
 from tests.accuracy.models import (
     FAMILIES,
@@ -129,19 +130,21 @@ def test_going_block_by_block_changes_nothing(kind, monkeypatch):
     else:
         model, samples = language_model(kind), tokens(2)
     expected, _ = quantized(model, "w4a16", calibration=samples)
-    monkeypatch.setattr(observe, "_WAVE_BYTES", 1)
+    monkeypatch.setattr(gathering, "_CHUNK_BYTES", 1)
     assert same_weights(quantized(model, "w4a16", calibration=samples)[0], expected)
 
 
 @pytest.mark.parametrize(("method", "expected"), [("search", [4, 4, 4]), ("auto", [13, 13, 9])])
 def test_blocks_are_not_run_again_for_later_ones(method, expected, monkeypatch):
-    """Steering takes three runs of a sample, less the last block's third, and one run to learn the blocks' order."""
-    monkeypatch.setattr(observe, "_WAVE_BYTES", 1)
+    """Error propagation runs a sample three times, or twice in the last block. One more run finds the blocks' order."""
+    monkeypatch.setattr(gathering, "_CHUNK_BYTES", 1)
     model, runs = language_model(), []
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda module, *_: runs.append(module))
-    monkeypatch.setattr(driver._Conversion, "yardstick", lambda _: None)  # These two run a few more times, on excerpts.
-    monkeypatch.setattr(driver, "output_moments", lambda *_: {})
+    monkeypatch.setattr(
+        driver._Conversion, "damage_check", lambda _: None
+    )  # These two run a few more times, on excerpts.
+    monkeypatch.setattr(driver, "output_hessians", lambda *_: {})
     qr.quantize_model(model, "w4a16", calibration=tokens(4), method=method)
     assert [runs.count(layer.mlp) for layer in model.model.layers] == expected
 

@@ -77,7 +77,7 @@ def test_reading_weights_on_demand_gives_the_same_model(options):
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize("broken", ["recording.Recorder._add", "stages.Stage.fetch", "sensitivity._random_loss"])
+@pytest.mark.parametrize("broken", ["recording.Recorder._add", "stages.Stage.fetch", "backward._random_loss"])
 def test_an_error_of_ours_is_never_taken_for_the_models(broken, calibrated, monkeypatch):
     def bug(*arguments):
         raise KeyError("ours")
@@ -85,7 +85,12 @@ def test_an_error_of_ours_is_never_taken_for_the_models(broken, calibrated, monk
     model = language_model()
     monkeypatch.setattr(f"qruntime._conversion.{broken}", bug)
     with pytest.raises(KeyError, match="ours"):
-        qr.quantize_model(model, "w4a16", bits_per_weight=5.5, calibration=tokens(1) if calibrated else None)
+        qr.quantize_model(
+            model,
+            "w4a16",
+            bits_per_weight=5.5 if "loss" in broken else None,
+            calibration=tokens(1) if calibrated else None,
+        )
     assert same_weights(model, language_model())
 
 

@@ -23,7 +23,10 @@ def test_they_cost_little_more_than_float_offsets(format, method, is_calibrated)
     model, x = nn.Sequential(nn.Linear(256, 128)), torch.randn(1024, 256) @ torch.randn(256, 256)
     nn.init.normal_(model[0].weight)
     options = dict(method=method, calibration=[x] if is_calibrated else None)
-    usual, whole = converted(model, format, **options), converted(model, format, zero_points=True, **options)
+    usual, whole = (
+        converted(model, format, **options),
+        converted(model, format, output_format="compressed-tensors", **options),
+    )
     assert whole[0].weight.format == qr.Format.parse(format) and whole[0].weight.zero_point is not None
     with torch.no_grad():
         assert (whole(x) - model(x)).norm() < 1.12 * (usual(x) - model(x)).norm()
@@ -35,6 +38,8 @@ def test_rows_of_one_sign_of_zeros_and_of_any_size(method, is_calibrated):
     weight = torch.stack([row.abs() + 5, -row.abs() - 5, row * 0, row * 0 + 3, row * 1e-30, row * 1e30])
     model[0].weight.data = weight
     calibration = [torch.randn(512, 80)] if is_calibrated else None
-    found = converted(model, "uint4-g32", zero_points=True, method=method, calibration=calibration)[0].weight
+    found = converted(model, "uint4-g32", output_format="compressed-tensors", method=method, calibration=calibration)[
+        0
+    ].weight
     step = (weight.amax(1).clamp(min=0) - weight.amin(1).clamp(max=0)) / 15
     assert ((found.dequantize() - weight).abs().amax(1) <= 1.5 * step).all()

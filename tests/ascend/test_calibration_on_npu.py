@@ -7,18 +7,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from qruntime._accuracy import feedback
 
 
-def moment(size):
+def hessian(size):
     x = torch.randn(size // 2 + 1, size) + 0.5  # Fewer samples than columns, so only the shrinkage makes it definite.
     return x.T @ x
 
 
 @pytest.mark.parametrize("size", [1, 64, 203])
 def test_the_factor_from_products_gives_the_same_feedback(monkeypatch, size):
-    matrix = feedback.shrunk(moment(size), 0.05)
+    matrix = feedback.regularized(hessian(size), 0.05)
     order = feedback.falling_order(matrix.diagonal())
-    expected = feedback.Feedback.from_moment(matrix, order)
-    monkeypatch.setattr(feedback, "cholesky", feedback._cholesky_from_products)
-    found = feedback.Feedback.from_moment(matrix, order)
+    expected = feedback.Feedback.from_hessian(matrix, order)
+    monkeypatch.setattr(feedback, "cholesky", feedback._cholesky_from_matmuls)
+    found = feedback.Feedback.from_hessian(matrix, order)
     torch.testing.assert_close(vars(found), vars(expected), rtol=1e-4, atol=1e-4)
 
 
@@ -26,7 +26,7 @@ def test_the_factor_from_products_gives_the_same_feedback(monkeypatch, size):
 def test_a_matrix_that_is_not_positive_definite_has_no_factor(place, pivot):
     matrix = torch.eye(100)
     matrix[place, place] = pivot
-    assert feedback._cholesky_from_products(matrix) is None
+    assert feedback._cholesky_from_matmuls(matrix) is None
 
 
 def test_another_device_factors_by_itself_and_is_read_once():

@@ -9,22 +9,20 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._conversion.samples import Call, calibration_samples, random_tokens
-from qruntime._conversion.stages import Read, borrowed, device_of
+from qruntime._conversion.stages import FloatModel, borrowed, device_of
 from qruntime._conversion.weights import quantize_weight
 from qruntime._model.hosts import context_length, host_of, is_causal_language_model
 from qruntime._model.install import set_weight
 from qruntime._model.recipe import OWN_TEXT
 from qruntime._model.schemes import parse_scheme
-from qruntime._model.targets import Target
 from qruntime._optimize.optimizing import optimize_model
-from qruntime._optimize.replacement import twin_of
 
 # A step costs little more for this many sequences than for one. More would only grow the cache.
 _BATCH = 32
 _SEQUENCES, _LENGTH = 32, 256
 _ANSWER_LENGTH = 128
 _ANSWERS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
-# It is hard to tell from the float model, runs twice as fast on a CPU, and fits where that may not.
+# The text is written in this scheme, which is close to the float model, twice as fast on a CPU, and smaller.
 _WRITER = parse_scheme("int8", "int8-g64")
 
 
@@ -53,11 +51,16 @@ class _Sampler:
 
 
 @torch.no_grad()
-def write(writer: Any, count: int, length: int, seed: int) -> list[Tensor]:
-    """Sequences `[1, length]` that begin at random tokens. `writer` is altered, so it must be a twin."""
+def write(model: nn.Module, count: int, length: int, seed: int) -> list[Tensor]:
+    """Sequences `[1, length]` that begin at random tokens. The model is left as it was."""
+    with borrowed(model):
+        return _write(model, count, length, seed)
+
+
+def _write(writer: Any, count: int, length: int, seed: int) -> list[Tensor]:
     length, generator = min(length, context_length(writer) or length), torch.Generator().manual_seed(seed)
     ends = writer.generation_config.eos_token_id
-    # The model's own settings are made for answers. Here they would penalize, cut off and stop what should go on.
+    # The model's own sampling settings suit short answers: they would penalize repeats and end the text early.
     writer.generation_config = type(writer.generation_config)(
         max_length=length, suppress_tokens=[ends] if isinstance(ends, int) else ends, use_cache=True, do_sample=False
     )
@@ -97,24 +100,23 @@ def with_answers(model: Any, samples: list[Call]) -> list[Call]:
 
 
 @contextlib.contextmanager
-def _writer(model: nn.Module, targets: list[Target], read: Read) -> Iterator[Any]:
-    """A twin that has all of its weights. The model is left as it was."""
-    with borrowed(model, [], read):
-        for target in targets:
+def _with_all_weights(model: FloatModel) -> Iterator[nn.Module]:
+    """Borrows the model, and gives it int8 weights, since generating runs every stage at each step."""
+    with borrowed(model.module):
+        for target in model.targets:
             if target.weight.is_meta or target.weight.is_cpu:
-                scheme = target.scheme(_WRITER)
-                set_weight(target.owners, quantize_weight(target, read(target), scheme, "round"))
-        yield twin_of(model)
+                set_weight(target.owners, quantize_weight(target, model.read(target), target.scheme(_WRITER), "round"))
+        yield model.module
 
 
-def samples_for(model: nn.Module, calibration: Iterable[Any], targets: list[Target], read: Read) -> list[Call]:
-    """The calibration, with whatever the model has to write for it. `targets` are the weights that `read` fetches."""
+def samples_for(model: FloatModel, calibration: Iterable[Any]) -> list[Call]:
+    """The calibration, with whatever the model has to write for it."""
     if isinstance(calibration, str) and calibration == OWN_TEXT:
-        check_can_write(model)
-        with _writer(model, targets, read) as writer:
+        check_can_write(model.module)
+        with _with_all_weights(model) as writer:
             return calibration_samples(write(writer, _SEQUENCES, _LENGTH, seed=0))
     samples = calibration_samples(calibration)
-    if not any(_lacks_answer(model, sample) for sample in samples):
+    if not any(_lacks_answer(model.module, sample) for sample in samples):
         return samples
-    with _writer(model, targets, read) as writer:
+    with _with_all_weights(model) as writer:
         return with_answers(writer, samples)

@@ -17,14 +17,14 @@ from qruntime._accuracy.search import candidate_grids, search_grid
 from qruntime._accuracy.zero_points import WithZeroPoints
 from qruntime._quant.format import Format
 
-# Errors reach the columns of their own batch one by one, and all other columns in one product.
+# Errors reach the columns of their own batch one by one, and all other columns in one matmul.
 _BATCH = 64
 _CANDIDATE_BATCH = 16
 _LATER_SWEEPS = 2
 
 
 def chosen_group(format: Format) -> int | None:
-    """The size of the groups, if their grids are chosen while compensating. Larger ones gain too little by luck."""
+    """The size of the groups, if their grids are chosen while compensating. Larger groups gain too little from that."""
     return format.group_size if format.granularity == "group" and 8 <= (format.group_size or 0) <= 128 else None
 
 
@@ -39,14 +39,14 @@ class _Parabola(NamedTuple):
 
     @staticmethod
     def of(
-        moment: Tensor,
+        hessian: Tensor,
         levels: Tensor,
         slope: Tensor | None = None,
         errors: Tensor | None = None,
         work: Sequence[Tensor | None] = (None, None),
     ) -> "_Parabola":
         """Takes the cost's `slope` at the group's columns; or their `errors`, if no other columns count."""
-        sums, pulled = moment.sum(1, keepdim=True), torch.bmm(moment, levels, out=work[0])
+        sums, pulled = hessian.sum(1, keepdim=True), torch.bmm(hessian, levels, out=work[0])
         if slope is not None:
             ga, gb = (slope * levels).sum(1, True), slope.sum(1, True)
         else:
@@ -103,8 +103,8 @@ class _Rounding:
         if is_first:
             shares, known = self.feedback.shares[:, batch], slice(batch.start)
         else:
-            moment, known = self.feedback.moment[:, batch], slice(None)
-            shares = moment / moment[:, :, batch].diagonal(dim1=1, dim2=2)[..., None]
+            hessian, known = self.feedback.hessian[:, batch], slice(None)
+            shares = hessian / hessian[:, :, batch].diagonal(dim1=1, dim2=2)[..., None]
             shares[:, :, batch].diagonal(dim1=1, dim2=2).zero_()
         near = shares[:, :, batch]
         wanted = torch.baddbmm(exact, shares[:, :, known], self.errors[:, known]).baddbmm_(near, own, alpha=-1)
@@ -139,10 +139,10 @@ class _Rounding:
                 error.sub_(snap_(miss, self.format, out=level))
             cost.baddbmm_(costs[:, :, part], misses.sub_(levels[:, part]).square_())
         factor = shares + torch.eye(wanted.shape[1], dtype=shares.dtype, device=shares.device)
-        moment = (factor.mT * costs) @ factor  # Of this group's errors, once the later columns have made up for them.
+        hessian = (factor.mT * costs) @ factor  # Of this group's errors, once the later columns have made up for them.
         is_fine = self.can_refit and self.format.scale_dtype.itemsize > 1
         if is_fine:
-            cost -= _Parabola.of(moment, levels, errors=errors, work=work).greatest_gain(self.format)
+            cost -= _Parabola.of(hessian, levels, errors=errors, work=work).greatest_gain(self.format)
         size = steps * reciprocal(steps.abs().amax(1, keepdim=True))
         best = (cost.view_as(steps) * size.square()).masked_fill_(size == 0, torch.inf).argmin(1, keepdim=True)
 
@@ -153,15 +153,17 @@ class _Rounding:
         self.levels[:, batch] = chosen(levels)
         grid = steps.gather(1, best), offsets.gather(1, best)
         if is_fine:
-            grid = self._moved(*grid, _Parabola.of(moment, self.levels[:, batch], errors=chosen(errors)))
+            grid = self._moved(*grid, _Parabola.of(hessian, self.levels[:, batch], errors=chosen(errors)))
         self._settle(batch, *grid)
 
     def refit(self, batch: slice) -> None:
         """Give one group the step and offset that suit its levels best."""
         step, offset = self._grid_at(slice(batch.start, batch.start + 1))
-        moment = self.feedback.moment[:, batch]
-        slope = (moment @ self.errors).mul_(reciprocal(step))
-        self._settle(batch, *self._moved(step, offset, _Parabola.of(moment[:, :, batch], self.levels[:, batch], slope)))
+        hessian = self.feedback.hessian[:, batch]
+        slope = (hessian @ self.errors).mul_(reciprocal(step))
+        self._settle(
+            batch, *self._moved(step, offset, _Parabola.of(hessian[:, :, batch], self.levels[:, batch], slope))
+        )
 
     def _moved(self, step: Tensor, offset: Tensor, parabola: _Parabola) -> tuple[Tensor, Tensor]:
         """The storable grid nearest to the parabola's lowest point, where that is better."""

@@ -7,21 +7,20 @@ import torch
 from torch import nn
 
 import qruntime as qr
-from qruntime._conversion import own_text
-from qruntime._optimize.replacement import twin_of
+from qruntime._conversion import self_calibration
 from tests.accuracy.models import FAMILIES, language_model, methods, output_error, quantized, same_weights, whisper
 
 
 @pytest.fixture(autouse=True)
 def _less_text(monkeypatch):
-    monkeypatch.setattr(own_text, "_SEQUENCES", 32)
-    monkeypatch.setattr(own_text, "_LENGTH", 48)
+    monkeypatch.setattr(self_calibration, "_SEQUENCES", 32)
+    monkeypatch.setattr(self_calibration, "_LENGTH", 48)
 
 
 @pytest.mark.parametrize("family", [FAMILIES[0], *(pytest.param(f, marks=pytest.mark.full) for f in FAMILIES[1:])])
 def test_it_beats_the_search(family):
     model = language_model(family)
-    ids = torch.cat(own_text.write(twin_of(model), 16, 32, seed=5))
+    ids = torch.cat(self_calibration.write(model, 16, 32, seed=5))
     calibrated, report = quantized(model, "uint3-g32", calibration="self")
     assert methods(report) == {"gptq"} and not report.notes
     assert output_error(model, calibrated, ids) < output_error(model, quantized(model, "uint3-g32")[0], ids)
@@ -40,7 +39,7 @@ def test_it_is_seeded_and_ignores_the_models_settings():
 def test_tokens_are_drawn_as_the_model_predicts():
     model = language_model()
     model.model.norm.weight.data *= 5  # Sharp predictions, so that other ways of drawing would show.
-    ids = torch.cat(own_text.write(twin_of(model), 64, 32, seed=0))
+    ids = torch.cat(self_calibration.write(model, 64, 32, seed=0))
     with torch.no_grad():
         scores = model(ids).logits[:, 1:-1].log_softmax(-1)
     surprise, entropy = -scores.gather(2, ids[:, 2:, None]).mean(), -(scores.exp() * scores).sum(-1).mean()

@@ -1,38 +1,38 @@
-"""Let some rows of a weight make up for the errors of others, where the model is blind to certain mixes of its outputs.
+"""Use the Hessian of a layer's outputs too, so that rounding errors move to where they change the loss least.
 
 This is the output side of YAQA (Tseng et al., 2025), with the rows in a few rounds and not one by one. Attention's
-queries and keys gain the most: they count only through their products with each other.
+queries and keys gain the most, since the model sees only their dot products.
 """
 
 import torch
 from torch import Tensor
 
-from qruntime._accuracy.compensate import compensate
-from qruntime._accuracy.feedback import Feedback, falling_order, shrunk
+from qruntime._accuracy.feedback import Feedback, falling_order, regularized
+from qruntime._accuracy.gptq import compensate
 from qruntime._accuracy.grid import Grid
-from qruntime._accuracy.moments import OutputMoments
+from qruntime._accuracy.statistics import OutputHessian
 from qruntime._quant.format import Format
 
 # Each round is one more pass over the columns, so a weight gets them by the share of its error that they should save.
 _ROUNDS_BY_GAIN = ((0.2, 8), (0.1, 4))
 
 
-def row_feedback(weight: Tensor, format: Format, outputs: OutputMoments) -> tuple[Feedback, int] | None:
+def row_feedback(weight: Tensor, format: Format, outputs: OutputHessian) -> tuple[Feedback, int] | None:
     """For each block of rows, and the number of rounds. None where that would not pay, or rows share their scales."""
-    if outputs.products is None or format.granularity not in ("group", "channel"):
+    if outputs.blocks is None or format.granularity not in ("group", "channel"):
         return None
-    blocks, size, _ = outputs.products.shape
+    blocks, size, _ = outputs.blocks.shape
     noises = (weight / weight.abs().max()).square().mean(1).view(blocks, size)  # A row's error grows with its values.
     each = []
-    for products, noise in zip(outputs.products, noises, strict=True):
-        moment = shrunk(products, 0.15 + 0.85 * 4 * size / (4 * size + outputs.rows))
-        found = None if moment is None else Feedback.from_moment(moment, falling_order(moment.diagonal() * noise))
+    for block, noise in zip(outputs.blocks, noises, strict=True):
+        hessian = regularized(block, 0.15 + 0.85 * 4 * size / (4 * size + outputs.rows))
+        found = None if hessian is None else Feedback.from_hessian(hessian, falling_order(hessian.diagonal() * noise))
         if found is None:
             return None
         each.append(found)
     feedback = Feedback.joined(each)
-    noises = noises.gather(1, feedback.order) * outputs.products.amax((1, 2))[:, None] / outputs.products.max()
-    gain = 1 - (feedback.costs * noises).sum() / (feedback.moment.diagonal(dim1=1, dim2=2) * noises).sum()
+    noises = noises.gather(1, feedback.order) * outputs.blocks.amax((1, 2))[:, None] / outputs.blocks.max()
+    gain = 1 - (feedback.costs * noises).sum() / (feedback.hessian.diagonal(dim1=1, dim2=2) * noises).sum()
     return next(((feedback, rounds) for least, rounds in _ROUNDS_BY_GAIN if gain > least), None)
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from qruntime._accuracy import fit
-from qruntime._accuracy.moments import Moments
-from qruntime._accuracy.steering import steered
+from qruntime._accuracy.error_propagation import corrected_weight
+from qruntime._accuracy.statistics import InputStats
 from qruntime._conversion.residuals import Residuals
 from qruntime._model.targets import find_targets
 from tests.accuracy.models import language_model, methods, output_error, quantized, tokens
@@ -46,12 +46,12 @@ def test_only_a_plain_sum_counts(join, counts):
 
 
 def test_a_weight_moves_halfway_to_what_explains_the_drift():
-    x, weight, lacking = torch.randn(8192, 16), torch.randn(8, 16), torch.randn(8, 16)
-    weight[3] = lacking[3] = 0
-    moments = Moments.of(x, True)
-    moments.add_drift(x, x @ lacking.T + 0.1 * torch.randn(8192, 8))
-    found = steered(weight, moments)
-    torch.testing.assert_close(found, weight + lacking / 2, atol=0.02, rtol=0)
+    x, weight, error = torch.randn(8192, 16), torch.randn(8, 16), torch.randn(8, 16)
+    weight[3] = error[3] = 0
+    stats = InputStats.of(x, True)
+    stats.add_residual_error(x, x @ error.T + 0.1 * torch.randn(8192, 8))
+    found = corrected_weight(weight, stats)
+    torch.testing.assert_close(found, weight + error / 2, atol=0.02, rtol=0)
     assert not found[3].any()
 
 
@@ -61,10 +61,10 @@ def test_a_weight_moves_halfway_to_what_explains_the_drift():
 )
 def test_new_text_comes_out_closer(family, dtype, rotate, monkeypatch):
     model, samples, new = language_model(family, dtype), tokens(32), torch.cat(tokens(8))
-    with_steering, _ = quantized(model, "uint3-g32", calibration=samples, rotate=rotate)
-    monkeypatch.setattr(fit, "steered", lambda weight, _: weight)
+    corrected, _ = quantized(model, "uint3-g32", calibration=samples, rotate=rotate)
+    monkeypatch.setattr(fit, "corrected_weight", lambda weight, _: weight)
     without, _ = quantized(model, "uint3-g32", calibration=samples, rotate=rotate)
-    assert output_error(model, with_steering, new) < output_error(model, without, new)
+    assert output_error(model, corrected, new) < output_error(model, without, new)
 
 
 def test_a_model_that_reads_an_early_block_again_is_still_calibrated():
