@@ -17,7 +17,6 @@ from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pickles name it here.
 
 if TYPE_CHECKING:
-    from qruntime._checkpoints.saving import save
     from qruntime._frontend import (
         dequantize_model,
         load,
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
         offload_experts,
         optimize,
         quantize_model,
+        save,
     )
 
 __version__ = "0.1.0"
@@ -63,7 +63,7 @@ _LAZY = {
     "load": "qruntime._frontend",
     "load_into": "qruntime._frontend",
     "load_tokenizer": "qruntime._frontend",
-    "save": "qruntime._checkpoints.saving",
+    "save": "qruntime._frontend",
 }
 
 

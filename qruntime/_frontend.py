@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -11,7 +12,9 @@ from qruntime._checkpoints.building import restore_buffers
 from qruntime._checkpoints.loader import Loader
 from qruntime._checkpoints.opening import find_origin, open_checkpoint, open_model, open_tokenizer
 from qruntime._checkpoints.origin import remember_origin
+from qruntime._checkpoints.saving import choose_format, parse_size, refuse_disk_offload, save_model
 from qruntime._checkpoints.tokenizers import load_processor
+from qruntime._conversion.adapters import has_adapters, merge_adapter, merged_copy, merged_copy_in_int8
 from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._engine.generate_batch import attach_generate_batch
@@ -180,6 +183,14 @@ class StoredModel:
         finish(self.model)
         return report
 
+    def load_with_adapter(self, folder: Path, recipe: Recipe) -> Report:
+        """Merge one of peft's adapters into the whole float model, and quantize the result."""
+        self.load()
+        merge_adapter(dequantize_model(self.model), folder)
+        report = convert_model(self.model, recipe)
+        finish(self.model)
+        return report
+
 
 def load(
     path: str | os.PathLike[str],
@@ -202,6 +213,46 @@ def load(
     stored = StoredModel(path, dtype, device, gguf_file)
     stored.load()
     return stored.model
+
+
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    scheme: Format | str | None = None,
+    max_shard_size: int | str | None = None,
+    tokenizer: Any = None,
+) -> None:
+    """Write a model and its tokenizer as safetensors and JSON, or as a GGUF file, the same on every backend.
+
+    An earlier save at that path is replaced, once the new one is complete. Other files stay.
+
+    Args:
+        model: Any module. A transformers or diffusers model is saved with its config, so `load` can rebuild it.
+        folder: Created if need be. For GGUF, the file.
+        format: "qruntime"; "compressed-tensors" for vLLM; or "gguf" for llama.cpp. By default it is "gguf" for a path
+            that ends in .gguf, and otherwise "qruntime".
+        scheme: Write a copy in this scheme, such as "auto", in a form that suits the format. Any adapters are merged
+            into it, and the model stays as it is. By default the weights are written as they are.
+        max_shard_size: In bytes, or such as "500MB". A larger weight gets a file to itself. By default it is 5GB, and
+            a GGUF file is not split.
+        tokenizer: A tokenizer or a processor, or the path of one. By default it is the one that was stored with the
+            model, so give yours if you have changed it.
+
+    Raises:
+        FileExistsError: The save would replace float weights with quantized ones, or a file that no save wrote.
+    """
+    model, path = unwrapped(model), Path(folder).expanduser()
+    format, limit = choose_format(path, format), None if max_shard_size is None else parse_size(max_shard_size)
+    refuse_disk_offload(model)
+    if scheme is not None:
+        recipe, model = Recipe(scheme, output_format=format), merged_copy(model)
+        convert_model(dequantize_model(model), recipe)
+        finish(model)
+    elif format == "gguf" and has_adapters(model):
+        model = merged_copy_in_int8(model)
+    save_model(model, path, format, limit, tokenizer)
 
 
 def load_tokenizer(path: str | os.PathLike[str], *, gguf_file: str | None = None) -> Any:

@@ -64,9 +64,8 @@ def _hessian(stats: InputStats, pooled: InputStats | None) -> Tensor | None:
     if stats.first_tokens is not None:
         first = stats.first_tokens / stats.sequences
         usual = (stats.hessian.diagonal().median() * columns / stats.rows).sqrt()
-        first *= (_FIRST_TOKEN_SHARE * rows) ** 0.5 * (_FIRST_TOKEN_CLIP * usual / first.norm()).nan_to_num().clamp(
-            max=1
-        )
+        clip = (_FIRST_TOKEN_CLIP * usual / first.norm()).nan_to_num().clamp(max=1)
+        first *= (_FIRST_TOKEN_SHARE * rows) ** 0.5 * clip
         hessian.addr_(first, first)
     return hessian
 

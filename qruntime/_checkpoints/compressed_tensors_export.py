@@ -23,7 +23,7 @@ from qruntime._model.extras import Extras, rounds_statically
 from qruntime._model.fused import fused_groups
 from qruntime._model.hosts import host_of
 from qruntime._model.report import listed
-from qruntime._model.stacks import family_of
+from qruntime._model.stacks import forward_adapter_of
 from qruntime._quant.bits import pack_bits
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
@@ -208,7 +208,7 @@ def _input_scale(slot: Slot) -> Tensor | None:
 def _stays_quantized(slot: Slot) -> bool:
     """vLLM quantizes no convolutions or routers, and wants embeddings in float, with any head that is tied to one."""
     is_layer = slot.target is not None and slot.target.role in ("linear", "head", "experts") and len(slot.owners) == 1
-    is_layer = is_layer and not (slot.target and family_of(slot.target.owners[0].layer))
+    is_layer = is_layer and not (slot.target and forward_adapter_of(slot.target.owners[0].layer))
     # A weight with static scales does not stand alone, so it is exported with them or refused.
     extras = getattr(slot.owners[slot.name].module, "extras", None)
     return isinstance(slot.tensor, QTensor) and (is_layer or (isinstance(extras, Extras) and rounds_statically(extras)))

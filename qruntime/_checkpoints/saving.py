@@ -31,7 +31,6 @@ from qruntime._model.added_bias import added_bias_names
 from qruntime._model.hosts import host_of
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import unwrapped
 
 FORMATS = ("qruntime", "compressed-tensors", "gguf")
 _USUAL_SHARD_SIZE = 5 * 10**9
@@ -248,40 +247,14 @@ def _own_tokenizer(model: nn.Module, format: str) -> tuple[Path | None, Path | N
     except (FileNotFoundError, UnknownTokenizer) as error:
         cause = f"{error}; give it as qruntime.save(..., tokenizer=tokenizer)"
         if format != "gguf":  # A folder can be given its tokenizer afterwards, as many programs do.
-            warnings.warn(f"the model is saved without its tokenizer: {cause}", stacklevel=3)
+            warnings.warn(f"the model is saved without its tokenizer: {cause}", stacklevel=4)
         elif isinstance(error, UnknownTokenizer):
             raise CheckpointError(f"the model's tokenizer is not known: {cause}") from None
         return origin, None
 
 
-def save(
-    model: nn.Module,
-    folder: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    max_shard_size: int | str | None = None,
-    tokenizer: Any = None,
-) -> None:
-    """Write a model and its tokenizer as safetensors and JSON, or as a GGUF file, the same on every backend.
-
-    An earlier save at that path is replaced, once the new one is complete. Other files stay.
-
-    Args:
-        model: Any module. A transformers or diffusers model is saved with its config, so `load` can rebuild it.
-        folder: Created if need be. For GGUF, the file.
-        format: "qruntime"; "compressed-tensors" for vLLM; or "gguf" for llama.cpp. By default it is "gguf" for a path
-            that ends in .gguf, and otherwise "qruntime".
-        max_shard_size: In bytes, or such as "500MB". A larger weight gets a file to itself. By default it is 5GB, and
-            a GGUF file is not split.
-        tokenizer: A tokenizer or a processor, or the path of one. By default it is the one that was stored with the
-            model, so give yours if you have changed it.
-
-    Raises:
-        FileExistsError: The save would replace float weights with quantized ones, or a file that no save wrote.
-    """
-    model, path = unwrapped(model), Path(folder).expanduser()
-    format, limit = choose_format(path, format), None if max_shard_size is None else parse_size(max_shard_size)
-    refuse_disk_offload(model)
+def save_model(model: nn.Module, path: Path, format: str, limit: int | None, tokenizer: Any) -> None:
+    """`tokenizer` is as in `qruntime.save`."""
     if tokenizer is None:
         save_with(model, path, format, limit, *_own_tokenizer(model, format), is_tokenizer_given=False)
         return

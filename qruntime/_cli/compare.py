@@ -22,7 +22,7 @@ from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._optimize.replacement import twin_of
 from qruntime._quant.elements import dtype_name
 
-_SCHEMES = ("w8a8", "w4a8")
+_SCHEMES = ("w8a8", "auto")
 _OWN_TEXT_LENGTH = 128
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Each is shown if the model has it.
@@ -113,7 +113,7 @@ def _trial(model: Any, given: list[Any], windows: int) -> tuple[TextTrial | Outp
         count = windows * WINDOW // _OWN_TEXT_LENGTH
         return TextTrial(model, given or write(model, count, _OWN_TEXT_LENGTH, seed=1)), "its own text"
     if reads_media(model):
-        samples = with_answers(model, calibration_samples(given or noise_inputs(model, windows)))
+        samples = with_answers(model, calibration_samples(model, given or noise_inputs(model, windows)))
         return OutputTrial(model, samples), "noise, which says little about real inputs (see --inputs)"
     samples = [token_call(model, window) for window in given]
     samples = samples or [probe_samples(model, WINDOW, seed)[0] for seed in range(1, windows + 1)]

@@ -51,7 +51,7 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
         help="another scheme for these modules; may be repeated",
     )
     add("--bits-per-weight", type=float, metavar="BITS", help="a size budget, spent on the most sensitive layers")
-    add("--embeddings", action="store_true", help="also convert embeddings that are not tied to the output head")
+    add("--embeddings", action="store_true", help="give the scheme to embeddings that are not tied to the head")
 
 
 def given_flags(arguments: argparse.Namespace) -> list[str]:

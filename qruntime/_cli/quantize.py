@@ -10,19 +10,22 @@ from typing import Any
 from qruntime._checkpoints.files.gguf_paths import splits_of
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.saving import FORMATS, check_save, choose_format, parse_size, save_with
+from qruntime._checkpoints.tokenizers import has_tokenizer
 from qruntime._cli.common import DTYPES, device_and_dtype
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
+from qruntime._conversion.adapters import base_of, check_adapter, is_adapter_folder
 from qruntime._frontend import StoredModel
 from qruntime._model.recipe import Recipe
-from qruntime._model.report import Distance, format_bytes, parameter_bytes
-from qruntime._model.schemes import parse_scheme
+from qruntime._model.report import Distance, Report, format_bytes, parameter_bytes
+from qruntime._model.schemes import AUTO, parse_scheme
 from qruntime._tensor.qtensor import QTensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a folder, a hub id or a GGUF file")
-    add("--scheme", help="such as w4a8 or int4-g128; leave it out for a model that is already quantized")
+    add("model", help="a folder, a hub id or a GGUF file; or the folder of a peft adapter, to merge into its model")
+    add("--base", metavar="MODEL", help="the model of that adapter (default: the one that its config names)")
+    add("--scheme", help="such as w4a8 or int4-g128, for a model that is not quantized yet (default: auto)")
     add("-o", "--output", type=Path, required=True, metavar="PATH", help="the folder, or the GGUF file, to write")
     add("--format", choices=FORMATS, help="for qruntime, vLLM or llama.cpp (default: gguf for a PATH.gguf)")
     add("--max-shard-size", metavar="SIZE", help="of each file (default: 5GB, and for GGUF no limit)")
@@ -50,31 +53,41 @@ def _spare_the_model(output: Path, source: Source, is_gguf: bool) -> None:
         raise ValueError(f"writing {output} would destroy the model's own files; choose another name")
 
 
+def _adapter(arguments: argparse.Namespace, output: Path) -> Path | None:
+    if not is_adapter_folder(folder := Path(arguments.model).expanduser()):
+        if arguments.base:
+            raise ValueError(f"--base is for the folder of an adapter, which {arguments.model} is not")
+        return None
+    if output.exists() and output.samefile(folder):
+        raise ValueError(f"{output} is the adapter's own folder; choose another")
+    check_adapter(folder)
+    return folder
+
+
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     output = arguments.output.expanduser()
     limit = None if arguments.max_shard_size is None else parse_size(arguments.max_shard_size)
-    scheme = None if arguments.scheme is None else parse_scheme(arguments.scheme)
+    scheme = parse_scheme(arguments.scheme or AUTO)
     device, _ = device_and_dtype(arguments)
     format = choose_format(output, arguments.format)
     _check_output(output, format)
-    stored = StoredModel(arguments.model, DTYPES.get(arguments.dtype), device)
+    adapter = _adapter(arguments, output)
+    path = (arguments.base or base_of(adapter)) if adapter else arguments.model
+    stored = StoredModel(path, DTYPES.get(arguments.dtype), device)
     source = stored.source
     _spare_the_model(output, source, is_gguf=format == "gguf")
-    notes: tuple[str, ...] = ()
-    distance = None
-    if stored.is_quantized:
+    tokenizer = adapter if adapter and has_tokenizer(adapter) else source.origin
+    report = Report((), 0, 0)
+    if stored.is_quantized and not adapter:
         refuse_conversion_flags(arguments)
         stored.load()
-    elif scheme is None:
-        raise ValueError(f"{arguments.model} is not quantized; say how to with --scheme, such as --scheme w4a8")
     else:
         options = conversion_options(arguments, stored)
         recipe = Recipe(scheme, **options, output_format=format).for_model(stored.model, device)
         formats = [each.weights for each in (recipe.scheme, *recipe.overrides.values())]
         check_save(stored.model, output, format, source.origin, formats)
-        report = stored.load_converting(recipe)
-        notes, distance = report.notes, report.distance
-    output = save_with(stored.model, output, format, limit, source.origin, source.origin)
+        report = stored.load_with_adapter(adapter, recipe) if adapter else stored.load_converting(recipe)
+    output = save_with(stored.model, output, format, limit, source.origin, tokenizer)
     weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
     return {
         "model": arguments.model,
@@ -83,8 +96,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "weights": dict(collections.Counter(weight.format.name for weight in weights)),
         "bytes_before": sum(tensor.nbytes for tensor in source.tensors.values()),
         "bytes_after": parameter_bytes(stored.model),
-        "notes": list(notes),
-        "distance": distance and dataclasses.asdict(distance),
+        "choice": report.choice or None,
+        "notes": list(report.notes),
+        "distance": report.distance and dataclasses.asdict(report.distance),
     }
 
 
@@ -92,4 +106,6 @@ def show(result: dict[str, Any]) -> str:
     weights = ", ".join(f"{count} in {format}" for format, count in result["weights"].items()) or "none"
     sizes = f"{format_bytes(result['bytes_before'])} -> {format_bytes(result['bytes_after'])}"
     distance = [f"the model has {Distance(**result['distance'])}"] if result["distance"] else []
-    return "\n".join([*result["notes"], *distance, f"wrote {result['output']} ({sizes}); quantized weights: {weights}"])
+    choice = [f"auto chose {result['choice']}"] if result["choice"] else []
+    written = f"wrote {result['output']} ({sizes}); quantized weights: {weights}"
+    return "\n".join([*choice, *result["notes"], *distance, written])

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
 from qruntime._accuracy.statistics import InputStats
@@ -96,8 +96,7 @@ class _Calibrator:
     def _record(self, targets: list[Target], with_hessian: set[str], progress: Any) -> None:
         self.recorder.start(targets, with_hessian)
         for index, sample in enumerate(self.runner.samples):
-            mask = sample.kwargs.get("attention_mask")
-            self.recorder.mask = mask if isinstance(mask, Tensor) and not mask.is_floating_point() else None
+            self.recorder.mask = sample.attention_mask()
             if self.quantized:
                 self._record_quantized(index)
             else:

@@ -13,14 +13,11 @@ from torch import Tensor, nn
 from qruntime._accuracy.statistics import InputStats
 from qruntime._conversion.failures import ModelError, own_code
 from qruntime._conversion.residuals import Addition
-from qruntime._model.hosts import between_products
-from qruntime._model.stacks import family_of
+from qruntime._model.stacks import experts_adapter_of
 from qruntime._model.targets import Target
-from qruntime._ops.activations import gated
 from qruntime._quant.transform import Transform
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._torch_internals import conv_padding
-from qruntime.nn import Experts
 
 # Neighbouring patches of an image say nearly the same, so a convolution's are thinned to about this many a call.
 _MAX_PATCHES = 4096
@@ -61,26 +58,6 @@ def _attention_rows(attribute: str, *inputs: Tensor) -> Tensor:
     """From the query, key and value. One matrix may serve all three."""
     used = inputs if attribute == "in_proj_weight" else [inputs["qkv".index(attribute[0])]]
     return torch.cat([x.reshape(-1, x.shape[-1]) for x in {id(x): x for x in used}.values()])
-
-
-def _expert_hidden(module: Any, expert: int, x: Tensor) -> Tensor:
-    """What one expert's down projection is given."""
-    if isinstance(module, Experts):
-        y = F.linear(x, module.gate_up[expert], None if module.gate_up_bias is None else module.gate_up_bias[expert])
-        return gated(module.activation, y) if isinstance(module.activation, str) else module.activation(y)
-    name = "gate_up_proj" if module.has_gate else "up_proj"
-    weight = getattr(module, name)[expert]
-    bias = getattr(module, f"{name}_bias")[expert] if module.has_bias else None
-    return between_products(module, F.linear(x, weight.T if module.is_transposed else weight, bias))
-
-
-def _expert_rows(module: Any, is_down: bool, experts: int, *inputs: Tensor) -> Iterator[Tensor]:
-    """Each expert's rows, weighted as the router weights their results."""
-    x, ids, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs[:3])
-    for expert in range(experts):
-        tokens, slots = torch.where(ids == expert)
-        rows = _expert_hidden(module, expert, x[tokens]) if is_down and len(tokens) else x[tokens]
-        yield rows.float() * weights[tokens, slots, None].float()
 
 
 class Recorder:
@@ -148,14 +125,11 @@ class Recorder:
         x, shape = inputs[0] if inputs else None, target.arrangement.stored_shape(target.weight.shape)
         if not isinstance(x, Tensor) or x.is_nested:
             return
-        if family := family_of(module):
-            yield from family.rows(module, attribute, *inputs)
+        if target.role == "experts" and (adapter := experts_adapter_of(module)):
+            yield from adapter.rows(module, attribute, *inputs)
             return
         if isinstance(module, nn.MultiheadAttention):
             x = _attention_rows(attribute, *inputs[:3])
-        if target.role == "experts":
-            yield from _expert_rows(module, attribute.startswith("down"), shape[0], *inputs)
-            return
         if target.role == "conv":
             x = _patches(module, target.arrangement, x) if x.dim() > len(module.kernel_size) else x.new_empty(0, 0)  # type: ignore[arg-type]
         if x.shape[-1] != shape[-1] or x.numel() == 0:

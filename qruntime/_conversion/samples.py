@@ -1,5 +1,6 @@
 """Inputs to run a model on: the user's calibration data, or tokens made up for a language model."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -36,6 +37,12 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 
+    def attention_mask(self) -> Tensor | None:
+        """Among the keywords, or in a dict of features that is the first argument."""
+        features = self.args[0] if self.args and isinstance(self.args[0], Mapping) else self.kwargs
+        mask = features.get("attention_mask")
+        return mask if isinstance(mask, Tensor) and not mask.is_floating_point() else None
+
     def __str__(self) -> str:
         return ", ".join(f"{dtype_name(t.dtype)} {list(t.shape)}" for t in self.tensors())
 
@@ -45,8 +52,15 @@ def _with_dicts(tree: Any) -> Any:
     return tree_map_only(lambda leaf: isinstance(leaf, Mapping), lambda mapping: _with_dicts(dict(mapping)), tree)
 
 
-def _as_call(index: int, item: Any) -> Call:
-    if isinstance(item, Mapping):
+def _is_one_argument(model: nn.Module, features: Mapping[str, Any]) -> bool:
+    """Whether the model takes the dict whole, as sentence-transformers does, and not its items as keywords."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    return len(required) == 1 and not any(p.name in features for p in parameters)
+
+
+def _as_call(model: nn.Module, index: int, item: Any) -> Call:
+    if isinstance(item, Mapping) and not _is_one_argument(model, item):
         call = Call((), {key: value for key, value in item.items() if key not in _DROPPED_KEYWORDS})
     else:
         call = Call(tuple(item) if isinstance(item, tuple | list) else (item,), {})
@@ -65,13 +79,13 @@ def _as_call(index: int, item: Any) -> Call:
     return call.map(lambda tensor: tensor.detach().clone())  # A loader may reuse its buffer for the next batch.
 
 
-def calibration_samples(calibration: Iterable[Any]) -> list[Call]:
-    """Read the data once, and check what can be checked without a model. A lone tensor or dict is one input."""
+def calibration_samples(model: nn.Module, calibration: Iterable[Any]) -> list[Call]:
+    """Read the data once, and check what can be checked without a run. A lone tensor or dict is one input."""
     if isinstance(calibration, Tensor | Mapping | str):
         calibration = [calibration]
     if not (isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")):
         raise TypeError(f"calibration is an iterable of model inputs, got {type(calibration).__name__}")
-    samples = [_as_call(index, item) for index, item in enumerate(calibration)]
+    samples = [_as_call(model, index, item) for index, item in enumerate(calibration)]
     if not samples:
         raise ValueError("calibration is empty: it must yield at least one input of the model")
     return samples

@@ -114,8 +114,8 @@ def samples_for(model: FloatModel, calibration: Iterable[Any]) -> list[Call]:
     if isinstance(calibration, str) and calibration == OWN_TEXT:
         check_can_write(model.module)
         with _with_all_weights(model) as writer:
-            return calibration_samples(write(writer, _SEQUENCES, _LENGTH, seed=0))
-    samples = calibration_samples(calibration)
+            return calibration_samples(writer, write(writer, _SEQUENCES, _LENGTH, seed=0))
+    samples = calibration_samples(model.module, calibration)
     if not any(_lacks_answer(model.module, sample) for sample in samples):
         return samples
     with _with_all_weights(model) as writer:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from qruntime._model.schemes import Scheme, parse_scheme
 from qruntime._quant.format import Format
 
-BITS_PER_WEIGHT = 4.5
+BITS_PER_WEIGHT = 4.55
 
 # The formats that a language model's weights are mixed from. The first takes about 4.5 bits, and serves all layers
 # where their sensitivity is unknown. Each has an integer kernel on the CPU, and a GGUF type that holds it exactly.

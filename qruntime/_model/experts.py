@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import layer_grouped_gemm, moe
-from qruntime._model.hosts import between_products, has_usual_gate, post_expert_norm, set_experts_implementation
+from qruntime._model.hosts import expert_activation, has_usual_gate, post_expert_norm, set_experts_implementation
 from qruntime._ops.groups import expert_of_each
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.qtensor import QTensor
@@ -68,7 +68,7 @@ def release_experts(module: Any) -> None:
         set_experts_implementation(module, "eager")
 
 
-def _product(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+def _grouped_matmul(module: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     w, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
     return layer_grouped_gemm(rows, w.mT if module.is_transposed else w, bias, ends)
 
@@ -100,8 +100,8 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         )
 
     def run_experts(rows: Tensor, ends: Tensor) -> Tensor:
-        hidden = between_products(module, _product(module, first_name, rows, ends))
-        results = _product(module, "down_proj", hidden, ends)
+        hidden = expert_activation(module, _grouped_matmul(module, first_name, rows, ends))
+        results = _grouped_matmul(module, "down_proj", hidden, ends)
         if getattr(module, "has_post_expert_norm", False):
             results = post_expert_norm(module, results, expert_of_each(rows.shape[0], ends))
         return results

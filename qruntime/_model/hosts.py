@@ -218,7 +218,7 @@ def has_usual_gate(experts: Any) -> bool:
     return experts.has_gate and getattr(experts._apply_gate, "__func__", None) is _default_apply_gate
 
 
-def between_products(experts: Any, rows: Tensor) -> Tensor:
+def expert_activation(experts: Any, rows: Tensor) -> Tensor:
     return experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
 
 

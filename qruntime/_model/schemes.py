@@ -52,6 +52,8 @@ class Scheme:
     """Whether it is only a placeholder, until the model is known."""
 
     def __str__(self) -> str:
+        if self.is_auto:
+            return AUTO
         inputs = f"{'static ' if self.static_inputs else ''}{self.inputs or 'float'}"
         return f"{self.weights} weights, {inputs} inputs"
 

@@ -1,11 +1,12 @@
-"""Experts that transformers keeps outside its experts interface: those of Llama 4, JetMoE and DBRX.
+"""One adapter for each class of layer that holds stacks of experts: where they are, and what each is multiplied with.
 
-Their own code gives the right result on quantized stacks too, but by dequantizing or copying them on every call.
+transformers keeps the experts of Llama 4, JetMoE and DBRX outside its experts interface. Their own code is right on
+quantized stacks too, but dequantizes or copies them on every call, so their adapters also replace `forward`.
 """
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,30 +14,75 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import layer_grouped_gemm, moe
-from qruntime._model.experts import activation_of
-from qruntime._model.hosts import own_forward_name
+from qruntime._model.experts import activation_of, is_transformers_experts
+from qruntime._model.hosts import expert_activation, own_forward_name
+from qruntime._ops.activations import gated
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import QTensor
+from qruntime.nn import Experts
 
 
-class Family(ABC):
-    """How one class of layer holds and applies its stacks."""
-
+class ExpertsAdapter(ABC):
     @abstractmethod
     def arrangements(self, layer: Any) -> dict[str, Arrangement]:
         """By each stack's path from the layer."""
-
-    @abstractmethod
-    def forward(self, layer: Any, *inputs: Any, **named_inputs: Any) -> Tensor:
-        """The layer's own, on the grouped kernels. Any of its stacks may be float."""
 
     @abstractmethod
     def rows(self, layer: Any, attribute: str, *inputs: Any) -> Iterator[Tensor]:
         """For calibration: what each expert of a float stack multiplies, given the layer's inputs."""
 
 
-class Llama4(Family):
+class ForwardAdapter(ExpertsAdapter):
+    @abstractmethod
+    def forward(self, layer: Any, *inputs: Any, **named_inputs: Any) -> Tensor:
+        """The layer's own, on the grouped kernels. Any of its stacks may be float."""
+
+
+def _routed_rows(
+    experts: int, hidden: Callable[[int, Tensor], Tensor] | None, inputs: tuple[Tensor, ...]
+) -> Iterator[Tensor]:
+    """Each expert's rows of x, or what `hidden` makes of them, weighted as the router weights their results."""
+    x, ids, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs[:3])
+    for expert in range(experts):
+        tokens, slots = torch.where(ids == expert)
+        rows = hidden(expert, x[tokens]) if hidden and len(tokens) else x[tokens]
+        yield rows.float() * weights[tokens, slots, None].float()
+
+
+class OwnExperts(ExpertsAdapter):
+    """`qruntime.nn.Experts`."""
+
+    def arrangements(self, layer: Any) -> dict[str, Arrangement]:
+        return {"gate_up": PLAIN, "down": PLAIN}
+
+    def rows(self, layer: Any, attribute: str, *inputs: Any) -> Iterator[Tensor]:
+        def hidden(expert: int, x: Tensor) -> Tensor:
+            y = F.linear(x, layer.gate_up[expert], None if layer.gate_up_bias is None else layer.gate_up_bias[expert])
+            return gated(layer.activation, y) if isinstance(layer.activation, str) else layer.activation(y)
+
+        return _routed_rows(len(layer.down), hidden if attribute == "down" else None, inputs)
+
+
+class TransformersExperts(ExpertsAdapter):
+    """Any class with transformers' experts interface, through which `experts.py` runs it."""
+
+    def arrangements(self, layer: Any) -> dict[str, Arrangement]:
+        stacks = (name for name, weight in layer.named_parameters(recurse=False) if weight.dim() == 3)
+        arrangement = TRANSPOSED if layer.is_transposed else PLAIN
+        return {name: arrangement for name in stacks if name in ("gate_up_proj", "up_proj", "down_proj")}
+
+    def rows(self, layer: Any, attribute: str, *inputs: Any) -> Iterator[Tensor]:
+        def hidden(expert: int, x: Tensor) -> Tensor:
+            name = "gate_up_proj" if layer.has_gate else "up_proj"
+            weight = getattr(layer, name)[expert]
+            bias = getattr(layer, f"{name}_bias")[expert] if layer.has_bias else None
+            return expert_activation(layer, F.linear(x, weight.T if layer.is_transposed else weight, bias))
+
+        return _routed_rows(len(layer.down_proj), hidden if attribute == "down_proj" else None, inputs)
+
+
+class Llama4(ForwardAdapter):
     """Every expert is given every token, as zeros where the router did not choose it. Zeros come out for those."""
 
     def arrangements(self, layer: Any) -> dict[str, Arrangement]:
@@ -68,8 +114,8 @@ class Llama4(Family):
             yield self._gated(layer, x @ layer.gate_up_proj[expert]) if attribute == "down_proj" else x
 
 
-class JetMoe(Family):
-    """One product, over rows that are already sorted by expert."""
+class JetMoe(ForwardAdapter):
+    """One matmul, over rows that are already sorted by expert."""
 
     def arrangements(self, layer: Any) -> dict[str, Arrangement]:
         return {"weight": PLAIN}
@@ -81,7 +127,7 @@ class JetMoe(Family):
         return iter(inputs[0].split(inputs[1]))
 
 
-class Dbrx(Family):
+class Dbrx(ForwardAdapter):
     """Each stack is shown as one matrix `[E * I, H]`."""
 
     def arrangements(self, layer: Any) -> dict[str, Arrangement]:
@@ -105,42 +151,47 @@ class Dbrx(Family):
         return y.view(len(hidden_states), -1, layer.hidden_size)
 
     def rows(self, layer: Any, attribute: str, *inputs: Any) -> Iterator[Tensor]:
-        x, ids, weights = (tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs)
-        for expert, (gate, up, _) in enumerate(zip(*self._stacks(layer), strict=True)):
-            tokens, slots = torch.where(ids == expert)
-            rows = x[tokens]
-            if attribute == "w2":
-                rows = layer.mlp.activation_fn(F.linear(rows, gate)) * F.linear(rows, up)
-            yield rows.float() * weights[tokens, slots, None].float()
+        gate, up, _ = self._stacks(layer)
+
+        def hidden(expert: int, x: Tensor) -> Tensor:
+            return layer.mlp.activation_fn(F.linear(x, gate[expert])) * F.linear(x, up[expert])
+
+        return _routed_rows(layer.num_experts, hidden if attribute == "w2" else None, inputs)
 
 
-_FAMILIES = {
+_BY_CLASS = {
     "transformers.models.llama4.modeling_llama4.Llama4TextExperts": Llama4(),
     "transformers.models.jetmoe.modeling_jetmoe.JetMoeParallelExperts": JetMoe(),
     "transformers.models.dbrx.modeling_dbrx.DbrxExperts": Dbrx(),
 }
 
 
-def family_of(layer: nn.Module) -> Family | None:
+def forward_adapter_of(layer: nn.Module) -> ForwardAdapter | None:
     """None for a subclass with a forward of its own too."""
     owner = next(cls for cls in type(layer).__mro__ if "forward" in vars(cls))
-    return _FAMILIES.get(f"{owner.__module__}.{owner.__name__}")
+    return _BY_CLASS.get(f"{owner.__module__}.{owner.__name__}")
 
 
-def stack_forward(family: Family, layer: nn.Module, *inputs: Any, **named_inputs: Any) -> Tensor:
-    """Pickled models name it here, and the families too."""
-    return family.forward(layer, *inputs, **named_inputs)
+def experts_adapter_of(layer: nn.Module) -> ExpertsAdapter | None:
+    if isinstance(layer, Experts):
+        return OwnExperts()
+    return TransformersExperts() if is_transformers_experts(layer) else forward_adapter_of(layer)
+
+
+def stack_forward(adapter: ForwardAdapter, layer: nn.Module, *inputs: Any, **named_inputs: Any) -> Tensor:
+    """Pickled models name it here, and the adapters too."""
+    return adapter.forward(layer, *inputs, **named_inputs)
 
 
 def adapt_stacks(layer: nn.Module) -> None:
-    """Give the layer its family's forward for as long as it has a quantized stack. A user's own forward stays."""
-    if (family := family_of(layer)) is None:
+    """Give the layer its adapter's forward for as long as it has a quantized stack. A user's own forward stays."""
+    if (adapter := forward_adapter_of(layer)) is None:
         return
     name = own_forward_name(layer)
     current = getattr(layer, name)
     if any(isinstance(weight, QTensor) for weight in layer.parameters()):
         if getattr(current, "__func__", None) is type(layer).forward:
-            vars(layer)[name] = functools.partial(stack_forward, family, layer)
+            vars(layer)[name] = functools.partial(stack_forward, adapter, layer)
     elif getattr(current, "func", None) is stack_forward:
         del vars(layer)[name]
         if name != "forward":

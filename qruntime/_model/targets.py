@@ -9,11 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from qruntime._model.experts import is_transformers_experts
 from qruntime._model.hosts import has_offloading_hook, host_of, main_part
 from qruntime._model.routers import Routers
 from qruntime._model.schemes import Scheme
-from qruntime._model.stacks import family_of
+from qruntime._model.stacks import experts_adapter_of
 from qruntime._model.weight_norm import weight_norm_of
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
@@ -21,7 +20,6 @@ from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._quant.values import has_integer_levels
 from qruntime._tensor.arrangement import BY_TAPS, PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, wrap
-from qruntime.nn import Experts
 
 Role = Literal["linear", "head", "experts", "conv", "embedding", "table", "router", "projection", "magnitude", "other"]
 """A projection is a matrix that is no linear layer's `weight`. A magnitude is a weight norm's. A table is a language
@@ -165,8 +163,8 @@ def _borrowers(model: nn.Module) -> dict[tuple[int, str], tuple[nn.Module, Role,
     found = {}
     for layer in model.modules():
         paths: dict[str, tuple[Role, Arrangement]] = {}
-        if family := family_of(layer):
-            paths = {path: ("experts", arrangement) for path, arrangement in family.arrangements(layer).items()}
+        if adapter := experts_adapter_of(layer):
+            paths = {path: ("experts", arrangement) for path, arrangement in adapter.arrangements(layer).items()}
         elif isinstance(layer, nn.MultiheadAttention):
             paths = {f"{name}_proj_weight": ("projection", PLAIN) for name in ("in", "q", "k", "v")}
         elif isinstance(layer, (*_CONVOLUTIONS, nn.Linear)) and (normed := weight_norm_of(layer)):
@@ -184,14 +182,6 @@ def _convolution(layer: Any) -> tuple[Role, Arrangement]:
 
 def _role(owner: Owner, weight: Tensor, routers: Routers, heads: list[nn.Module]) -> tuple[Role, Arrangement]:
     module = owner.module
-    if weight.dim() == 3 and isinstance(module, Experts):
-        return "experts", PLAIN
-    if (
-        weight.dim() == 3
-        and is_transformers_experts(module)
-        and owner.attribute in ("gate_up_proj", "up_proj", "down_proj")
-    ):
-        return "experts", TRANSPOSED if module.is_transposed else PLAIN
     if isinstance(module, nn.Embedding) and owner.attribute == "weight":
         return "embedding", PLAIN
     is_head = any(module is head for head in heads) or owner.module_name.rpartition(".")[2] == "lm_head"

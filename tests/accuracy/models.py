@@ -18,9 +18,9 @@ _CONFIGS = {
 FAMILIES = tuple(_CONFIGS)
 
 
-def language_model(family="llama", dtype=torch.float32):
+def language_model(family="llama", dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_CONFIGS[family])
+    config = transformers.AutoConfig.for_model(family, **_CONFIGS[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 and name.endswith("weight"):  # The norms make some channels far louder than others.

@@ -141,9 +141,8 @@ def test_blocks_are_not_run_again_for_later_ones(method, expected, monkeypatch):
     model, runs = language_model(), []
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda module, *_: runs.append(module))
-    monkeypatch.setattr(
-        driver._Conversion, "damage_check", lambda _: None
-    )  # These two run a few more times, on excerpts.
+    # These two run a few more times, on excerpts.
+    monkeypatch.setattr(driver._Conversion, "damage_check", lambda _: None)
     monkeypatch.setattr(driver, "output_hessians", lambda *_: {})
     qr.quantize_model(model, "w4a16", calibration=tokens(4), method=method)
     assert [runs.count(layer.mlp) for layer in model.model.layers] == expected

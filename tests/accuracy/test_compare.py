@@ -63,7 +63,7 @@ def test_the_figures_are_those_of_quantize_model(folder, tokenizer, tmp_path, ca
 def test_it_needs_no_text(folder, capsys):
     assert main(["compare", str(folder), "--windows", "1", "--no-speed"]) == 0
     text = capsys.readouterr().out
-    assert all(part in text for part in ("512 tokens of its own text", "perplexity", "w4a8", "worst layers"))
+    assert all(part in text for part in ("512 tokens of its own text", "perplexity", "auto", "worst layers"))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The report's distance from the float model, and the warnings."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -84,3 +86,22 @@ def test_from_pretrained_says_when_it_is_less_accurate(tmp_path):
     with pytest.warns(UserWarning, match="less accurately than quantize_model"):
         type(model).from_pretrained(None, quantization_config=QRuntimeConfig("w4a8"), **options)
     type(model).from_pretrained(None, quantization_config=QRuntimeConfig("w8a8"), **options)
+
+
+def test_the_limit_follows_the_scheme():
+    model, x = mlp(), torch.randn(64, 64)
+    model[0].bias.data[0], model[2].weight.data[:, 0] = 100, 0
+    with pytest.warns(UserWarning, match="may be damaged"):
+        distance = qr.quantize_model(model, "w8a8", input_format="int8", calibration=[x]).distance
+    assert 0.12 < distance.error < 0.3 and not dataclasses.replace(distance, bits=4).is_large
+
+
+def test_the_model_inside_a_wrapper_is_checked():
+    assert qr.quantize_model(nn.Sequential(language_model()), "w4a16").distance.kl > 0
+
+
+def test_a_second_conversion_says_that_it_did_nothing():
+    model, _ = quantized(mlp(), "w8a16")
+    with pytest.warns(UserWarning, match="already quantized: 3 weights stay int8"):
+        report = qr.quantize_model(model, "w4a8")
+    assert not report.converted and "already quantized" in report.summary()

@@ -1,7 +1,7 @@
 """`qruntime compare` and `--calibration` for encoders, and for models of images and speech."""
 
-import chunk
 import json
+import wave
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from tests.accuracy.models import whisper
 
 
 def write_sound(file, rate, seconds=0.3, width=2):
-    with chunk.open(str(file), "wb") as sound:
+    with wave.open(str(file), "wb") as sound:
         sound.setparams((1, width, rate, 0, "NONE", ""))
         tone = torch.sin(torch.arange(int(rate * seconds)) * (2 * torch.pi * 440 / rate))
         sound.writeframes((tone * 9000).short().numpy().tobytes())

@@ -38,8 +38,7 @@ def test_rows_of_one_sign_of_zeros_and_of_any_size(method, is_calibrated):
     weight = torch.stack([row.abs() + 5, -row.abs() - 5, row * 0, row * 0 + 3, row * 1e-30, row * 1e30])
     model[0].weight.data = weight
     calibration = [torch.randn(512, 80)] if is_calibrated else None
-    found = converted(model, "uint4-g32", output_format="compressed-tensors", method=method, calibration=calibration)[
-        0
-    ].weight
+    options = {"output_format": "compressed-tensors", "method": method, "calibration": calibration}
+    found = converted(model, "uint4-g32", **options)[0].weight
     step = (weight.amax(1).clamp(min=0) - weight.amin(1).clamp(max=0)) / 15
     assert ((found.dequantize() - weight).abs().amax(1) <= 1.5 * step).all()

@@ -55,7 +55,7 @@ def test_it_converts_to_compressed_tensors_and_back(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("./float -o out", "not quantized"),
+        ("./float --base ./float -o out", "--base is for the folder of an adapter"),
         ("./float -o out --scheme w5a5", "unknown scheme"),
         ("./float -o float --scheme w4a8", "own folder"),
         ("./float -o float/config.json/out --scheme w4a8", "is a file"),

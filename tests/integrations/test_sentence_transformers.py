@@ -15,7 +15,8 @@ def test_calibration_looks_into_a_tokenizers_output():
             return super().forward(features["x"])
 
     features = tf.BatchEncoding({"x": torch.randn(64, 32), "modality": "text"})
-    assert qr.quantize_model(TakesFeatures(32, 8), "w8a8", calibration=[(features,)]).distance is not None
+    for sample in (features, (features,)):
+        assert qr.quantize_model(TakesFeatures(32, 8), "w8a8", calibration=[sample]).distance is not None
 
 
 @pytest.mark.full
@@ -29,7 +30,7 @@ def test_a_quantized_dense_module_is_saved(tmp_path):
     own.save_pretrained(tmp_path / "float")
     model = st.SentenceTransformer(str(tmp_path / "float"), device="cpu")
     model.append(Dense(64, 32))
-    qr.quantize_model(model, "w8a16", calibration=[(model.preprocess([TEXT]),)])
+    qr.quantize_model(model, "w8a16", calibration=[model.preprocess([TEXT])])
     model.save(str(tmp_path / "out"), create_model_card=False)
     loaded = st.SentenceTransformer(str(tmp_path / "out"), device="cpu")
     assert isinstance(model[-1].linear.weight, qr.QTensor)

@@ -63,9 +63,9 @@ def test_zero_points_go_into_the_codes(tmp_path):
     assert torch.equal(values, weight.dequantize())
 
 
-def with_low_rank():
+def with_permutation():
     model = tiny("mistral", "w4a16")
-    set_extras(model.lm_head, Extras(low_rank_down=torch.ones(1, 64), low_rank_up=torch.ones(416, 1)))
+    set_extras(model.lm_head, Extras(input_permutation=torch.arange(64).flip(0)))
     return model
 
 
@@ -88,7 +88,7 @@ def with_huge_weights():
         (lambda: tiny("llama", "int4-g16"), "int4-g16"),
         (lambda: tiny("llama", "uint8"), "uint8"),
         (lambda: tiny("llama", "w4a16", intermediate_size=80), "down_proj.weight .*80 values"),
-        (with_low_rank, "lm_head.weight .*low-rank factors"),
+        (with_permutation, "lm_head.weight .*permutation"),
         (with_norm_bias, "model.norm.bias .*no such tensor"),
         (with_huge_weights, "fp16 scales"),
         (lambda: tiny().to("meta"), "meta device"),
