@@ -98,6 +98,37 @@ void flip_signs(const Encoding& e, uint8_t* codes, int64_t count) {
   }
 }
 
+// Swaps the bits of `mask` with those that lie `distance` above them.
+constexpr uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
+  const uint32_t differing = (word ^ word >> distance) & mask;
+  return word ^ differing ^ differing << distance;
+}
+
+// With 4 or 8 bits, word i of a canonical row holds the same codes as that row's word in line i of its panel. So a
+// whole panel is a transposition of words, in which nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7.
+template <bool Packing>
+void transpose_panel(const Encoding& e, const uint8_t* from, uint8_t* to) {
+  const int64_t row_bytes = e.row_bytes();
+  const bool has_nibbles = e.element.bits == 4;
+  const uint32_t signs = e.element.code == DType::kInt8 ? 0x80808080 : 0;
+  for (int64_t offset = 0; offset < row_bytes; offset += 4) {
+    uint32_t line[kPanelRows];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kPanelRows; ++lane)
+      std::memcpy(line + lane, from + (Packing ? lane * row_bytes + offset : offset * kPanelRows + 4 * lane), 4);
+    if (!has_nibbles) {
+      for (uint32_t& word : line) word ^= signs;
+    } else if (Packing) {
+      for (uint32_t& word : line) word = swap_bits(swap_bits(word, 0xFF00, 8), 0xF000F0, 4);
+    } else {
+      for (uint32_t& word : line) word = swap_bits(swap_bits(word, 0xF000F0, 4), 0xFF00, 8);
+    }
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kPanelRows; ++lane)
+      std::memcpy(to + (Packing ? offset * kPanelRows + 4 * lane : lane * row_bytes + offset), line + lane, 4);
+  }
+}
+
 // Moves one row's `count` scales or offsets. A row of padding gets zeros.
 void move_scales(const uint8_t* from, uint8_t* to, DType type, int64_t count, const Encoding& e, int64_t row,
                  bool packing) {
@@ -147,15 +178,21 @@ void change_layout(const Weight& from, const WritableWeight& to) {
     const WritableWeight target = to.matrix(task / e.panels());
     const int64_t panel = task % e.panels();
     uint8_t* codes = scratch[thread];
+    const bool is_whole = e.columns % kBlockColumns == 0 && (panel + 1) * kPanelRows <= e.rows;
+    const bool by_words = is_whole && (bits == 4 || bits == 8);
+    if (by_words) {
+      const int64_t start = panel * e.panel_bytes();
+      (packing ? transpose_panel<true> : transpose_panel<false>)(e, source.data + start, target.data + start);
+    }
     for (int64_t lane = 0, row = panel * kPanelRows; lane < kPanelRows && (packing || row < e.rows); ++lane, ++row) {
       const int64_t in_panel = panel * e.panel_bytes() + 4 * lane, in_rows = row * e.row_bytes();
-      if (packing) {
+      if (!by_words && packing) {
         const int64_t count = row < e.rows ? e.columns : 0;
         if (count) unpack_bits(source.data + in_rows, count, bits, codes);
         std::fill(codes + count, codes + blocks * kBlockColumns, 0);
         flip_signs(e, codes, count);
         movers(bits).scatter_row(codes, blocks, target.data + in_panel);
-      } else {
+      } else if (!by_words) {
         movers(bits).gather_row(source.data + in_panel, blocks, codes);
         flip_signs(e, codes, e.columns);
         pack_bits(codes, e.columns, bits, target.data + in_rows);
