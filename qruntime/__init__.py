@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qruntime import _moved  # noqa: F401  It gives pickles the modules that they name.
-from qruntime._api import conv as _conv  # noqa: F401  It teaches QTensors to convolve.
-from qruntime._api import layers as _layers  # noqa: F401  And this, to pass through attention and weight norms.
+from qruntime import _legacy  # noqa: F401  Old pickles name modules that this provides.
+from qruntime._api import conv as _conv  # noqa: F401  Registers the convolutions of a QTensor.
+from qruntime._api import layers as _layers  # noqa: F401  Registers multi-head attention and weight norms.
 from qruntime._api.convert import dequantize, quantize
 from qruntime._api.experts import grouped_gemm, moe
 from qruntime._api.explain import explain
@@ -14,6 +14,7 @@ from qruntime._dispatch.registry import list_backends, use_backend
 from qruntime._errors import BackendError, CheckpointError, FallbackWarning
 from qruntime._ops.quant_gmm import quant_gmm
 from qruntime._quant.format import Format
+from qruntime._tensor import aten as _aten  # noqa: F401  Registers the ATen operators of a QTensor.
 from qruntime._tensor.qtensor import QTensor, _rebuild_qtensor  # noqa: F401  Pickles name it here.
 
 if TYPE_CHECKING:

@@ -19,12 +19,13 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _len_torch_function_stack,
 )
+from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-__all__ = ["DisableTorchFunctionSubclass", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["DisableTorchFunctionSubclass", "OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,7 +71,7 @@ def without_forward_ad() -> Any:
     return forward_ad._set_fwd_grad_enabled(False)
 
 
-def data_dependence(op: Any) -> RuntimeError:
+def data_dependence(op: OpOverload) -> RuntimeError:
     """The error of an operator that has to read values, and was given a tracer's tensors."""
     return torch._subclasses.fake_tensor.DataDependentOutputException(op)
 
@@ -113,12 +114,12 @@ def add_onnx_translations(namespace: str, translation: Callable[[str, int], Call
     ONNXRegistry.get_decomps = get_decomps  # type: ignore[assignment]
 
 
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
 
 
-def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Those of a call that the operator changes in place."""
     if not op._schema.is_mutable:
         return []

@@ -5,6 +5,7 @@ from qruntime._checkpoints.files.source import Source
 from qruntime._dispatch.hooks import hookimpl
 from qruntime._model.extras import Extras
 from qruntime._quant.packed import Packed
+from qruntime._quant.transform import Transform
 from qruntime._quant.values import Quantized
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "QuantizedWeight",
     "Reader",
     "Source",
+    "Transform",
     "hookimpl",
 ]

@@ -4,6 +4,7 @@ This acts below autograd, whose own formula then gives the straight-through grad
 """
 
 from collections.abc import Sequence
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def _convolution(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
-) -> Any:
+) -> Tensor | NotImplementedType:
     if transposed or not is_integer_convolution(w) or x.dtype != w.dtype or x.dtype not in FLOAT_DTYPES:
         return NotImplemented
     x, bias = tree_map_only(WRAPPERS, plain_values, (x, bias))
@@ -56,7 +57,7 @@ def _whole_convolution(
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     groups: int = 1,
-) -> Any:
+) -> Tensor | NotImplementedType:
     """ONNX export keeps these operators from turning into `convolution`."""
     if x.dim() != w.dim() or not is_exporting_to_onnx():
         return NotImplemented

@@ -32,7 +32,7 @@ class _QuantizeFunction(torch.autograd.Function):
         return wrap(quantize_packed(source, format, scale), x.dtype)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         pass
 
     @staticmethod
@@ -47,7 +47,7 @@ class _DequantizeFunction(torch.autograd.Function):
         return values.clone() if is_view(values) else values
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         pass
 
     @staticmethod

@@ -1,6 +1,7 @@
 """`linear`, and the torch functions that turn into it when their weight is a QTensor."""
 
 import functools
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -114,7 +115,7 @@ def _functional_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None
         return _layer_linear(input, weight, bias)
 
 
-def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, **options: Any) -> Any:
+def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor | NotImplementedType:
     if options or not isinstance(other, QTensor) or other.dim() != 2:
         return NotImplemented
     if is_compiling():
@@ -125,15 +126,15 @@ def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None, **options:
     return _functional_linear(input, stored, bias)
 
 
-def _mm(input: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Any:
+def _mm(input: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Tensor | NotImplementedType:
     return NotImplemented if rest or input.dim() != 2 else _matmul(input, mat2, **options)
 
 
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Any:
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *rest: Any, **options: Any) -> Tensor | NotImplementedType:
     return NotImplemented if rest or options or mat1.dim() != 2 else _matmul(mat1, mat2, input)
 
 
-def _aten_addmm(bias: Tensor | None, x: Tensor, w: Tensor, **options: Any) -> Any:
+def _aten_addmm(bias: Tensor | None, x: Tensor, w: Tensor, **options: Any) -> Tensor | NotImplementedType:
     if options or not isinstance(w, QTensor) or w._arrangement != TRANSPOSED:
         return NotImplemented
     with torch.no_grad(), without_forward_ad():  # Autograd has already recorded the operator.

@@ -41,7 +41,7 @@ def rotated_matmul(problem: Problem, rotation: int) -> Run:
     transform = Transform(rotation=rotation)
     matmul = matmul_kernel(replace(problem, x_dtype=torch.float32) if problem.device.type == "cpu" else problem)
 
-    def rotate_and_multiply(x: Tensor, *rest: Any) -> Any:
+    def rotate_and_multiply(x: Tensor, *rest: Any) -> Tensor:
         return matmul(moved_input(transform, x), *rest)
 
     return rotate_and_multiply

@@ -10,7 +10,7 @@ import torch
 from qruntime._api.convert import quantize
 from qruntime._checkpoints.files.entries import Entry, Expected, PlainEntry, QuantizedEntry, QuantizedWeight
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import IN_WEIGHT, Extras, rounds_statically, split_extras, supported_extras
+from qruntime._model.extras import Extras, rounds_statically, shows_transform, takes_static_scales
 from qruntime._model.targets import Owner
 from qruntime._quant.packed import Shape
 from qruntime._quant.slicing import Slice, slice_packed
@@ -48,12 +48,12 @@ def check_shape(entry: PlainEntry | QuantizedEntry, expected: Expected) -> None:
 
 
 def read_quantized(entry: QuantizedEntry, expected: Expected, part: Slice | None = None) -> QuantizedWeight:
-    """The whole weight, or a slice along an axis of its stored shape. Its `extras` hold only the static scales."""
+    """The whole weight, or a slice along an axis of its stored shape."""
     if part is not None and entry.read_slice is not None:
-        return _with_whole_transform(entry.read_slice(part))
+        return entry.read_slice(part)
     check_shape(entry, expected)
     with blaming(entry):
-        weight = _with_whole_transform(entry.read(expected))
+        weight = entry.read(expected)
     packed, arrangement = weight.packed, weight.arrangement or expected.arrangement
     _compare(entry, packed.shape, arrangement.stored_shape(expected.shape))
     needed = list(packed.encoding.canonical_parts(packed.shape).values())
@@ -62,13 +62,6 @@ def read_quantized(entry: QuantizedEntry, expected: Expected, part: Slice | None
     with blaming(entry):
         check_transform(weight.transform, Expected(expected.shape, arrangement))
     return weight if part is None else sliced(weight, part)
-
-
-def _with_whole_transform(weight: QuantizedWeight) -> QuantizedWeight:
-    if weight.extras is None:
-        return weight
-    transform, extras = split_extras(weight.extras)
-    return dataclasses.replace(weight, extras=extras, transform=combined(weight.transform, transform))
 
 
 def combined(own: Transform, from_extras: Transform) -> Transform:
@@ -91,9 +84,8 @@ def check_transform(transform: Transform, expected: Expected) -> None:
 
 def fitted_extras(extras: Extras | None, owner: Owner, weight: QuantizedWeight) -> Extras | None:
     """What the layer gets as its `extras`. Raises ValueError now, so that a bad file cannot fail when it runs."""
-    supported = supported_extras(owner.module, owner.attribute)
-    if extras is None or "input_scale" not in supported:  # Such a layer measures its inputs on each call.
-        extras = Extras()
+    if extras is None or not takes_static_scales(owner.module, owner.attribute):
+        extras = Extras()  # Such a layer measures its inputs on each call.
     rows, columns = (1, *weight.packed.shape)[-2:]
     sides = ("input", extras.input_scale, weight.input_format), ("output", extras.output_scale, extras.output_format)
     for side, scale, format in sides:
@@ -103,5 +95,5 @@ def fitted_extras(extras: Extras | None, owner: Owner, weight: QuantizedWeight) 
             raise ValueError(f"it has an {side}_scale, but no {side} format")
         if format is not None and rounds_statically(extras):  # A trial finds formats that take no static scale.
             quantize(torch.zeros(1, columns if side == "input" else rows, device="cpu"), format, scale=scale)
-    shows_transform = any(IN_WEIGHT.get(name) in weight.transform.tensors for name in supported)
-    return extras if shows_transform or rounds_statically(extras) else None
+    is_needed = rounds_statically(extras) or shows_transform(owner.module, owner.attribute, weight.transform)
+    return extras if is_needed else None

@@ -33,7 +33,7 @@ from qruntime._checkpoints.foreign.detect import find_reader
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._checkpoints.tables import may_be_large, read_table
 from qruntime._errors import CheckpointError
-from qruntime._model.extras import Extras, set_extras, split_extras
+from qruntime._model.extras import Extras, set_extras
 from qruntime._model.hosts import host_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
@@ -166,7 +166,7 @@ class Loader:
         if stays_on_host(slot.owners[name].module):
             device = torch.device("cpu")
         device = device or (torch.device("cpu") if slot.tensor.is_meta else slot.tensor.device)
-        dtype = (slot.target.weight if slot.target else slot.tensor).dtype  # A host may have replaced the weight since.
+        dtype = (slot.target.weight if slot.target else slot.tensor).dtype  # transformers may have replaced it since.
         if self.keeps_dtypes and entry.dtype is not None and (dtype.is_floating_point == entry.dtype.is_floating_point):
             dtype = entry.dtype
         with blaming(entry):
@@ -202,7 +202,7 @@ class Loader:
         stored_part = part and _stored_slice(part, (entry.described or slot.expected).arrangement, len(shape))
         weight = read_quantized(entry, slot.expected, stored_part)
         whole = Expected(slot.expected.shape, weight.arrangement or slot.expected.arrangement)
-        found = {each: split_extras(self._extras[each].read()) for each in slot.owners if each in self._extras}
+        found = {each: self._extras[each].read() for each in slot.owners if each in self._extras}
         if name in found:
             check_transform(own := found[name][0], whole)
             own = own if stored_part is None else own.sliced(stored_part, whole.stored_shape).map(torch.clone)

@@ -28,21 +28,14 @@ from qruntime._checkpoints.files.tensor_files import DTYPE_NAMES, StoredTensor
 from qruntime._checkpoints.files.text import parse_json
 from qruntime._checkpoints.slots import Slot, derived_buffers, find_slots
 from qruntime._errors import CheckpointError
+from qruntime._legacy import OLD_EXTRAS, old_transform
 from qruntime._model.added_bias import added_bias_names
-from qruntime._model.extras import (
-    IN_WEIGHT,
-    SCALES,
-    TENSORS,
-    Extras,
-    extras_name,
-    rounds_statically,
-    weight_name,
-)
+from qruntime._model.extras import SCALES, Extras, extras_name, rounds_statically, weight_name
 from qruntime._quant.elements import dtype_name
 from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed, PartSpec
 from qruntime._quant.slicing import Slice, read_packed_slice
-from qruntime._quant.transform import Transform
+from qruntime._quant.transform import FILE_NAMES, Transform
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, canonical
 
@@ -53,8 +46,6 @@ VERSION_KEY = "qruntime_format_version"
 _BUFFERS_KEY = "qruntime_buffer_dtypes"
 _BIASES_KEY = "qruntime_added_biases"
 _PARTS = ("data", "scale", "offset", "zero_point", "global_scale", "sub_scale")
-_TRANSFORM_PARTS = {"channel_scale": "channel_scale", **IN_WEIGHT}
-"""The optional parts of a weight, each with its name in a `Transform`."""
 _MAX_RECORD_BYTES = 1 << 16
 FLOAT_DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in SHOWN_DTYPES}
 
@@ -93,7 +84,7 @@ def _quantized_bundle(name: str, q: QTensor) -> Bundle:
     packed = q._contents.packed
     specs = {f"{name}.{part}": spec for part, spec in packed.encoding.canonical_parts(packed.shape).items()}
     tensors = transform.tensors
-    added = {f"{name}.{part}": tensors[own] for part, own in _TRANSFORM_PARTS.items() if own in tensors}
+    added = {f"{name}.{part}": tensors[own] for part, own in FILE_NAMES.items() if own in tensors}
     rest = Bundle.of({name: record} | added)
     return Bundle(rest.specs | specs, lambda: rest.make() | dict(zip(specs, canonical(q).parts, strict=True)))
 
@@ -234,7 +225,7 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
             raise tensor.error(f"has the shape {tensor.shape} and dtype {tensor.dtype}, but needs {size} and {dtype}")
 
     described = Expected(shown, arrangement)
-    added = {own: source[key] for part, own in _TRANSFORM_PARTS.items() if (key := f"{head.name}.{part}") in source}
+    added = {own: source[key] for part, own in FILE_NAMES.items() if (key := f"{head.name}.{part}") in source}
 
     def read_transform() -> Transform:
         return Transform(rotation=rotation, **{own: tensor.read() for own, tensor in added.items()})
@@ -258,14 +249,14 @@ def _quantized_entry(source: Source, head: StoredTensor) -> tuple[QuantizedEntry
 
 def _extras_entry(source: Source, head: StoredTensor) -> tuple[ExtrasEntry, list[StoredTensor]]:
     output_format = _read_record(head, {"output_format"})["output_format"]
-    parts = {key: source[f"{head.name}.{key}"] for key in TENSORS if f"{head.name}.{key}" in source}
+    parts = {key: source[f"{head.name}.{key}"] for key in (*SCALES, *OLD_EXTRAS) if f"{head.name}.{key}" in source}
 
-    def read() -> Extras:
-        return Extras(output_format, **{key: tensor.read() for key, tensor in parts.items()})
+    def read() -> tuple[Transform, Extras]:
+        tensors = {key: tensor.read() for key, tensor in parts.items()}
+        return old_transform(tensors), Extras(output_format, **{key: tensors.get(key) for key in SCALES})
 
-    return ExtrasEntry(weight_name(head.name), head.file, read, not parts.keys().isdisjoint(IN_WEIGHT)), list(
-        parts.values()
-    )
+    changes_weight = not parts.keys().isdisjoint(OLD_EXTRAS)
+    return ExtrasEntry(weight_name(head.name), head.file, read, changes_weight), list(parts.values())
 
 
 def read_entries(source: Source) -> Iterator[Entry]:

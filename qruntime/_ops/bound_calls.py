@@ -16,21 +16,21 @@ from qruntime._ops.registration import PLAIN_TYPES
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-BOUND_CALLS: dict[tuple[Any, ...], Any] = {}
+BOUND_CALLS: dict[tuple[object, ...], Any] = {}
 _MAX_BOUND_CALLS = 16384
 _CONSTANT_TYPES = frozenset((type(None), str, int, torch.dtype))
 
 
-def remember(key: tuple[Any, ...], bound: T) -> T:
+def remember(key: tuple[object, ...], bound: T) -> T:
     if len(BOUND_CALLS) >= _MAX_BOUND_CALLS:
         BOUND_CALLS.clear()
     BOUND_CALLS[key] = bound
     return bound
 
 
-def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
+def _signature(arguments: Sequence[Any]) -> tuple[object, ...]:
     """A compiled model pays for this at every op, so it is one loop, and makes no call for each argument."""
-    key: list[Any] = []
+    key: list[object] = []
     for argument in arguments:
         kind = type(argument)
         if kind in _CONSTANT_TYPES:

@@ -1,6 +1,7 @@
 """Which kernels a piece of code runs."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from qruntime._dispatch.selection import describe
 from qruntime._ops.matmuls import matmul_problem
 from qruntime._ops.moe import moe_problem
 from qruntime._ops.registration import from_arguments
-from qruntime._torch_internals import TorchDispatchMode
+from qruntime._torch_internals import OpOverload, TorchDispatchMode
 
 
 class KernelLog(TorchDispatchMode):
@@ -19,7 +20,9 @@ class KernelLog(TorchDispatchMode):
         super().__init__()
         self.calls: collections.Counter[tuple[str, str, str, str, str | None]] = collections.Counter()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         ops = torch.ops.qruntime
         if func is ops.packed_linear.default:
             problem = matmul_problem(args[0], from_arguments(*args[1:4]), *args[4:])

@@ -77,7 +77,7 @@ def matmul_kernel(problem: Problem) -> Run:
         return run
     format = problem.input_format if taken.input_format is None else None
 
-    def adapted(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, *group_list: Tensor) -> Any:
+    def adapted(x: Tensor, w: Packed, bias: Tensor | None, input_scale: Tensor | None, *group_list: Tensor) -> Tensor:
         if format and problem.x_is_quantized and input_scale is not None:
             x = dequantize_packed(Packed(Encoding.default(format), tuple(x.shape), (x, input_scale)), taken.x_dtype)
         elif format:

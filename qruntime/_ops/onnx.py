@@ -18,6 +18,8 @@ from qruntime._quant.format import Format
 from qruntime._quant.packed import CANONICAL, Encoding, Packed
 from qruntime._quant.values import Quantized, spread_rows
 
+Opset = Any
+"""onnxscript's operators of one opset."""
 Value = Any
 """A tensor of the ONNX graph."""
 
@@ -38,7 +40,7 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _LEAST_SCALE = 1e-37  # For a row of zeros.
 
 
-def _code_type(op: Any, format: Format, in_blocks: bool) -> Any:
+def _code_type(op: Opset, format: Format, in_blocks: bool) -> Any:
     if format.element not in _ELEMENTS:
         raise ValueError(f"{format} cannot be exported to ONNX: quantize to one of {', '.join(_ELEMENTS)}")
     dtype, opset = _ELEMENTS[format.element]
@@ -47,7 +49,7 @@ def _code_type(op: Any, format: Format, in_blocks: bool) -> Any:
     return dtype
 
 
-def _constant(op: Any, make: Callable[[], Tensor], dtype: Any, shape: Sequence[int]) -> Value:
+def _constant(op: Opset, make: Callable[[], Tensor], dtype: Any, shape: Sequence[int]) -> Value:
     """`make` gives fp32 values, or one code in each byte."""
 
     def tensor() -> Any:
@@ -58,11 +60,11 @@ def _constant(op: Any, make: Callable[[], Tensor], dtype: Any, shape: Sequence[i
     return op.Constant(value=ir.LazyTensor(tensor, dtype, ir.Shape(shape), cache=True))
 
 
-def _in_fp32(op: Any, value: Value) -> Value:
+def _in_fp32(op: Opset, value: Value) -> Value:
     return op.Cast(value, to=ir.DataType.FLOAT)
 
 
-def _weight(op: Any, parts: Sequence[Value], tag: str, shape: Sequence[int], transposed: bool = False) -> Value:
+def _weight(op: Opset, parts: Sequence[Value], tag: str, shape: Sequence[int], transposed: bool = False) -> Value:
     """In fp32, with its leading axes joined: `[N, K]`, or `[K, N]` as `MatMul` takes it."""
     encoding, rows, columns = Encoding.from_tag(tag), torch.Size(shape[:-1]).numel(), shape[-1]
     format = encoding.format
@@ -107,7 +109,7 @@ def _weight(op: Any, parts: Sequence[Value], tag: str, shape: Sequence[int], tra
     return values
 
 
-def _rounded(op: Any, x: Value, columns: int, format: Format, scale: Value | None = None) -> Value:
+def _rounded(op: Opset, x: Value, columns: int, format: Format, scale: Value | None = None) -> Value:
     """fp32 rows `[M, columns]`, quantized and dequantized again. Each row of `groups` has one scale."""
     dtype, size, limit = _code_type(op, format, False), format.group_size or columns, float(format.code_range[1])
     padding = -columns % size
@@ -126,12 +128,12 @@ def _rounded(op: Any, x: Value, columns: int, format: Format, scale: Value | Non
     return op.Slice(rows, [0], [columns], [1]) if padding else rows
 
 
-def _dequantize(op: Any, parts: Sequence[Value], tag: str, shape: Sequence[int], dtype: Any) -> Value:
+def _dequantize(op: Opset, parts: Sequence[Value], tag: str, shape: Sequence[int], dtype: Any) -> Value:
     return op.Cast(op.Reshape(_weight(op, parts, tag, shape), list(shape)), to=dtype)
 
 
 def _linear(
-    op: Any,
+    op: Opset,
     x: Value,
     parts: Sequence[Value],
     tag: str,
@@ -151,7 +153,7 @@ def _linear(
 
 
 def _conv(
-    op: Any,
+    op: Opset,
     x: Value,
     parts: Sequence[Value],
     tag: str,
@@ -182,7 +184,7 @@ def _conv(
     return op.Cast(y, to=x.dtype)
 
 
-def _refuse(name: str, op: Any, *arguments: Any) -> Value:
+def _refuse(name: str, op: Opset, *arguments: Any) -> Value:
     raise ValueError(
         f"ONNX has no standard nodes for {name}. Quantized linear layers, convolutions and embeddings can be exported; "
         "quantized experts, and inputs of fewer than 8 bits, cannot"

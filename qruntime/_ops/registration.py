@@ -10,22 +10,22 @@ from qruntime._dispatch.layouts import check_parts
 from qruntime._dispatch.registry import installed_backends
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.values import gathered
-from qruntime._torch_internals import add_onnx_translations, is_exporting_to_onnx, is_intercepted
+from qruntime._torch_internals import OpOverload, add_onnx_translations, is_exporting_to_onnx, is_intercepted
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 LIBRARY = torch.library.Library("qruntime", "FRAGMENT")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+IMPLEMENTATIONS: dict[OpOverload, Callable[..., Any]] = {}
 """The Python behind each op. Tracing through it, as a decomposition, reaches the chosen kernel's own torch calls."""
 
 
-def runs_directly(arguments: Sequence[Any]) -> bool:
+def runs_directly(arguments: Sequence[object]) -> bool:
     return not is_intercepted() and _holds_real_data(arguments)
 
 
-def _holds_real_data(arguments: Sequence[Any]) -> bool:
+def _holds_real_data(arguments: Sequence[object]) -> bool:
     for argument in arguments:
         if isinstance(argument, Tensor):
             if type(argument) not in PLAIN_TYPES or argument.is_meta:

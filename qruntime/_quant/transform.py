@@ -13,6 +13,13 @@ from qruntime._quant.values import FLOAT_DTYPES
 from qruntime._torch_internals import without_autocast
 
 TENSORS = ("channel_scale", "permutation", "down", "up")
+FILE_NAMES = {
+    "channel_scale": "channel_scale",
+    "input_permutation": "permutation",
+    "low_rank_down": "down",
+    "low_rank_up": "up",
+}
+"""What checkpoints call the tensors of a `Transform`, each with its field."""
 _VECTORS = ("channel_scale", "permutation")
 _MAX_ROTATION = 4096
 

@@ -9,8 +9,10 @@ from torch import Tensor
 from qruntime._tensor import copies, views
 from qruntime._tensor.float_view import WRAPPERS, FloatView, plain_values
 from qruntime._tensor.links import linked_view
+from qruntime._tensor.wrapper import Wrapper
 from qruntime._tensor.writes import write
 from qruntime._torch_internals import (
+    OpOverload,
     is_composite,
     is_exporting_to_onnx,
     tree_map_only,
@@ -18,11 +20,11 @@ from qruntime._torch_internals import (
     written_arguments,
 )
 
-HANDLERS: dict[Any, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS | views.CUTS_AND_JOINS
+HANDLERS: dict[OpOverload, Callable[..., Any]] = copies.HANDLERS | views.HANDLERS | views.CUTS_AND_JOINS
 """Each returns NotImplemented where the result cannot stay quantized."""
 
 
-def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_handled = func in HANDLERS and not (args and isinstance(args[0], FloatView))
     if func in views.CUTS_AND_JOINS and is_exporting_to_onnx():  # There, only a whole weight can be quantized.
         is_handled = False
@@ -43,7 +45,7 @@ def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _dispatch(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = args[0] if args else None
     if func.is_view and isinstance(source, Tensor) and source.is_inference() != torch.is_inference_mode_enabled():
         if is_composite(func):  # It may turn out to copy; the views inside it come back here.
@@ -52,3 +54,6 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with torch.inference_mode(source.is_inference()), without_view_tracking():
             return _run(func, args, kwargs)
     return _run(func, args, kwargs)
+
+
+Wrapper._dispatch = staticmethod(_dispatch)

@@ -13,12 +13,18 @@ from qruntime._quant.transform import NO_TRANSFORM, Transform
 from qruntime._tensor.contents import Contents
 from qruntime._tensor.float_view import FloatView, plain_values
 from qruntime._tensor.qtensor import FUNCTIONS, SHOWN_DTYPES, QTensor
-from qruntime._torch_internals import set_data
+from qruntime._torch_internals import OpOverload, set_data
 
 aten = torch.ops.aten
 
 
-def _like(q: QTensor, packed: Packed, transform: Transform, dtype: torch.dtype | None, memory_format: Any) -> QTensor:
+def _like(
+    q: QTensor,
+    packed: Packed,
+    transform: Transform,
+    dtype: torch.dtype | None,
+    memory_format: torch.memory_format | None,
+) -> QTensor:
     contents = Contents(packed, q.input_format, transform)
     contents.was_unfrozen, strides = q._contents.was_unfrozen, None
     if not q.is_contiguous() or memory_format not in (None, torch.preserve_format, torch.contiguous_format):
@@ -58,7 +64,7 @@ def _empty_like(
     )
 
 
-def _set_data(q: Tensor, value: Any) -> Any:
+def _set_data(q: Tensor, value: object) -> None:
     """`q.data = value` adopts a QTensor, and gives floats q's format."""
     if not isinstance(q, QTensor):  # It has just become a float weight.
         return set_data(
@@ -93,7 +99,7 @@ def _share_memory_(q: QTensor) -> QTensor:
     return q
 
 
-HANDLERS: dict[Any, Callable[..., Any]] = {
+HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,

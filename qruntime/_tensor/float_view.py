@@ -1,13 +1,13 @@
 """`FloatView`: a view of a QTensor that cannot stay quantized, such as one column."""
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 
 from qruntime._tensor.qtensor import Origin, QTensor, float_values
 from qruntime._tensor.wrapper import Wrapper, become_plain, make_wrapper
-from qruntime._torch_internals import data_dependence, no_torch_function, set_data
+from qruntime._torch_internals import OpOverload, data_dependence, no_torch_function, set_data
 
 
 class FloatView(Wrapper):
@@ -57,13 +57,13 @@ class FloatView(Wrapper):
         else:
             super().__setattr__(name, value)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self._floats)
 
     def __format__(self, spec: str) -> str:
         return format(self._floats, spec)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -73,7 +73,7 @@ class FloatView(Wrapper):
         return ["_floats"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], *context: Any) -> "FloatView":
+    def __tensor_unflatten__(inner: dict[str, Tensor], *context: object) -> "FloatView":
         return FloatView(inner["_floats"], None)
 
 
@@ -85,9 +85,9 @@ def plain_values(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor._floats if isinstance(tensor, FloatView) else float_values(tensor, dtype)  # type: ignore[arg-type]
 
 
-def cut_off_error(func: Any, view: Any) -> RuntimeError:
+def cut_off_error(func: OpOverload, view: Tensor) -> RuntimeError:
     """For an operator that needs the whole tensor. While a compiler traces, that may still be at hand when it runs."""
-    if not (view._contents.has_data if isinstance(view, QTensor) else type(view._cached) is Tensor):
+    if not (view._contents.has_data if isinstance(view, QTensor) else type(vars(view)["_cached"]) is Tensor):
         return data_dependence(func)
     return RuntimeError(
         f"{func} needs the QTensor behind this view, but a compiled function made the view apart from it"

@@ -16,6 +16,7 @@ from qruntime._quant.joining import Weight
 from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.float_view import FloatView, cut_off_error, plain_values
 from qruntime._tensor.qtensor import Origin, QTensor, ViewOp, origin_of
+from qruntime._torch_internals import OpOverload
 
 aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 _BY_ADDRESS = {aten.as_strided.default, aten._reshape_alias.default, aten.view.dtype, aten.view_as_complex.default}
 
 
-def linked_view(func: Any, args: Sequence[Any], kwargs: dict[str, Any], quantized: Any) -> Any:
+def linked_view(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], quantized: Any) -> Any:
     """The result of a view operator. `quantized` is what its handler made of it, or NotImplemented."""
     source, *options = args
     origin, step = origin_of(source), ViewOp(func, tuple(options), kwargs)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -16,20 +16,21 @@ from qruntime._quant.format import Format
 from qruntime._quant.packed import Encoding, Packed
 from qruntime._quant.transform import NO_TRANSFORM, TENSORS, Transform
 from qruntime._quant.values import FLOAT_DTYPES, widen
-from qruntime._tensor.arrangement import PLAIN, Arrangement
+from qruntime._tensor.arrangement import PLAIN, Arrangement, Kind
 from qruntime._tensor.contents import Contents, last_change
 from qruntime._tensor.from_codes import checked_values
 from qruntime._tensor.training import follow_training
 from qruntime._tensor.wrapper import Wrapper, make_wrapper
 from qruntime._torch_internals import (
     DisableTorchFunctionSubclass,
+    OpOverload,
     is_dynamo_reading_attribute,
     refuse_as_data,
     shares_memory,
     without_modes,
 )
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 """Torch functions that are handled above autograd. A handler returns NotImplemented to pass the call on."""
 
 SHOWN_DTYPES = (*FLOAT_DTYPES, torch.float64)
@@ -41,7 +42,7 @@ _PART_NAMES = [f"part{index}" for index in range(8)]
 class ViewOp(NamedTuple):
     """A view operator, with all its arguments but the tensor."""
 
-    func: Any
+    func: OpOverload
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -136,7 +137,7 @@ class QTensor(Wrapper):
         vars(self).update(_contents=contents, _arrangement=arrangement, _dtype=dtype, _origin=origin)
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         last_change[0] = object()
 
@@ -217,7 +218,7 @@ class QTensor(Wrapper):
     def _as_floats(self) -> Tensor:
         return self.dequantize()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         extras = "" if self.device.type == "cpu" else f", device='{self.device}'"
         extras += f", input_format={self.input_format}" if self.input_format else ""
         transform = self._contents.transform
@@ -232,7 +233,11 @@ class QTensor(Wrapper):
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
         if func is _LINEAR:  # Every layer's every call comes this way.
@@ -277,7 +282,7 @@ class QTensor(Wrapper):
             (self.__tensor_flatten__(), tuple(self.shape), self.stride(), parts, str(self.device), self.requires_grad)
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         packed, transform = canonical(self), self._contents.transform
         own = self._contents.packed
         if packed is not own:  # Another process may be given this memory, and must share all of it or none.
@@ -317,7 +322,7 @@ def _rebuild_qtensor(
     tag: str,
     shape: Sequence[int],
     dtype: torch.dtype,
-    kind: Any,
+    kind: Kind,
     groups: int,
     input_format: str | None,
     requires_grad: bool,

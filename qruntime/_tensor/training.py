@@ -4,7 +4,7 @@ It stays quantized for as long as it is only read, so gradients can be taken of 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[
 _UNFREEZE = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
-def _is_write(func: Any) -> bool:
+def _is_write(func: Callable[..., Any]) -> bool:
     """Whether a torch function changes the values of its first argument."""
     name = getattr(func, "__name__", "").partition(".")[0]
     is_in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
@@ -27,12 +27,12 @@ def _is_write(func: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _bears_on_training(func: Any) -> bool:
+def _bears_on_training(func: Callable[..., Any]) -> bool:
     return _is_write(func) or func in (_GET_DATA, _SET_DATA, Tensor.detach, *_UNFREEZE)
 
 
 @never_compiled
-def follow_training(cls: type, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def follow_training(cls: type, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Call before `func` runs on tensors of `cls`. Returns its result, if that has to be a special one."""
     if not (_bears_on_training(func) or "out" in kwargs):
         return None

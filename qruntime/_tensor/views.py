@@ -7,6 +7,7 @@ Each handler returns NotImplemented where that cannot be, and the operator then 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from types import NotImplementedType
 from typing import Any, Literal
 
 import torch
@@ -21,9 +22,11 @@ from qruntime._quant.values import Quantized, spread, widen
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.contents import Contents
 from qruntime._tensor.qtensor import QTensor, canonical, transformed
-from qruntime._torch_internals import shares_memory
+from qruntime._torch_internals import OpOverload, shares_memory
 
 aten = torch.ops.aten
+
+Handled = QTensor | NotImplementedType
 
 
 def _derived(q: QTensor, packed: Packed, transform: Transform, arrangement: Arrangement = PLAIN) -> QTensor:
@@ -62,7 +65,7 @@ def _map_leading(packed: Packed, change: Callable[[Tensor], Tensor]) -> Packed:
     return Packed(packed.encoding, (*data.shape[:-1], packed.shape[-1]), tuple(parts))
 
 
-def _on_leading(q: QTensor, change: Callable[[Tensor], Tensor], moves: Literal["stack", "rows", "both"]) -> Any:
+def _on_leading(q: QTensor, change: Callable[[Tensor], Tensor], moves: Literal["stack", "rows", "both"]) -> Handled:
     """A change of the axes before the quantized one. A transform's tensors cannot follow one that mixes the two."""
     transform = q._contents.transform
     if moves == "both" and transform.tensors:
@@ -75,7 +78,7 @@ def _is_stack_axis(q: QTensor, dim: int) -> bool:
     return dim % q.dim() < q.dim() - 2
 
 
-def _pieces_of_codes(q: QTensor, change: Callable[[Tensor], Sequence[Tensor]]) -> Any:
+def _pieces_of_codes(q: QTensor, change: Callable[[Tensor], Sequence[Tensor]]) -> list[QTensor] | NotImplementedType:
     """With one scale for the whole tensor, any rearrangement of the codes will do."""
     if q.format.granularity != "tensor" or q._contents.packed.encoding.row_global_scale or q._contents.transform:
         return NotImplemented
@@ -90,12 +93,12 @@ def _pieces_of_codes(q: QTensor, change: Callable[[Tensor], Sequence[Tensor]]) -
     return pieces
 
 
-def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Any:
+def _on_codes(q: QTensor, change: Callable[[Tensor], Tensor]) -> Handled:
     pieces = _pieces_of_codes(q, lambda codes: [change(codes)])
     return pieces if pieces is NotImplemented else pieces[0]
 
 
-def _view(q: QTensor, size: Sequence[int]) -> Any:
+def _view(q: QTensor, size: Sequence[int]) -> Handled:
     shape = tuple(size)
     if any(isinstance(side, int) and side == -1 for side in shape):
         shape = tuple(torch.empty(q.shape, device="meta").view(size).shape)
@@ -113,12 +116,12 @@ def _view(q: QTensor, size: Sequence[int]) -> Any:
     return _on_codes(q, lambda codes: codes.reshape(shape))
 
 
-def _as_view(func: Any) -> Callable[..., Any]:
+def _as_view(func: OpOverload) -> Callable[..., Handled]:
     """For operators that only add or drop axes of size 1."""
     return lambda q, *arguments: _view(q, func(torch.empty(q.shape, device="meta"), *arguments).shape)
 
 
-def _permute(q: QTensor, dims: Sequence[int]) -> Any:
+def _permute(q: QTensor, dims: Sequence[int]) -> Handled:
     rank, free = q.dim(), _free_axes(q)
     torch.empty(q.shape, device="meta").permute(*dims)  # Raises as torch would.
     order = [dim % rank for dim in dims]
@@ -136,17 +139,17 @@ def _permute(q: QTensor, dims: Sequence[int]) -> Any:
     return _on_codes(q, lambda codes: codes.permute(order))
 
 
-def _transpose(q: QTensor, first: int, second: int) -> Any:
+def _transpose(q: QTensor, first: int, second: int) -> Handled:
     order = list(range(q.dim()))
     order[first], order[second] = order[second], order[first]
     return _permute(q, order)
 
 
-def _expand(q: QTensor, size: Sequence[int], implicit: bool = False) -> Any:
+def _expand(q: QTensor, size: Sequence[int], implicit: bool = False) -> Handled:
     return _whole(q) if tuple(size) == tuple(q.shape) else NotImplemented
 
 
-def _select(q: QTensor, dim: int, index: int) -> Any:
+def _select(q: QTensor, dim: int, index: int) -> Handled:
     packed, transform = q._contents.packed, q._contents.transform
     if transform.tensors and not _is_stack_axis(q, dim):
         return NotImplemented
@@ -160,7 +163,7 @@ def _select(q: QTensor, dim: int, index: int) -> Any:
     return _on_codes(q, lambda codes: codes.select(dim, index))
 
 
-def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Handled:
     dim, size = dim % q.dim(), q.shape[dim]
     if dim < _free_axes(q):
         if step == 1 and not start and (end is None or end >= size):
@@ -184,7 +187,9 @@ def _slice(q: QTensor, dim: int = 0, start: int | None = None, end: int | None =
     return _on_codes(q, lambda codes: aten.slice(codes, dim, start, end, step))
 
 
-def _pieces(q: QTensor, take: Callable[[QTensor, Any], Any], places: Iterable[Any]) -> Any:
+def _pieces(
+    q: QTensor, take: Callable[[QTensor, Any], Any], places: Iterable[Any]
+) -> list[QTensor] | NotImplementedType:
     """Unpacks q once for them all."""
     contents = Contents(canonical(q), q.input_format, q._contents.transform)
     unpacked, pieces = QTensor(contents, q.dtype, q._arrangement, q.shape), []
@@ -195,7 +200,7 @@ def _pieces(q: QTensor, take: Callable[[QTensor, Any], Any], places: Iterable[An
     return pieces
 
 
-def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> Any:
+def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> list[QTensor] | NotImplementedType:
     if sum(sizes) != q.shape[dim] or any(size < 0 for size in sizes):
         return NotImplemented
     if q._arrangement not in (PLAIN, TRANSPOSED) and len(sizes) > 1:
@@ -204,18 +209,18 @@ def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> Any:
     return _pieces(q, lambda unpacked, span: _slice(unpacked, dim, *span), spans)
 
 
-def _split(q: QTensor, size: int, dim: int = 0) -> Any:
+def _split(q: QTensor, size: int, dim: int = 0) -> list[QTensor] | NotImplementedType:
     pieces = torch.empty(q.shape, device="meta").split(size, dim)
     return _split_with_sizes(q, [piece.shape[dim] for piece in pieces], dim)
 
 
-def _unbind(q: QTensor, dim: int = 0) -> Any:
+def _unbind(q: QTensor, dim: int = 0) -> list[QTensor] | NotImplementedType:
     if dim % q.dim() >= _free_axes(q):
         return _pieces_of_codes(q, lambda codes: codes.unbind(dim))
     return _pieces(q, lambda unpacked, index: _select(unpacked, dim, index), range(q.shape[dim]))
 
 
-def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
+def _index_select(q: Tensor, dim: int, index: Tensor) -> Handled:
     if not isinstance(q, QTensor) or not -q.dim() <= dim < q.dim() or dim % q.dim() >= _free_axes(q):
         return NotImplemented
     return _on_leading(
@@ -223,7 +228,7 @@ def _index_select(q: Tensor, dim: int, index: Tensor) -> Any:
     )
 
 
-def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any) -> Any:
+def _embedding(weight: QTensor, ids: Tensor, *options: object, **named_options: object) -> Tensor | NotImplementedType:
     """Only the rows asked for are dequantized."""
     if not isinstance(weight, QTensor) or weight._arrangement != PLAIN or weight.dim() != 2:
         return NotImplemented
@@ -237,7 +242,7 @@ def _embedding(weight: QTensor, ids: Tensor, *options: Any, **named_options: Any
     return values.view(*ids.shape, weight.shape[1])
 
 
-def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
+def _cat(tensors: Sequence[Any], dim: int = 0) -> Handled:
     first = tensors[0]
     if not all(isinstance(q, QTensor) for q in tensors) or first._arrangement not in (PLAIN, TRANSPOSED):
         return NotImplemented
@@ -254,11 +259,11 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     return _derived(first, packed, transform, first._arrangement)
 
 
-def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Handled:
     return _cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
-def _relu(q: QTensor) -> Any:
+def _relu(q: QTensor) -> Handled:
     if q.format.kind not in ("int", "float8") or q._contents.transform:
         return NotImplemented
     values = canonical(q).to_quantized()
@@ -269,7 +274,7 @@ def _relu(q: QTensor) -> Any:
     return QTensor(Contents(packed), q.dtype, q._arrangement, q.shape)
 
 
-HANDLERS: dict[Any, Callable[..., Any]] = {
+HANDLERS: dict[OpOverload, Callable[..., Any]] = {
     aten.detach.default: _whole,
     aten.alias.default: _whole,
     aten.view.default: _view,
@@ -280,7 +285,7 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.t.default: lambda q: _transpose(q, 0, -1) if q.dim() <= 2 else NotImplemented,
     aten.expand.default: _expand,
 }
-CUTS_AND_JOINS: dict[Any, Callable[..., Any]] = {
+CUTS_AND_JOINS: dict[OpOverload, Callable[..., Any]] = {
     aten.select.int: _select,
     aten.unbind.int: _unbind,
     aten.slice.Tensor: _slice,

@@ -1,12 +1,18 @@
 """What a QTensor and its float views have in common."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qruntime._torch_internals import DisableTorchFunctionSubclass, become, forbid_data_access, never_compiled
+from qruntime._torch_internals import (
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    become,
+    forbid_data_access,
+    never_compiled,
+)
 
 W = TypeVar("W", bound=Tensor)
 
@@ -14,18 +20,19 @@ W = TypeVar("W", bound=Tensor)
 class Wrapper(Tensor):
     """Most of its methods are those that never reach the dispatcher, and would go straight to memory."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    _dispatch: ClassVar[Callable[[OpOverload, Sequence[Any], dict[str, Any]], Any]]
+    """Runs an ATen operator. `aten.py` sets it, since the operators are built on the subclasses of this class."""
+
+    def __init__(self, *arguments: object, **options: object) -> None:
         pass
 
     @classmethod
     @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+        cls, func: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        from qruntime._tensor.aten import dispatch
-
         with DisableTorchFunctionSubclass():
-            return dispatch(func, args, kwargs or {})
+            return cls._dispatch(func, args, kwargs or {})
 
     def _as_floats(self) -> Tensor:
         """A plain copy, which autograd follows."""
@@ -43,16 +50,16 @@ class Wrapper(Tensor):
         array = self.numpy()
         return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
-    def __dlpack__(self, **options: Any) -> NoReturn:
+    def __dlpack__(self, **options: object) -> NoReturn:
         raise BufferError("a QTensor, or a view of one, has no floats in memory to share; export a float copy")
 
-    def apply_(self, callable: Any) -> Any:
+    def apply_(self, callable: Callable[..., float]) -> Tensor:
         return self.copy_(self._as_floats().apply_(callable))
 
-    def map_(self, other: Tensor, callable: Any) -> Any:
+    def map_(self, other: Tensor, callable: Callable[..., float]) -> Tensor:
         return self.copy_(self._as_floats().map_(other + 0, callable))
 
-    def map2_(self, x: Tensor, y: Tensor, callable: Any) -> Any:
+    def map2_(self, x: Tensor, y: Tensor, callable: Callable[..., float]) -> Tensor:
         return self.copy_(self._as_floats().map2_(x + 0, y + 0, callable))
 
 

@@ -18,7 +18,7 @@ from qruntime._tensor.contents import Contents
 from qruntime._tensor.float_view import WRAPPERS, cut_off_error, plain_values
 from qruntime._tensor.qtensor import Origin, QTensor, origin_of
 from qruntime._tensor.updates import is_adapter_merge, with_rounding, with_same_codes, with_scaling
-from qruntime._torch_internals import data_dependence, tree_map_only, without_autocast
+from qruntime._torch_internals import OpOverload, data_dependence, tree_map_only, without_autocast
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ _MAYBE_ADDING = {aten.copy_, aten.add, aten.sub, aten.addmm}
 _IN_FP32 = {aten.add_, aten.sub_, aten.copy_, aten.mul_, aten.div_}
 
 
-def write(func: Any, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor]) -> Any:
+def write(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], targets: Sequence[Tensor]) -> Any:
     """`targets` are the QTensors and views that the operator changes.
 
     No error here is a TypeError: Python would swallow that in `+=`, and quietly compute a float copy instead.
@@ -60,12 +60,12 @@ def write(func: Any, args: Sequence[Any], kwargs: dict[str, Any], targets: Seque
 
 
 def _through_floats(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any], origins: dict[int, Origin], targets: Sequence[Tensor]
+    func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], origins: dict[int, Origin], targets: Sequence[Tensor]
 ) -> Any:
     """`origins` are those of the targets, by the id of their contents."""
     in_fp32 = func.overloadpacket in _IN_FP32 and all(t.dtype == origin_of(t).dtype != torch.float64 for t in targets)
     copies = {key: origin.values(torch.float32 if in_fp32 else origin.dtype) for key, origin in origins.items()}
-    stand_ins: dict[int, tuple[Tensor, Any]] = {}
+    stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
     def stand_in(tensor: Tensor) -> Tensor:
         origin = origin_of(tensor)
@@ -86,7 +86,7 @@ def _through_floats(
     return tree_map_only(Tensor, lambda floats: stand_ins.get(id(floats), (None, floats))[1], result)
 
 
-def _updated(origin: Origin, written: Tensor, operator: Any, source_dtype: torch.dtype | None) -> Weight | None:
+def _updated(origin: Origin, written: Tensor, operator: object, source_dtype: torch.dtype | None) -> Weight | None:
     """None if no value changed. One that is only the old one in fewer bits has not."""
     q, old, new = origin.whole(), origin.values(torch.float32), written.float()
     precision = source_dtype or written.dtype

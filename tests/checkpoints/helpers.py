@@ -9,6 +9,7 @@ from torch import nn
 import qruntime as qr
 from qruntime._model.extras import Extras, set_extras
 from tests.model.zoo import model_and_inputs
+from tests.tensor.transforms import set_transform
 
 
 class Plain(nn.Module):
@@ -34,13 +35,9 @@ class Plain(nn.Module):
 
 def add_extras(layer):
     rows, columns = layer.weight.shape
-    tensors = dict(
-        input_permutation=torch.randperm(columns),
-        low_rank_down=torch.randn(2, columns) / 8,
-        low_rank_up=torch.randn(rows, 2) / 8,
-        output_scale=torch.tensor(0.02),
-    )
-    set_extras(layer, Extras("int8-tensor", **tensors))
+    factors = dict(down=torch.randn(2, columns) / 8, up=torch.randn(rows, 2) / 8)
+    set_transform(layer, permutation=torch.randperm(columns), **factors)
+    set_extras(layer, Extras("int8-tensor", output_scale=torch.tensor(0.02)))
 
 
 def float_model(name):

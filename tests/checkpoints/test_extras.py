@@ -15,9 +15,10 @@ from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._frontend import finish
 from qruntime._model.extras import Extras, set_extras
+from qruntime._quant.transform import Transform
 from qruntime._tensor.qtensor import canonical
 from tests.checkpoints.helpers import edit_record, float_model, output, quantized_model, rewrite
-from tests.tensor.transforms import ALL, transform_weights
+from tests.tensor.transforms import ALL, set_transform, transform_weights
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_low_rank_factors_on_a_convolution(make, tmp_path):
     qr.quantize_model(layer, "int4")
     up, down = torch.randn(len(layer.weight), 2), torch.randn(2, twin.weight[0].numel())
     twin.load_state_dict({"weight": layer.weight + (up @ down).view_as(twin.weight), "bias": layer.bias})
-    set_extras(layer, Extras(low_rank_up=up, low_rank_down=down))
+    set_transform(layer, up=up, down=down)
     torch.testing.assert_close(layer.weight.dequantize(), twin.weight)
     qr.save(layer, tmp_path)
     loaded = qr.load_into(make(), tmp_path)
@@ -57,7 +58,7 @@ def test_each_expert_has_its_own_activation_order(tmp_path):
         order = orders.setdefault(name.replace("w3", "w1"), torch.randperm(stored.shape[1]))  # They share their input.
         q = qr.quantize(stored.read()[:, order], "uint4-g16")
         values[name] = q.dequantize()[:, order.argsort()]
-        weight = QuantizedWeight(canonical(q), extras=Extras(input_permutation=order))
+        weight = QuantizedWeight(canonical(q), transform=Transform(permutation=order))
         entries.append(QuantizedEntry(name, stored.file, lambda expected, weight=weight: weight))
     Loader(model, Checkpoint(source, entries, False)).load()
     finish(model)
@@ -116,7 +117,8 @@ def test_state_dicts_hold_the_whole_map_and_take_the_old_keys():
     qr.quantize_model(layer := nn.Linear(32, 8, bias=False), "int8")
     twin, x, order = nn.Linear(32, 8, bias=False), torch.randn(4, 32), torch.randperm(32)
     old = {"weight": layer.weight.dequantize(), "extras.input_permutation": order}
-    set_extras(layer, Extras(input_permutation=order))
+    set_transform(layer, permutation=order)
+    set_extras(layer, Extras())
     twin.load_state_dict(layer.state_dict())
     for state in (twin.state_dict(), old):
         layer.load_state_dict(state)

@@ -7,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import qruntime as qr
-from qruntime._model.extras import Extras, set_extras
 from qruntime.distributed import moe, parallelize, shard
 from qruntime.nn import Experts
+from tests.tensor.transforms import set_transform
 
 ROUTINGS = ["even", "the last rank receives nothing", "the first rank has no tokens", "no tokens", "invalid ids"]
 
@@ -89,7 +89,7 @@ def mixtral_matches(mesh):
         parallelize(whole, mesh, {"experts": "experts"})
     qr.quantize_model(whole, "w4a16", method="round")
     orders = torch.rand(4, 64).argsort()  # As GPTQ's activation order gives each expert.
-    set_extras(whole.model.layers[1].mlp.experts, Extras(input_permutation=orders), "down_proj")
+    set_transform(whole.model.layers[1].mlp.experts, "down_proj", permutation=orders)
     mine = parallelize(copy.deepcopy(whole), mesh, {"experts": "experts"})
     ids = torch.arange(3 + mesh.get_local_rank()).unsqueeze(0) + 10 * mesh.get_local_rank()
     assert_close(mine(ids).logits, whole(ids).logits)

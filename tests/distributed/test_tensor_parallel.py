@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import qruntime as qr
 from qruntime._model.extras import Extras, set_extras
 from qruntime.distributed import parallelize
-from tests.tensor.transforms import transform_weights
+from tests.tensor.transforms import set_transform, transform_weights
 
 MLP_PLAN = {"gate": "colwise", "up": "colwise", "down": "rowwise"}
 LLAMA_PLAN = {"[qkv]_proj": "colwise", "o_proj": "rowwise", "gate_proj": "colwise", "up_proj": "colwise"}
@@ -101,13 +101,15 @@ def test_gradients_reach_the_input(two_ranks):
 @torch.no_grad()
 def extras_match(mesh):
     whole, x = quantized(Mlp(), "int8", "int8-tensor"), torch.randn(3, 128)
-    low_rank = {"low_rank_down": torch.randn(4, 128) / 8, "low_rank_up": torch.randn(512, 4) / 8}
-    set_extras(whole.up, Extras(input_permutation=torch.randperm(128), **low_rank))
-    low_rank = {"low_rank_down": torch.randn(4, 512) / 8, "low_rank_up": torch.randn(128, 4) / 8}
+    low_rank = {"down": torch.randn(4, 128) / 8, "up": torch.randn(512, 4) / 8}
+    set_transform(whole.up, permutation=torch.randperm(128), **low_rank)
+    low_rank = {"down": torch.randn(4, 512) / 8, "up": torch.randn(128, 4) / 8}
     scales = {"input_scale": torch.tensor(0.01), "output_scale": torch.tensor(0.05)}
-    set_extras(whole.down, Extras("int8-tensor", **scales, **low_rank))
+    set_transform(whole.down, **low_rank)
+    set_extras(whole.down, Extras("int8-tensor", **scales))
     assert_close(parallelize(copy.deepcopy(whole), mesh, MLP_PLAN)(x), whole(x))
-    set_extras(whole.down, Extras(input_permutation=torch.randperm(512)))
+    set_transform(whole.down, permutation=torch.randperm(512))
+    set_extras(whole.down, None)
     with pytest.raises(ValueError, match=r"down cannot be rowwise.*reorders its inputs"):
         parallelize(whole, mesh, MLP_PLAN)
 

@@ -1,4 +1,8 @@
-"""Damage a checkpoint in seeded ways. It is refused with CheckpointError, or it loads as a model that runs."""
+"""Damage a checkpoint in seeded ways. It is refused with CheckpointError, or it loads as a model that runs.
+
+Nothing can tell damaged values from real ones. But damage must not spread to other tensors, and a kernel must compute
+with a damaged weight what the reference does.
+"""
 
 import copy
 import json
@@ -9,7 +13,7 @@ import warnings
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import qruntime as qr
@@ -17,6 +21,7 @@ from qruntime._model.extras import Extras, set_extras
 from tests.checkpoints.foreign.models import FORMATS, write_model
 from tests.checkpoints.foreign.variants import VARIANTS
 from tests.checkpoints.helpers import rewrite
+from tests.tensor.transforms import set_transform
 
 VALUES = [None, True, -1, 0, 1, 3, 7, 2**31, 2**64, 0.5, float("nan"), "", "junk", "a\0(", "int4", "conv", "F32"]
 VALUES += [[], [0], [None], [2**40, 2**40], [[1]], {}, {"a": None}]
@@ -92,7 +97,7 @@ def damage_settings(file, draw):
     side.write_text(json.dumps(values))
 
 
-def fuzz(source, folder, rounds, load, run):
+def fuzz(source, folder, rounds, load, run, check=lambda model, folder: None):
     run(load(source))
     surprises, refusals = [], 0
     for seed in range(rounds):
@@ -105,13 +110,19 @@ def fuzz(source, folder, rounds, load, run):
         damage(draw.choice([file for file in files if file.match("model*.safetensors")]), draw)
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                run(load(folder))
+                run(model := load(folder))
+                check(model, folder)
         except qr.CheckpointError:
             refusals += 1
         except Exception as error:
             surprises.append(f"seed {seed}, {damage.__name__}: {type(error).__name__}: {error!s:.200}")
     assert not surprises, "\n".join(surprises)
     assert refusals > rounds / 4
+
+
+def stored_tensors(folder):
+    tensors = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    return {name: (t.dtype, t.shape, bytes(t.flatten().view(torch.uint8).tolist())) for name, t in tensors.items()}
 
 
 class Layers(nn.Module):
@@ -130,11 +141,26 @@ class Layers(nn.Module):
 def test_our_format(tmp_path, format, shard_size, rounds):
     model = Layers()
     qr.quantize_model(model, format, input_format="int8-tensor", method="round")
-    low_rank = {"low_rank_down": torch.ones(2, 32), "low_rank_up": torch.ones(32, 2)}
+    low_rank = {"down": torch.ones(2, 32), "up": torch.ones(32, 2)}
     scales = {"input_scale": torch.tensor(0.1), "output_scale": torch.tensor(0.1)}
-    set_extras(model.linear, Extras("int8-tensor", input_permutation=torch.randperm(32), **scales, **low_rank))
+    set_transform(model.linear, permutation=torch.randperm(32), **low_rank)
+    set_extras(model.linear, Extras("int8-tensor", **scales))
     qr.save(model, tmp_path / format, max_shard_size=shard_size)
-    fuzz(tmp_path / format, tmp_path / "damaged", rounds, lambda path: qr.load_into(Layers(), path), Layers.forward)
+    clean, checked = stored_tensors(tmp_path / format), []
+
+    def load(path):
+        return qr.load_into(Layers(), path)
+
+    def check(loaded, folder):
+        damaged = {name for name, _ in clean.items() ^ stored_tensors(folder).items()}
+        for name, weight in loaded.named_parameters():
+            if not any(each.startswith(name) for each in damaged):
+                assert torch.equal(weight, model.get_parameter(name)), f"the damage has spread to {name}"
+        assert damaged or torch.equal(loaded(), model())
+        checked.append(bool(damaged))
+
+    fuzz(tmp_path / format, tmp_path / "damaged", rounds, load, Layers.forward, check)
+    assert set(checked) == {False, True}
 
 
 @pytest.mark.parametrize("rounds", [15, pytest.param(300, marks=pytest.mark.full)])
@@ -157,4 +183,11 @@ def test_each_packing_of_one_layer(tmp_path, name, rounds):
     def load(path):
         return qr.load_into(nn.ModuleDict({"proj": nn.Linear(shape[1], shape[0], bias=False)}), path)
 
-    fuzz(stored.write(source), tmp_path / "damaged", rounds, load, lambda model: model.proj(x))
+    def check(model, folder):
+        with qr.use_backend("reference"):
+            expected, size = model.proj(x), (model.proj.weight + 0).abs().sum(1)
+        # The two differ in the order of their fp32 sums. Rows that overflow may do so in different ways.
+        is_close = (model.proj(x) - expected).abs() <= 2**-10 * size + 1e-30
+        assert (is_close | ~(size < 1e30) | ~expected.isfinite()).all()
+
+    fuzz(stored.write(source), tmp_path / "damaged", rounds, load, lambda model: model.proj(x), check)

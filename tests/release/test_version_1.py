@@ -54,10 +54,11 @@ def test_unpickled_weights_are_the_whole_map_before_any_call():
         assert_same(twin[name](*arguments), expected, name)
 
 
-def test_only_the_unpickling_of_old_extras_patches_torch(monkeypatch):
+def test_only_the_unpickling_of_old_extras_patches_torch():
     own, extras = torch.nn.Module.__setstate__, Extras(input_scale=torch.ones(()))
     copies = [copy.deepcopy(extras), pickle.loads(pickle.dumps(extras))]
-    monkeypatch.delattr(Extras, "__getstate__")  # As a release pickled them, here with no layer to wait for.
+    assert torch.nn.Module.__setstate__ is own
+    extras.register_buffer("input_permutation", None)  # As a release pickled them, here with no layer to wait for.
     copies.append(pickle.loads(pickle.dumps(extras)))
     assert torch.nn.Module.__setstate__ is own and all(each.input_scale == 1 for each in copies)
 

@@ -16,6 +16,7 @@ from qruntime._tensor.qtensor import wrap
 from qruntime.testing import Case
 from qruntime.testing._data import Operands
 from tests.release.models import STACKED, convolutional_network, language_model, version_2_layers
+from tests.tensor.transforms import set_transform
 
 
 def quantized_layers():
@@ -26,8 +27,9 @@ def quantized_layers():
     qr.quantize_model(model.experts, "w4a8", rotate=True)
     qr.quantize_model(model.static, "w8a8", calibration=[torch.randn(40, 32)], static_inputs=True)
     qr.quantize_model(model.factored, "uint4-g16")
-    factors = dict(low_rank_up=torch.randn(8, 2) / 4, low_rank_down=torch.randn(2, 32) / 4)
-    set_extras(model.factored, Extras(input_permutation=torch.randperm(32), **factors))
+    factors = dict(up=torch.randn(8, 2) / 4, down=torch.randn(2, 32) / 4)
+    set_transform(model.factored, permutation=torch.randperm(32), **factors)
+    set_extras(model.factored, Extras())
     qr.quantize_model(model.scaled, "int8")
     model.scaled.weight.mul_(torch.rand(32) + 0.5)
     values = Operands(Case("linear", "uint4-g32", scale_dtype=torch.int8)).weight(8, 256)

@@ -33,6 +33,12 @@ def weight_and_matrix(kinds, *shape, format="uint4-g16"):
     return with_transform(codes, t), matrix if t.up is None else matrix + t.up @ t.down
 
 
+def set_transform(layer, attribute="weight", **tensors):
+    """Give the layer a weight of its own, with the same codes and this transform."""
+    weight = with_transform(getattr(layer, attribute), Transform(**tensors))
+    setattr(layer, attribute, torch.nn.Parameter(weight, requires_grad=False))
+
+
 def transform_weights(model, kinds):
     """Give every quantized matrix and stack of a model a transform. Tied weights stay tied."""
     for weight in model.parameters():

@@ -42,7 +42,7 @@ class QuantizedWeight:
     arrangement: Arrangement | None = None
     """If the weight is not stored the way that was expected."""
     transform: Transform = NO_TRANSFORM
-    """What the weight applies besides its codes. A permutation and factors may come in `extras` instead."""
+    """What the weight applies besides its codes."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,9 @@ class ExtrasEntry:
     name: str
     """Of the layer's weight."""
     file: Path
-    read: Callable[[], Extras]
+    read: Callable[[], tuple[Transform, Extras]]
     changes_weight: bool = False
-    """Whether they hold a permutation or factors, and not just static scales."""
+    """Whether `read` gives a transform, as it may for the files of earlier releases."""
 
 
 Entry = PlainEntry | QuantizedEntry | ExtrasEntry

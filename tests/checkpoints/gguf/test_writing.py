@@ -12,9 +12,9 @@ import qruntime as qr
 from qruntime._cli.main import main
 from qruntime._frontend import StoredModel
 from qruntime._model.added_bias import add_bias
-from qruntime._model.extras import Extras, set_extras
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.models import TEXT, WIDE, assert_same_weights, exported, logits, rope, tiny, tokenizer
+from tests.tensor.transforms import set_transform
 
 DOWN = "blk.1.ffn_down.weight"
 
@@ -65,7 +65,7 @@ def test_zero_points_go_into_the_codes(tmp_path):
 
 def with_permutation():
     model = tiny("mistral", "w4a16")
-    set_extras(model.lm_head, Extras(input_permutation=torch.arange(64).flip(0)))
+    set_transform(model.lm_head, input_permutation=torch.arange(64).flip(0))
     return model
 
 
