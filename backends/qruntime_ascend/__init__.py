@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import torch
 
-from qruntime._program import is_capturing
+from qruntime._program.device import is_capturing
 from qruntime.backend import Backend, Unavailable, hookimpl
 from qruntime_ascend.limits import ASCEND_950, ATLAS_A2, Chip, for_release
 

@@ -78,15 +78,31 @@ def moe_precision(problem: Problem, gpu: Gpu) -> Precision:
     return replace(coarser, operands=max(first.operands, second.operands, torch.finfo(problem.x_dtype).eps / 2))
 
 
-def moe_variant(problem: Problem, gpu: Gpu, slots: int) -> Hashable:
-    return slots <= _FEW_SLOTS, *(matmul.variant(slots) for matmul in moe_matmuls(problem, gpu))
+def moe_variant(first: Matmul, second: Matmul, slots: int) -> Hashable:
+    return slots <= _FEW_SLOTS, first.variant(slots), second.variant(slots)
+
+
+class SlotSorter:
+    """Sorts each token's choices by expert, and gives the routes of moe's two matmuls."""
+
+    def __init__(self, first: Matmul, second: Matmul) -> None:
+        self._first, self._second = first, second
+        self._few, self._many = (launcher("route", first.gpu, block, num_warps=8) for block in (512, 4096))
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Routes, Routes]:
+        count, experts = x.shape[0] * ids.shape[1], self._first.experts
+        slots = x.new_empty(count, dtype=torch.int32)
+        first_tiles, first_height = _empty_tiles(self._first, count, x)
+        second_tiles, second_height = _empty_tiles(self._second, count, x)
+        route = self._few if count <= _FEW_SLOTS else self._many
+        route((experts + 1, 1), (slots, first_tiles, second_tiles, ids), (count, experts, first_height, second_height))
+        return Routes(first_tiles, slots), Routes(second_tiles, slots, weights)
 
 
 def bind_moe(problem: Problem, gpu: Gpu) -> Run:
     first, second = moe_matmuls(problem, gpu)
-    route_few, route_many = (launcher("route", gpu, block, num_warps=8) for block in (512, 4096))
+    sort = SlotSorter(first, second)
     add_shares = {dtype: slice_adder(second.N, gpu) for dtype in (torch.bfloat16, torch.float32)}
-    experts = first.experts
 
     def moe(
         x: Tensor,
@@ -97,15 +113,10 @@ def bind_moe(problem: Problem, gpu: Gpu) -> Run:
         gate_up_bias: Tensor | None,
         down_bias: Tensor | None,
     ) -> Tensor:
-        tokens, top_k = x.shape[0], ids.shape[1]
-        count = tokens * top_k
-        slots = x.new_empty(count, dtype=torch.int32)
-        first_tiles, first_height = _empty_tiles(first, count, x)
-        second_tiles, second_height = _empty_tiles(second, count, x)
-        route = route_few if count <= _FEW_SLOTS else route_many
-        route((experts + 1, 1), (slots, first_tiles, second_tiles, ids), (count, experts, first_height, second_height))
-        hidden = first.run(x, gate_up, gate_up_bias, None, Routes(first_tiles, slots), top_k)
-        shares = second.run(hidden, down, down_bias, None, Routes(second_tiles, slots, weights))
+        tokens = x.shape[0]
+        to_first, to_second = sort(x, ids, weights)
+        hidden = first.run(x, gate_up, gate_up_bias, None, to_first, ids.shape[1])
+        shares = second.run(hidden, down, down_bias, None, to_second)
         return add_shares[shares.dtype](torch.empty_like(x), shares, tokens, shares.numel() // x.numel())
 
     return moe

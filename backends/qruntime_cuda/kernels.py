@@ -3,14 +3,15 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from qruntime._program import is_capturing
+from qruntime._program.device import is_capturing
 from qruntime.backend import Backend, Kernel, Op, Precision, Problem, Run
-from qruntime_cuda.experts import bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_precision, moe_variant
+from qruntime_cuda.experts import bind_grouped_gemm, bind_moe, bind_quant_gmm, moe_matmuls, moe_precision, moe_variant
 from qruntime_cuda.gpu import Gpu, GpuOf, installed_gpu
 from qruntime_cuda.launch import on_device, precompiled
 from qruntime_cuda.layout import Planes
 from qruntime_cuda.matmul import Matmul
 from qruntime_cuda.method import LONGEST_INT32_SUM, method_for, why_not_in_bytes
+from qruntime_cuda.program import CudaExecutor
 from qruntime_cuda.rounding import bind_quantize, can_round_to
 from qruntime_cuda.scaled_mm import bind_scaled_mm, why_not_scaled_mm
 from qruntime_cuda.weights import bind_dequantize
@@ -59,7 +60,7 @@ class MatmulKernel(CudaKernel):
 
     def variant(self, problem: Problem, rows: int) -> Hashable:
         gpu = self.gpu_of(problem.device)
-        return moe_variant(problem, gpu, rows) if self.op == "moe" else Matmul(problem, gpu).variant(rows)
+        return moe_variant(*moe_matmuls(problem, gpu), rows) if self.op == "moe" else Matmul(problem, gpu).variant(rows)
 
     def bind(self, problem: Problem) -> Run:
         return on_device(problem, precompiled(self.binder(problem, self.gpu_of(problem.device))))
@@ -106,6 +107,7 @@ def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note:
         layouts=(Planes(gpu_of),),
         half_inputs=True,
         note=note,
+        executor=CudaExecutor(gpu_of),
         can_wait=lambda device: not is_capturing(device),
         compile_options={"options": {"triton.cudagraphs": True}},
     )

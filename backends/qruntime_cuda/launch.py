@@ -14,7 +14,7 @@ from qruntime.backend import Packed, Problem, Run
 from qruntime_cuda.gpu import Gpu
 
 Launch = Callable[[tuple[int, int], tuple[Tensor | None, ...], tuple[int, ...]], None]
-"""Takes the grid, the tensors and the counts. The first tensor is the result; a meta one only compiles and loads."""
+"""Takes the grid, the tensors and the counts. The first tensor is never None; a meta one only compiles and loads."""
 
 _INT32_MAX = 2**31 - 1
 # Every bucket of rows holds one of these, even when the rows are spread over thousands of experts.

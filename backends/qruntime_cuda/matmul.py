@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,7 +15,7 @@ from qruntime_cuda.gpu import Gpu
 from qruntime_cuda.launch import Launch, ceil_div, launcher
 from qruntime_cuda.method import method_for
 from qruntime_cuda.rounding import Form, Quantizer
-from qruntime_cuda.specs import Routes, Steps, Tile
+from qruntime_cuda.specs import JoinedSizes, Routes, Steps, Tile
 from qruntime_cuda.tiles import BUCKETS, tiles_for
 from qruntime_cuda.weights import WeightReader, group_size
 
@@ -56,6 +56,8 @@ def slice_adder(columns: int, gpu: Gpu, activation: str | None = None) -> Callab
 
 class Matmul:
     """A linear, grouped_gemm or quant_gmm problem, or as `stage` one of moe's two, on the `matmul` kernel."""
+
+    kernel = "matmul"
 
     def __init__(self, problem: Problem, gpu: Gpu, stage: Literal["gate_up", "down"] | None = None) -> None:
         k_major, inputs = problem.op == "quant_gmm", problem.input_format
@@ -122,11 +124,17 @@ class Matmul:
             activation=self.problem.activation,
         )
 
+    def _weight_constants(self) -> tuple[object, ...]:
+        return (self.reader.numbers,)
+
     def _make_launcher(self, tile: Tile, partial: bool, no_bias: bool) -> Launch:
         """A moe problem does not say which stack has a bias, so each answer gets a launcher."""
-        fixed = (self.x_scale_stride, self.reader.numbers, self.reader.coding, self._steps(tile, partial))
+        fixed = (self.x_scale_stride, *self._weight_constants(), self.reader.coding, self._steps(tile, partial))
         options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-        return launcher("matmul", self.gpu, *fixed, tile.m, tile.n, tile.k, tile.stages, **options)
+        return launcher(self.kernel, self.gpu, *fixed, tile.m, tile.n, tile.k, tile.stages, **options)
+
+    def _column_tiles(self, tile: Tile) -> int:
+        return ceil_div(self.N, tile.n)
 
     def _wanted_splits(self, rows: int, bucket: int, tile: Tile) -> int:
         """A stack splits only in the lower half of its first bucket.
@@ -136,7 +144,7 @@ class Matmul:
         if self.problem.op == "quant_gmm" or bucket == len(BUCKETS) or (self.experts and self.bucket(2 * rows) > 0):
             return 1
         busy_row_tiles = min(rows, self.experts) if self.experts else ceil_div(BUCKETS[bucket], tile.m)
-        wanted = tile.waves * self.gpu.multiprocessors // (busy_row_tiles * ceil_div(self.N, tile.n))
+        wanted = tile.waves * self.gpu.multiprocessors // (busy_row_tiles * self._column_tiles(tile))
         # moe sums the results of "down" in any case, so there a split costs less.
         fewest_columns = _FEWEST_COLUMNS_IN_A_SPLIT // (2 if self.stage == "down" else 1)
         return max(min(wanted, self.K // fewest_columns, _MOST_SPLITS), 1)
@@ -155,7 +163,7 @@ class Matmul:
         steps = ceil_div(self.K, tile.k)
         steps_per_split = ceil_div(steps, self._wanted_splits(rows, bucket, tile))
         splits = ceil_div(steps, steps_per_split)
-        grid = (row_tiles * ceil_div(self.N, tile.n), splits)
+        grid = (row_tiles * self._column_tiles(tile), splits)
         counts = (rows, row_tiles, steps_per_split, top_k)
         launch, shape = (self._matmul(tile, splits > 1, no_bias), grid, counts, tile), (*leading, self.columns)
         if splits == 1:
@@ -180,13 +188,58 @@ class Matmul:
         plan, x_sums = self.plan(x.shape, top_k, bias is None), None
         if self.quantizer:
             x, x_scale, x_sums = self.quantizer(x, x_scale)
-            x_scale = x_scale if self.method.in_bytes else None
-        codes, scale, extra = self.reader.tensors(w.parts)
-        tiles, slots, slot_weights = routes or (None, None, None)
-        y = x.new_empty(size=plan.shape, dtype=plan.dtype)
-        tensors = (y, x, x_scale, x_sums, bias, codes, scale, extra, tiles, slots, slot_weights)
-        plan.matmul(plan.grid, tensors, plan.counts)
+        y = self.multiply(x, x_scale, x_sums, w, bias, routes, top_k)
         if plan.summed_shape is None:
             return y
         total = x.new_empty(size=plan.summed_shape, dtype=self.problem.out_dtype)
         return self._add_slices(total, y, plan.counts[0], plan.grid[1])
+
+    def multiply(
+        self,
+        x: Tensor,
+        x_scale: Tensor | None,
+        x_sums: Tensor | None,
+        w: Packed,
+        bias: Tensor | None,
+        routes: Routes | None = None,
+        top_k: int = 1,
+    ) -> Tensor:
+        """The one launch, from what the `quantizer` gives. If it splits K, the result is fp32 `[M, splits, N]`."""
+        plan = self.plan(x.shape, top_k, bias is None)
+        y = x.new_empty(size=plan.shape, dtype=plan.dtype)
+        inputs = (x, x_scale if self.method.in_bytes else None, x_sums)
+        tensors = (y, *inputs, bias, *self.reader.tensors(w.parts), *(routes or (None, None, None)))
+        plan.matmul(plan.grid, tensors, plan.counts)
+        return y
+
+
+class JoinedMatmul(Matmul):
+    """Two or three matrices of one format, whose results lie side by side. The problem's N is the sum of `sizes`."""
+
+    kernel = "joined_matmul"
+
+    def __init__(self, problem: Problem, gpu: Gpu, sizes: tuple[int, ...]) -> None:
+        super().__init__(problem, gpu)
+        self.sizes = sizes
+        self.reader = WeightReader(problem.encoding, (sizes[0], self.K), gpu, problem.x_dtype)
+
+    def _weight_constants(self) -> tuple[object, ...]:
+        return self.reader.numbers, JoinedSizes(*self.sizes)
+
+    def _column_tiles(self, tile: Tile) -> int:
+        return sum(ceil_div(size, tile.n) for size in self.sizes)
+
+    def multiply_each(
+        self,
+        x: Tensor,
+        x_scale: Tensor | None,
+        x_sums: Tensor | None,
+        weights: Sequence[Packed],
+        biases: Sequence[Tensor | None],
+    ) -> Tensor:
+        plan = self.plan(x.shape, 1, biases[0] is None)
+        y = x.new_empty(size=plan.shape, dtype=plan.dtype)
+        each = [t for w, bias in zip(weights, biases, strict=True) for t in (bias, *self.reader.tensors(w.parts))]
+        inputs = (x, x_scale if self.method.in_bytes else None, x_sums)
+        plan.matmul(plan.grid, (y, *inputs, *each, *[None] * (12 - len(each))), plan.counts[:3])
+        return y

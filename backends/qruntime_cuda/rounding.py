@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qruntime.backend import Format, Packed, Problem, Run
+from qruntime.backend import Format, Packed, Problem, Run, Shape
 from qruntime_cuda.gpu import Gpu
 from qruntime_cuda.launch import ceil_div, launcher, next_power_of_two
 from qruntime_cuda.specs import Float8, Rounding
@@ -60,14 +60,29 @@ class Quantizer:
         self._absmax = launcher("absmax", gpu, columns, _BLOCK, num_warps=8)
         self._quantize = launcher("quantize", gpu, columns, length, self.rounding, _MAXIMA, num_warps=warps)
 
+    @property
+    def works_in_blocks(self) -> bool:
+        """Whether another kernel can do its work, on a block of a row that it holds in registers."""
+        rounding = self.rounding
+        is_aligned = self.per_row == 1 or self.format.group_size == rounding.block
+        return rounding.source == "segment" and rounding.single_step and is_aligned
+
+    def empty_results(
+        self, like: Tensor, shape: Shape, dtype: torch.dtype, scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """For an x of that shape and dtype, on the device of `like`."""
+        y, sums = like.new_empty(shape, dtype=self.dtype or dtype), None
+        if scale is None:
+            scale = like.new_empty(self.format.scale_shape(shape), dtype=torch.float32)
+        if self.sum_run:
+            sums = like.new_empty(y.numel() // self.sum_run, dtype=torch.float32)
+        return y, scale, sums
+
     def __call__(self, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """The rounded x, its scales, and the sums of its runs."""
         rows, rounding = x.numel() // self.columns, self.rounding
-        y, sums, maxima, count = torch.empty_like(x, dtype=self.dtype), None, None, 0
-        if scale is None:
-            scale = x.new_empty(self.format.scale_shape(x.shape), dtype=torch.float32)
-        if self.sum_run:
-            sums = x.new_empty(rows, self.columns // self.sum_run, dtype=torch.float32)
+        y, scale, sums = self.empty_results(x, x.shape, x.dtype, scale)
+        maxima, count = None, 0
         if rounding.source == "maxima":
             count = min(ceil_div(x.numel(), _BLOCK), _MAXIMA)
             maxima = x.new_empty(count, dtype=torch.int32)

@@ -1,6 +1,6 @@
 """What the host tells the Triton kernels. Dataclasses are compile-time constants; named tuples are run-time values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -151,3 +151,129 @@ class Rounding(_Constant):
     """Whether to store codes in the order of a 4-bit weight's bytes (see layout.py)."""
     sum_run: int
     """Also store the sum of the rounded values in each run of this many columns; 0 for none."""
+
+
+@dataclass(frozen=True)
+class JoinedSizes(_Constant):
+    """N of each matrix of a `joined_matmul`."""
+
+    first: int
+    second: int
+    third: int = 0
+
+
+@dataclass(frozen=True)
+class Columns(_Constant):
+    """Which of an operand's columns a kernel reads: from `start`, `run` of each `stride`. With no run, all."""
+
+    start: int = 0
+    run: int = 0
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class Normalizing(_Constant):
+    """See `NormOp`. Each `block` here and below is a size rounded up to a power of two."""
+
+    size: int
+    block: int
+    period: int
+    """The length of the weight and of the bias."""
+    centered: bool
+    epsilon: float
+    scale: float
+    weight_offset: float
+
+
+@dataclass(frozen=True)
+class RowRecipe(_Constant):
+    """See `RowChain`."""
+
+    width: int
+    block: int
+    """Columns for each program."""
+    unroll: int
+    x_columns: Columns
+    other_columns: Columns
+    function: str | None
+    scale: float
+    first_norm: Normalizing | None
+    last_norm: Normalizing | None
+
+
+@dataclass(frozen=True)
+class HeadRecipe(_Constant):
+    """What happens to each head of q, k or v before attention."""
+
+    dim: int
+    block: int
+    columns: Columns = field(default_factory=Columns)
+    norm: Normalizing | None = None
+    pairs: int = 0
+    """Those that RoPE turns."""
+
+
+@dataclass(frozen=True)
+class AttentionShape(_Constant):
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    pitch: int
+    """From one head of a position to the next, in the pages."""
+    window: int
+    """0 for none."""
+    page: int
+    tile: int
+    """Keys at each step of the loop. It divides a page."""
+    key_block: int
+    """Columns of a key in each dot."""
+    value_block: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Routing(_Constant):
+    """See `RouteOp`."""
+
+    experts: int
+    top_k: int
+    groups: int
+    top_groups: int
+    score: str
+    renormalizes: bool
+    epsilon: float
+    scale: float
+    group_block: int
+    member_block: int
+    top_block: int
+
+
+@dataclass(frozen=True)
+class ConvShape(_Constant):
+    """See `CausalConvOp`."""
+
+    width: int
+    length: int
+    taps: int
+    dilation: int
+    function: str | None
+    block: int
+
+
+@dataclass(frozen=True)
+class RecurrenceShape(_Constant):
+    """See `RecurrenceOp`. The norms and functions are those of its inputs, which it applies itself."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    key_block: int
+    value_block: int
+    """Columns of the state for each program."""
+    delta: bool
+    q_norm: Normalizing | None
+    k_norm: Normalizing | None
+    dt_function: str | None
+    beta_function: str | None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from qruntime._program import is_capturing
+from qruntime._program.device import is_capturing
 from qruntime.backend import ACTIVATIONS, Finish, Packed, Problem, Quantized, group_ends, sort_by_expert
 from qruntime_reference.chunks import CHUNK_ELEMENTS, Index, chunks
 from qruntime_reference.rounding import choose_scales, encode

@@ -133,7 +133,7 @@ class FirstRunCheck:
         generator, dtype = torch.Generator("cpu").manual_seed(0), self._problem.out_dtype
         wrong = right = values = 0.0
         while values < _FEWEST_VALUES:
-            trial = x if isinstance(x, Packed) else _noise(shape, x.dtype, x.device, generator)
+            trial = x if isinstance(x, Packed) else noise(shape, x.dtype, x.device, generator)
             found, expected = (_values(run(trial, *others)) for run in (self._run, reference))
             difference = found.to(expected.device) - expected
             wrong, right = math.hypot(wrong, difference.norm()), math.hypot(right, expected.norm())
@@ -173,7 +173,7 @@ def _for_first_rows(problem: Problem, others: Sequence[Any], rows: int) -> list[
     return others
 
 
-def _noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
+def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: torch.Generator) -> Tensor:
     count = math.prod(shape)
     period = torch.randn(min(count, _NOISE_PERIOD), generator=generator, dtype=torch.float32, device="cpu")
     period = (period * 24).clamp(-127, 127) if dtype.itemsize == 1 else period

@@ -24,7 +24,7 @@ _USUAL_INPUTS = tuple(itertools.product((None, Format("int8"), Format("float8_e4
 _warned: dict[str, object] = {}
 
 
-def _warn_once(cause: str, message: str) -> None:
+def warn_once(cause: str, message: str) -> None:
     claim = object()
     if _warned.setdefault(cause, claim) is claim:  # Atomic, so only one of several threads warns.
         try:
@@ -56,7 +56,7 @@ class Choice:
         return self.kernel.bind(self.problem)
 
     def _warn(self, cause: str) -> None:
-        _warn_once(cause, f"{self.problem.op} is running on the slow {self.backend.name} backend: {cause}")
+        warn_once(cause, f"{self.problem.op} is running on the slow {self.backend.name} backend: {cause}")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 
 from qruntime._lowering.graph import Expr, Graph
 from qruntime._model.hosts import has_usual_gate
+from qruntime._model.offload import stays_on_host
 from qruntime._program import AttentionOp, KVCache, LinearOp, MoeOp, RouteOp
 
 _QUICK_GELU_FACTOR = 1.702
@@ -99,14 +100,18 @@ def experts(g: Graph, layer: Any, x: Expr, ids: Expr, weights: Expr) -> Expr:
     """From a layer with transformers' experts interface."""
     if getattr(g.at(layer), "has_post_expert_norm", False):
         raise g.weights.refuse(layer, "has a norm after each expert, which is not supported")
+    on_host = stays_on_host(layer)
     up, down = (
-        g.weights.projection(layer, name, getattr(layer, f"{name}_bias", None), layer.is_transposed)
+        (g.weights.on_host() if on_host else g.weights).projection(
+            layer, name, getattr(layer, f"{name}_bias", None), layer.is_transposed
+        )
         for name in ("gate_up_proj" if layer.has_gate else "up_proj", "down_proj")
     )
     if not layer.has_gate or has_usual_gate(layer):
-        return g.op(MoeOp, x, ids, weights, up, down, g.function(layer.act_fn), "halves" if layer.has_gate else "none")
+        gating = "halves" if layer.has_gate else "none"
+        return g.op(MoeOp, x, ids, weights, up, down, g.function(layer.act_fn), gating, on_host=on_host)
     if getattr(layer, "alpha", None) == _QUICK_GELU_FACTOR:
-        return g.op(MoeOp, x, ids, weights, up, down, "quick_gelu", "pairs", layer.limit)
+        return g.op(MoeOp, x, ids, weights, up, down, "quick_gelu", "pairs", layer.limit, on_host)
     raise g.weights.refuse(layer, "has a gate that is not supported")
 
 

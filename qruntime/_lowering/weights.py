@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qruntime._dispatch.interface import Backend
 from qruntime._dispatch.layouts import check_parts
+from qruntime._dispatch.selection import backend_for
 from qruntime._model.extras import extras_name
 from qruntime._model.layers import Linear
 from qruntime._model.offload import stays_on_host
@@ -32,6 +33,11 @@ class Weights:
         """The tensors that the program holds a copy of, so that a write to one makes it stale."""
         self.lora_scale = 1.0
         """What diffusers multiplies every adapter's scale by, for the time of one call."""
+
+    def on_host(self) -> "Weights":
+        """For the experts that stay on the CPU."""
+        host = torch.device("cpu")
+        return Weights(self.model, backend_for(host) or self.backend, host)
 
     def refuse(self, part: object, problem: str) -> Unsupported:
         names = (name for name, own in (*self.model.named_modules(), *self.model.named_parameters()) if own is part)

@@ -10,9 +10,15 @@ from torch import Tensor, nn
 from qruntime._model.hosts import host_of
 from qruntime._model.report import listed
 from qruntime._model.targets import find_targets, matches
+from qruntime._ops.transfers import staged, to_host
 from qruntime._torch_internals import forward_hooks, tree_leaves, tree_map_only
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+
+
+def _is_plain_data(x: Tensor) -> bool:
+    """Whether it can cross as bytes, which neither autograd nor a compiler can follow."""
+    return x.numel() > 0 and not (x.requires_grad or torch.compiler.is_compiling())
 
 
 class _Crossing:
@@ -26,11 +32,19 @@ class _Crossing:
         self.device, self.dtype = x.device, x.dtype
         # The device's autocast does not reach the CPU, so x may differ from the weights.
         dtype = x.dtype if x.is_cpu else next(experts.parameters()).dtype
-        return tree_map_only(Tensor, lambda t: t.cpu().to(dtype) if t is x else t.cpu(), (args, kwargs))
+        leaving = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.device == x.device]
+        is_joined = not x.is_cpu and all(map(_is_plain_data, leaving))
+        arrived = dict(zip(map(id, leaving), to_host(leaving), strict=True)) if is_joined else {}
+
+        def moved(t: Tensor) -> Tensor:
+            return arrived.get(id(t), t).cpu().to(dtype if t is x else t.dtype)
+
+        return tree_map_only(Tensor, moved, (args, kwargs))
 
     def outward(self, experts: nn.Module, args: Any, result: Any) -> Any:
         def moved(y: Tensor) -> Tensor:
-            return (y.to(self.dtype) if y.is_floating_point() else y).to(self.device)
+            y = y.to(self.dtype) if y.is_floating_point() else y
+            return staged(y, self.device).to(self.device, non_blocking=True) if _is_plain_data(y) else y.to(self.device)
 
         return result if self.device.type == "cpu" else tree_map_only(Tensor, moved, result)
 

@@ -63,6 +63,7 @@ class LanguageModel(Lowered):
         self.vocabulary = table.shape[0]
         self.axes = self.program.inputs["positions"].width if "positions" in self.program.inputs else 1
         self.chunk_rows = _ROWS_WITH_EXPERTS if any(isinstance(n.op, MoeOp) for n in self.program.nodes) else _ROWS
+        self.chunk_rows *= self.executor.prefill_factor
         self.state_dtypes = self.dtypes_for(self.executor.cache_dtype(self.dtype))
 
     def dtypes_for(self, cache_dtype: torch.dtype) -> dict[State, torch.dtype]:

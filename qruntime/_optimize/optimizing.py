@@ -22,7 +22,7 @@ class Optimization:
 
     path: Literal["native", "graph", "eager"]
     reason: str
-    """Why it is no faster path; empty where it runs as a program."""
+    """Why it is no faster path. For a program, it names any kernels that have failed their first trial."""
     parts: dict[str, "Optimization"] = field(default_factory=dict, hash=False)
     """By module name, each part that does real work. The whole model's name is empty."""
 
@@ -78,7 +78,7 @@ def _attach_programs(module: nn.Module, has_int8_cache: bool) -> Iterator[tuple[
             if module not in parts:
                 raise Unsupported("its forward has been replaced")
             calls: Any = vars(module)["forward"].faster()
-            yield module, Optimization(calls.model.executor.path, "")
+            yield module, Optimization(calls.model.executor.path, "; ".join(calls.model.executor.failures))
             return
         except Unsupported as error:
             remove_replacements(module)

@@ -3,7 +3,6 @@
 from qruntime._program.attention import AttentionOp
 from qruntime._program.batch import CONTEXT, KEPT, SEQUENCES, TOKENS, Batch, Context, HeldStates
 from qruntime._program.executor import RunProgram, TorchExecutor
-from qruntime._program.graphs import is_capturing
 from qruntime._program.moving_rows import ConcatRowsOp, GatherRowsOp
 from qruntime._program.program import Node, Program, ProgramError, ProgramOp, Value, fields_of
 from qruntime._program.projection import Projection
@@ -95,5 +94,4 @@ __all__ = [
     "TorchExecutor",
     "Value",
     "fields_of",
-    "is_capturing",
 ]

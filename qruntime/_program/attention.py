@@ -118,13 +118,26 @@ class AttentionOp(ProgramOp):
         for index, (rows, new) in enumerate(pairs):
             given = [x[new].unflatten(1, (self.kv_heads, -1)) for x in (k, v) if x is not None]
             keys, values = self._through_cache(batch, index, given) if self.cache else given
-            seen, added = self._mask_and_bias(len(q[rows]), keys, None if ahead is None else ahead[rows])
-            if key_mask is not None:
-                seen = key_mask[new].T if seen is None else seen & key_mask[new].T
-            if blocks is not None and seen is not None:
-                seen = seen & self._in_blocks(blocks[rows], len(keys))
-            results.append(self._attend(q[rows].unflatten(1, (self.heads, -1)), keys, values, seen, added))
+            masks = (None if x is None else x[own] for x, own in ((ahead, rows), (key_mask, new), (blocks, rows)))
+            results.append(self.attend(q[rows].unflatten(1, (self.heads, -1)), keys, values, *masks))
         return torch.cat(results)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        ahead: Tensor | None,
+        key_mask: Tensor | None = None,
+        blocks: Tensor | None = None,
+    ) -> Tensor:
+        """For one sequence. q, k and v are `[positions, heads, dim]`."""
+        seen, added = self._mask_and_bias(len(q), k, ahead)
+        if key_mask is not None:
+            seen = key_mask.T if seen is None else seen & key_mask.T
+        if blocks is not None and seen is not None:
+            seen = seen & self._in_blocks(blocks, len(k))
+        return self._attend(q, k, v, seen, added)
 
     def _mask_and_bias(self, queries: int, keys: Tensor, ahead: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """`[queries, keys]` and `[heads, queries, keys]`. A video has too many pairs to spell out needlessly."""

@@ -1,6 +1,6 @@
 """What runs a program. The torch executor does so on any device, and is the oracle for the others."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -21,6 +21,13 @@ class TorchExecutor:
     name = "torch"
     path = "graph"
     """What `optimize` reports."""
+    prefill_factor = 1
+    """Its chunks of a prefill are so many times as long as the CPU's."""
+
+    @property
+    def failures(self) -> Sequence[str]:
+        """The kernels that it has given up for their references, each with the reason."""
+        return ()
 
     def why_not(self, program: Program) -> str | None:
         return None

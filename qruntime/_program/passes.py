@@ -63,6 +63,20 @@ def keeping_rows(program: Program, names: tuple[str, ...]) -> Program:
     return replace(program, nodes=tuple(nodes), outputs=outputs)
 
 
+def on_all_rows(program: Program) -> Program:
+    """Undoes `keeping_rows`. With few tokens, dropping some saves nothing, and would cut fused kernels in two."""
+    nodes: list[Node] = []
+    new: dict[Value, Value] = {}
+    for node in program.nodes:
+        op = node.op.with_inputs({name: new.get(x, x) for name, x in node.op.inputs.items()})
+        if isinstance(op, KeepRowsOp):
+            new[node.outputs[0]] = op.x
+        else:
+            nodes.append(node if op is node.op else Node.of(op, node.origin))
+            new.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    return replace(program, nodes=tuple(nodes), outputs={name: new.get(x, x) for name, x in program.outputs.items()})
+
+
 def _nodes_for_kept_rows(program: Program, names: tuple[str, ...]) -> set[Node]:
     late = set()
     whole = {value for name, value in program.outputs.items() if name not in names}

@@ -246,7 +246,11 @@ class RopeTableOp(ProgramOp):
         return (Value(2 * len(self.axes), self.positions.rows),)
 
     def reference(self, batch: Batch, positions: Tensor) -> Tensor:
-        angles = (positions[:, self.axes] if any(self.axes) else positions[:, :1]).float() * self.frequencies.float()
+        return self.table(positions[:, self.axes] if any(self.axes) else positions[:, :1])
+
+    def table(self, positions: Tensor) -> Tensor:
+        """From each pair's own position, or from one for all."""
+        angles = positions.float() * self.frequencies.float()
         return torch.cat([angles.cos(), angles.sin()], 1) * self.scale
 
 

@@ -100,9 +100,14 @@ class Pages(StateMemory):
     """Keys and values in any float dtype, or in int8 with an fp32 scale for each head of each position."""
 
     def __init__(self, state: KVCache, count: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.state, dims = state, (state.key_dim, state.value_dim)
-        width = sum(dims) + (-sum(dims) % 4 + 8 if dtype == torch.int8 else 0)
-        self.tensor = torch.empty(count, PAGE, state.heads, width, dtype=dtype, device=device)
+        self.state = state
+        self.tensor = torch.empty(count, PAGE, state.heads, self.width(state, dtype), dtype=dtype, device=device)
+
+    @staticmethod
+    def width(state: KVCache, dtype: torch.dtype) -> int:
+        """Of one head of one position: its key, its value, and for int8 their two scales in the last 8 bytes."""
+        both = state.key_dim + state.value_dim
+        return both + (-both % 4 + 8 if dtype == torch.int8 else 0)
 
     def parts(self) -> list[tuple[Tensor, Tensor | None]]:
         """Views of the keys and of the values, `[pages, PAGE, heads, dim]`, each with its scales if it has any."""
@@ -114,7 +119,10 @@ class Pages(StateMemory):
 
     def read(self, table: tuple[int, ...], positions: range) -> tuple[Tensor, Tensor]:
         """Keys and values, `[positions, heads, dim]`."""
-        index = self.index(table, positions)
+        return self.gather(self.index(table, positions))
+
+    def gather(self, index: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """The same, from each position's page and its place in that."""
         keys, values = (
             part[index] if scales is None else part[index] * scales[index].unsqueeze(2) for part, scales in self.parts()
         )

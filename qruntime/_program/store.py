@@ -9,6 +9,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -116,7 +117,8 @@ class Store:
 
     def __init__(self, dtypes: Mapping[State, torch.dtype], device: torch.device, allocate: Allocate) -> None:
         """`dtypes` has every state of the program, in its order."""
-        self.dtypes, self.device, self.allocate, self.lock = dtypes, device, allocate, threading.RLock()
+        self.dtypes, self.device, self.allocate = dtypes, device, allocate
+        self.lock: AbstractContextManager[object] = threading.RLock()
         self.states = states = tuple(dtypes)
         caches = [state for state in states if isinstance(state, PagedState)]
         self.windows = tuple(dict.fromkeys(cache.window for cache in caches))

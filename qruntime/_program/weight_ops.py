@@ -93,6 +93,8 @@ class MoeOp(ProgramOp):
     """"halves" is a GLU with the gate first. In gpt-oss's "pairs" the two alternate, the gate is at most `limit`,
     and up is within `limit` of zero and has one added."""
     limit: float = 0.0
+    on_host: bool = False
+    """Whether the experts stay on the CPU and run there, wherever the rest of the program is."""
 
     @property
     def rowwise_inputs(self) -> tuple[str, ...] | None:

@@ -20,6 +20,7 @@ from qruntime_cuda.tiles import Family
 from tests.cuda import sass
 from tests.cuda.calls import CPU, Call, launch_all
 from tests.cuda.compiler import SHARED_BYTES, blank_weight, compiling
+from tests.cuda.decoders import LAYERS, QWEN3, QWEN3_5, QWEN3_MOE, decoder
 from tests.cuda.machine import made_up_gpu, parse_arch
 
 ARCHS = list(map(parse_arch, os.environ.get("QRUNTIME_CUDA_ARCHS", "80 89 90 gfx942 gfx950 gfx1100 gfx1201").split()))
@@ -147,6 +148,28 @@ def test_compiles_within_the_hardware(call, arch):
         if "wgmma" in report.text:
             assert not sass.early_writes(report.code), report
             assert not (call.main and report.serialized), report
+
+
+def decode_steps():
+    """By default each GPU compiles every kernel once. The other layers are variants of those kernels."""
+    for arch in ARCHS:
+        for layer in LAYERS:
+            by_default = layer in (QWEN3_MOE, QWEN3_5) or (arch == 90 and layer == QWEN3)
+            yield pytest.param(layer, arch, marks=[pytest.mark.full] * (not by_default))
+
+
+@pytest.mark.parametrize(("layer", "arch"), list(decode_steps()), ids=str)
+def test_a_decode_steps_kernels_compile_with_no_spill_and_no_race(layer, arch):
+    with compiling(arch, leaving_out=("matmul", "route")) as reports, decoder(layer, arch) as step:
+        step(rows=1, past=100)
+    assert {report.name for report in reports} == {"row_ops", "joined_matmul", *layer.kernels}
+    for report in reports:
+        assert report.shared <= SHARED_BYTES[arch] and not report.spilled, report
+        if "wgmma" in report.text:
+            assert not sass.early_writes(report.code) and not report.serialized, report
+        if report.name in ("joined_matmul", "paged_attention"):
+            assert re.search(r"mma|v_mfma", report.text), report
+            assert "cp.async" in report.text or not isinstance(arch, int), report
 
 
 def test_the_sample_reaches_every_family_of_tiles():

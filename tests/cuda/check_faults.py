@@ -23,11 +23,11 @@ FAULTS = {
         *(row_tiles.write_tiles, "experts, group, -1)", "experts, group // 2, -1)"),
         *(Case("grouped_gemm", "int8", 16, experts=3), WRONG),
     ),
-    "order of x": (quantize._store_rounded, "32, 2, 16)", "32, 4, 8)", W4A8, WRONG),
+    "order of x": (quantize.store_rounded, "32, 2, 16)", "32, 4, 8)", W4A8, WRONG),
     "run of a step": (sums._run_scales, "SKIPPED // S.x_scale_run", "0", W4A8, WRONG),
     "low bits of the sums of x": (sums.add_shifts, "range(3 - i)", "range(1)", W4A8, WRONG),
     "rounding": (
-        quantize._store_rounded,
+        quantize.store_rounded,
         "(scaled, -127.0)",
         "(scaled - 0.01, -127.0)",
         Case("quantize", "int8"),

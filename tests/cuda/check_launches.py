@@ -14,7 +14,9 @@ from benchmarks.gpu.stand_in_driver import stand_in
 from qruntime_cuda.gpu import Gpu
 from qruntime_cuda.kernels import make_backend
 from qruntime_cuda.launch import launcher
+from tests.cuda.decoders import LAYERS, QWEN3, QWEN3_5, QWEN3_MOE, decoder
 from tests.cuda.machine import made_up_gpu
+from tests.cuda.stand_in_graphs import traced_steps
 
 
 @pytest.fixture(autouse=True)
@@ -175,3 +177,28 @@ def test_a_second_thread_waits_until_a_kernel_is_loaded(driver, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         absmax((1, 1), tensors, (1,))
         assert [other.result() for other in others] == [None]
+
+
+MOST_LAUNCHES = {"qwen3": 12, "qwen3_moe": 16, "qwen3_5_text": 12, "gemma3_text": 12, "llama": 12}
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        pytest.param(layer, marks=[pytest.mark.full] * (layer not in (QWEN3, QWEN3_MOE, QWEN3_5)))
+        for layer in LAYERS
+        if layer.family in MOST_LAUNCHES
+    ],
+    ids=str,
+)
+def test_a_decode_step_takes_few_launches_and_the_same_at_every_position(driver, layer):
+    """A layer's launches, torch's own among them, are those that a second layer adds."""
+    counts = []
+    for layers in (1, 2):
+        with decoder(layer, 90, layers) as step, driver.recording() as launches, traced_steps(launches) as traces:
+            for past in (0, 5, 700):
+                step(rows=1, past=past)
+        assert traces[1] == traces[2]
+        counts.append(len(traces[1]))
+    print(f"{layer}: {counts[1] - counts[0]} launches a layer, and {2 * counts[0] - counts[1]} more")
+    assert len(layer.kernels) < counts[1] - counts[0] <= MOST_LAUNCHES[layer.family], [each[0] for each in traces[1]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,20 +77,25 @@ def test_a_language_model(family, scheme, tmp_path):
     assert tokens[0, 3] == before[0, -1].argmax()
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("llama", "w4a8"), ("mixtral", "w4a16")])
 @torch.no_grad()
-def test_a_compiled_step(family, scheme):
-    """On a GPU it is compiled and replayed from a CUDA graph. A rehearsal runs the same step uncompiled."""
-    model, ids = language_model(family).to(DEVICE), torch.randint(64, (1, 3), device=DEVICE)
+def test_a_compiled_step():
+    """For a family that has no program. On a GPU it is replayed from a CUDA graph. A rehearsal runs it uncompiled."""
+    model, ids = language_model("starcoder2").to(DEVICE), torch.randint(64, (1, 3), device=DEVICE)
     options = {"max_new_tokens": 2 if INTERPRETED else 8, "do_sample": False, "eos_token_id": None}
     stance = torch.compiler.set_stance("force_eager") if INTERPRETED else contextlib.nullcontext()
+
+    def generated():
+        with qr.use_backend(backend()):
+            return model.generate(ids, **options)
+
     with qr.use_backend(backend()):
-        qr.quantize_model(model, scheme, method="round")
-        expected = model.generate(ids, **options)
-        report = qr.optimize(model, compile=True)
-        assert report.path == "graph", report.reason
-        with stance:
-            assert torch.equal(model.generate(ids, **options), expected)
+        qr.quantize_model(model, "w4a16", method="round")
+        expected, report = generated(), qr.optimize(model, compile=True)
+    assert report.path == "graph" and report.reason
+    with stance, ThreadPoolExecutor(1) as pool:
+        assert torch.equal(generated(), expected)
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+        assert torch.equal(pool.submit(generated).result(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.* is running on the slow reference backend. cpu")  # `gpu-check` builds no C++.

@@ -79,7 +79,7 @@ def _target(arch):
 
 
 @contextlib.contextmanager
-def compiling(arch):
+def compiling(arch, leaving_out=()):
     """Inside, launches compile for `arch` and do not run. Yields the list of distinct kernels' reports."""
     reports, seen, run, previous = [], set(), JITFunction.run, driver._active
 
@@ -89,6 +89,8 @@ def compiling(arch):
         get_current_stream = staticmethod(lambda device: 0)
 
     def compile_only(self, *arguments, grid, warmup, **options):
+        if self.fn.__name__ in leaving_out:
+            return
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)

@@ -10,7 +10,6 @@ import transformers as tf
 
 import qruntime as qr
 from qruntime._optimize import self_check
-from qruntime_cpu import _native
 
 WINDOW = 12
 SIZES = dict(
@@ -275,6 +274,8 @@ def optimized_and_plain(model, **options):
 @contextlib.contextmanager
 def native_calls():
     """Yields a list that gains an item at each native call, but for those of the self-check."""
+    from qruntime_cpu import _native  # `make gpu-check` uses these models, and builds no C++.
+
     calls, real = [], _native.run_plan
 
     def counted(*arguments):

@@ -8,7 +8,9 @@ from qruntime_cuda.jit.numbers import activate
 
 
 @triton.jit
-def _sum(pointers: tl.tensor, mask: tl.tensor, slices: tl.tensor, stride: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+def sum_slices(
+    pointers: tl.tensor, mask: tl.tensor, slices: tl.tensor, stride: tl.tensor, SLICES: tl.constexpr
+) -> tl.tensor:
     total = tl.zeros(mask.shape, tl.float32)
     for first in range(0, slices, SLICES):
         for i in tl.static_range(SLICES):  # Unrolled, so that the loads are in flight together.
@@ -30,7 +32,7 @@ def add_slices(
     pointers = parts + row * slices * width + column
     if STARTS_EARLY:
         wait_for_previous_kernel()
-    total = _sum(pointers, column < N, slices, width, SLICES)
+    total = sum_slices(pointers, column < N, slices, width, SLICES)
     if GATE is not None:
-        total = activate(total, GATE) * _sum(pointers + N, column < N, slices, width, SLICES)
+        total = activate(total, GATE) * sum_slices(pointers + N, column < N, slices, width, SLICES)
     tl.store(y + row * N + column, total.to(y.dtype.element_ty), column < N)

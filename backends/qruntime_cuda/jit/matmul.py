@@ -18,7 +18,7 @@ from qruntime_cuda.specs import Weight
 
 
 @triton.jit
-def _tile_position(row_tiles: tl.tensor) -> tl.tuple:
+def tile_position(row_tiles: tl.tensor) -> tl.tuple:
     """Programs go down bands of 8 row tiles, so that those that run together share their operands in L2."""
     program = tl.program_id(0)
     in_band = 8 * (tl.num_programs(0) // row_tiles)
@@ -61,6 +61,26 @@ def _scale_and_bias(
     return y
 
 
+@triton.jit
+def tile_result(
+    x: tl.tensor, x_scale: tl.tensor, x_sums: tl.tensor, x_scale_stride: tl.tensor, x_rows: tl.tensor, live: tl.tensor,
+    w: tl.tuple, bias: tl.tensor, expert: tl.tensor, n: tl.tensor, first_n: tl.tensor, first_step: tl.tensor,
+    end_step: tl.tensor, C: tl.constexpr, S: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """fp32 `[n, x_rows]`: some steps along K, with their scales, their offsets and the bias."""
+    x_pointers = x + x_rows[None, :] * w.K + tl.arange(0, S.sums_run if S.scaling == "sums" else BK)[:, None]
+    x_scales = x_scale + x_rows * x_scale_stride if x_scale is not None else None
+    if x.dtype.element_ty.primitive_bitwidth == 8:
+        sums = byte_sums(x_pointers, x_scales, live, w, expert, n, first_n, first_step, end_step, C, S, BK, STAGES)
+    else:
+        sums = float_sums(x_pointers, live, w, expert, n, first_step, end_step, C, S, BK)
+    result = _scale_and_bias(sums, x_scales, live, w, bias, expert, n, C, S)
+    if S.shift_run:
+        k_start, k_end = first_step * BK, tl.minimum(end_step * BK, w.K)
+        result = add_shifts(result, x_sums + x_rows * (w.K // S.shift_run), live, w, expert, n, k_start, k_end, C, S)
+    return result
+
+
 @triton.jit(do_not_specialize=["M", "row_tiles", "steps_per_split", "top_k"])
 def matmul(
     y: tl.tensor, x: tl.tensor, x_scale: tl.tensor, x_sums: tl.tensor, bias: tl.tensor,
@@ -71,7 +91,7 @@ def matmul(
 ) -> None:  # fmt: skip
     """y `[M, splits, N]` from x `[M, K]`. The grid is tiles by splits of K; `add_slices` sums the splits."""
     w = Weight(codes, scale, extra, *numbers)
-    row_tile, column_tile = _tile_position(row_tiles)
+    row_tile, column_tile = tile_position(row_tiles)
     first_step = tl.program_id(1) * steps_per_split
     end_step = tl.minimum(first_step + steps_per_split, tl.cdiv(w.K, BK))
     if tiles is not None:
@@ -85,18 +105,11 @@ def matmul(
     m = start.to(tl.int64) + tl.arange(0, BM)
     n, live = _weight_rows(w, column_tile, S, BN), m < end
     x_rows = (tl.load(slots + m, live, 0) // top_k).to(tl.int64) if S.stage == "gate_up" else m
-    x_pointers = x + x_rows[None, :] * w.K + tl.arange(0, S.sums_run if S.scaling == "sums" else BK)[:, None]
-    x_scales = x_scale + x_rows * x_scale_stride if x_scale is not None else None
-
-    if x.dtype.element_ty.primitive_bitwidth == 8:
-        first_n = (column_tile * (BN // 2 if S.stage == "gate_up" else BN)).to(tl.int64)
-        sums = byte_sums(x_pointers, x_scales, live, w, expert, n, first_n, first_step, end_step, C, S, BK, STAGES)
-    else:
-        sums = float_sums(x_pointers, live, w, expert, n, first_step, end_step, C, S, BK)
-    result = _scale_and_bias(sums, x_scales, live, w, bias, expert, n, C, S)
-    if S.shift_run:
-        k_start, k_end = first_step * BK, tl.minimum(end_step * BK, w.K)
-        result = add_shifts(result, x_sums + x_rows * (w.K // S.shift_run), live, w, expert, n, k_start, k_end, C, S)
+    first_n = (column_tile * (BN // 2 if S.stage == "gate_up" else BN)).to(tl.int64)
+    result = tile_result(
+        x, x_scale, x_sums, x_scale_stride, x_rows, live, w, bias, expert, n, first_n, first_step, end_step,
+        C, S, BK, STAGES,
+    )  # fmt: skip
 
     width, column, inside = w.N, n, n < w.N
     if S.stage == "gate_up":

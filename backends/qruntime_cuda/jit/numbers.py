@@ -76,6 +76,15 @@ def activate(y: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif NAME == "quick_gelu":
         y = y * tl.sigmoid(1.702 * y)
+    elif NAME == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
+    elif NAME == "sigmoid":
+        y = tl.sigmoid(y)
+    elif NAME == "tanh":
+        y = 2 * tl.sigmoid(2 * y) - 1
+    elif NAME == "softplus":  # Where 1 + e would round e away, a series takes the logarithm's place.
+        e = tl.exp(-tl.abs(y))
+        y = tl.where(y < 0, 0.0, y) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
     else:
         tl.static_assert(NAME == "silu")
         y = y * tl.sigmoid(y)

@@ -7,7 +7,7 @@ from qruntime_cuda.jit.numbers import as_float, decode_float8, encode_float8, ma
 
 
 @triton.jit
-def _store_rounded(
+def store_rounded(
     y: tl.tensor, sums: tl.tensor, start: tl.tensor, size: tl.tensor, x: tl.tensor, scale: tl.tensor, R: tl.constexpr
 ) -> None:
     """Store `size` codes from `start`; or, through a pointer to floats, the values that they stand for."""
@@ -64,8 +64,8 @@ def quantize(
         tl.store(scale_pointers, scale, (segment == 0) if R.one_scale else live)
 
     if R.single_step:
-        _store_rounded(y, sums, start, size, values, scale, R)
+        store_rounded(y, sums, start, size, values, scale, R)
     else:
         for k in range(0, length, R.block):
             block = tl.load(x + start + k + column, k + column < size, 0.0)
-            _store_rounded(y, sums, start + k, size - k, block, scale, R)
+            store_rounded(y, sums, start + k, size - k, block, scale, R)
