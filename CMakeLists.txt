@@ -42,7 +42,7 @@ include_directories(${csrc})
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
 set(drivers bit_planes conv isa layout moe openmp plan processor product projection quant_gmm quantize search threads
             trial executor/attention executor/cross_attention executor/executor executor/matmuls executor/recurrent
-            executor/row_ops executor/select_blocks)
+            executor/row_ops executor/select_blocks executor/images dense_conv)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")
 add_library(drivers OBJECT ${drivers})
 set(objects $<TARGET_OBJECTS:drivers>)
@@ -52,7 +52,7 @@ function(add_instruction_set isa bits vnni)
   if(QRUNTIME_ISAS AND NOT isa IN_LIST QRUNTIME_ISAS)
     return()
   endif()
-  add_library(${isa} OBJECT ${csrc}/kernels/table.cpp)
+  add_library(${isa} OBJECT ${csrc}/kernels/table.cpp ${csrc}/kernels/images/table.cpp)
   target_compile_definitions(${isa} PRIVATE ISA=${isa} QRUNTIME_VECTOR_BITS=${bits} QRUNTIME_VNNI=${vnni}
                                             QRUNTIME_NEON=$<STREQUAL:${isa},neon>)
   if(QRUNTIME_EMULATE)

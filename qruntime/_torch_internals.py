@@ -89,6 +89,16 @@ def is_dynamo_reading_attribute() -> bool:
     return sys._getframe(2).f_code.co_name == "dynamic_getattr"
 
 
+def dynamo_errors() -> tuple[type[Exception], ...]:
+    """Those with which it gives up on a function, before any of that has run."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def floats_as_constants() -> Any:
+    """Dynamo would otherwise turn a float that has changed into a tensor, whose value the graph then reads."""
+    return torch._dynamo.config.patch(specialize_float=True)
+
+
 def is_compiler_imported() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -26,7 +26,7 @@ _DTYPES = (
 _KINDS = ("int", "uint", "float8", "table")
 _ACTIVATIONS = (
     *(None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"),
-    *("relu2", "sigmoid", "softplus", "tanh", "signed_sqrt"),
+    *("relu2", "sigmoid", "softplus", "tanh", "signed_sqrt", "relu6", "hardsigmoid", "hardswish"),
 )
 
 

@@ -29,6 +29,8 @@ from qruntime._program import (
 )
 from qruntime_cpu import _native
 from qruntime_cpu.describe import CPU, dtype_number
+from qruntime_cpu.fusion import fuse_images
+from qruntime_cpu.image_fields import why_not_image_op
 from qruntime_cpu.plan_fields import PlanWriter
 from qruntime_cpu.planner import kinds_of_rows, make_plan
 
@@ -94,16 +96,17 @@ class NativeExecutor(TorchExecutor):
     path = "native"
 
     def __init__(self, isa: str, kernels: "_native.Kernels") -> None:
-        self.name, self.kernels = f"program_{isa}", kernels
+        self.name, self.isa, self.kernels = f"program_{isa}", isa, kernels
 
     def why_not(self, program: Program) -> str | None:
         if any(isinstance(node.op, RouteOp) and node.op.logits.width > _MOST_EXPERTS for node in program.nodes):
             return f"it has more than {_MOST_EXPERTS} experts in a layer"
-        return None
+        return next(filter(None, (why_not_image_op(node.op) for node in program.nodes)), None)
 
     def bind(self, program: Program) -> RunProgram:
-        program, kinds = _with_own_outputs(program), kinds_of_rows(program)
-        plan = _native.load_plan(self.kernels, PlanWriter(program, make_plan(program)).fields())
+        program = fuse_images(_with_own_outputs(program), self.isa)
+        kinds, fields = kinds_of_rows(program), PlanWriter(program, make_plan(program), self.isa).fields()
+        plan = _native.load_plan(self.kernels, fields)
 
         def run(inputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
             program.check_call(inputs, batch)  # Naming the program here also keeps the plan's tensors alive.
@@ -125,6 +128,7 @@ class NativeExecutor(TorchExecutor):
             )
             return outputs
 
+        vars(run)["fields"] = fields  # The plan points into the copies of weights among these.
         return run
 
     def cache_dtype(self, model_dtype: torch.dtype) -> torch.dtype:

@@ -12,8 +12,11 @@ from qruntime._program import (
     CONTEXT,
     AttentionOp,
     CausalConvOp,
+    ConvOp,
     EmbeddingOp,
+    GroupNormOp,
     LinearOp,
+    MeanOp,
     MoeOp,
     Node,
     PagedState,
@@ -24,10 +27,14 @@ from qruntime._program import (
     SelectBlocksOp,
     TakeOp,
     Value,
+    Window,
     fields_of,
+    fixed_count,
 )
 from qruntime.backend import Encoding, Format, Packed
 from qruntime_cpu.describe import activation_number, dtype_number, encoding_fields, input_fields, values_fields
+from qruntime_cpu.fusion import FusedOp
+from qruntime_cpu.image_fields import window_fields, work_fields
 from qruntime_cpu.planner import Plan, Stage, kinds_of_rows, row_bytes
 
 _GATINGS = ("none", "halves", "pairs")
@@ -82,13 +89,18 @@ def _strided_runs(op: TakeOp) -> Iterator[int]:
 
 
 class PlanWriter:
-    def __init__(self, program: Program, plan: Plan) -> None:
+    def __init__(self, program: Program, plan: Plan, isa: str) -> None:
+        self.isa = isa
         self.program, self.plan, self.kinds = program, plan, kinds_of_rows(program)
         self.windows = tuple(dict.fromkeys(state.window for state in program.states if isinstance(state, PagedState)))
         self.state_numbers = {state: number for number, state in enumerate(program.states)}
         ops = [node.op for node in program.nodes]
         self.linears = [op.projection for op in ops if isinstance(op, LinearOp)]
         self.experts = [(p, op.ids.width) for op in ops if isinstance(op, MoeOp) for p in (op.up, op.down)]
+        fused = [op for op in ops if isinstance(op, FusedOp)]
+        self.image_weights = sum(
+            math.prod(op.work.weight.shape) if isinstance(op.work, ConvOp) else 32 * op.x.width for op in fused
+        )
         # With int8 inputs, a row's bits do not depend on the other rows. Routers and adapters must not spoil that.
         self.takes_one_kernel = any(p.input_format for p in (*self.linears, *(p for p, _ in self.experts)))
 
@@ -97,7 +109,7 @@ class PlanWriter:
         return {
             "stages": tuple(map(self._stage, self.plan.stages)),
             "buffers": tuple(item for rows, size in self.plan.buffers for item in (self.kinds.index(rows), size)),
-            "weights": sum(p.inputs * p.outputs * count for p, count in used),
+            "weights": sum(p.inputs * p.outputs * count for p, count in used) + self.image_weights,
         }
 
     def _stage(self, stage: Stage) -> dict[str, Any]:
@@ -138,7 +150,7 @@ class PlanWriter:
         fields: dict[str, Any] = {"op": op.name, "out": self._ref(out), "second_out": self._ref(node.outputs[-1])}
         fields |= {"out_rows": self.kinds.index(out.rows), "out_bytes": row_bytes(out), "weight_size": None}
         for name, value in fields_of(op):
-            if isinstance(value, Value):
+            if isinstance(value, Value) and name in op.inputs:
                 fields[name], fields[f"{name}_rows"] = self._ref(value), self.kinds.index(value.rows)
             elif isinstance(value, Tensor):
                 fields[name], fields[f"{name}_size"] = values_fields(value), value.numel()
@@ -148,6 +160,10 @@ class PlanWriter:
                 fields[name] = activation_number(value) if name == "function" else value
         fields["state"] = self.state_numbers[op.state] if op.state else -1
         match op:
+            case FusedOp():
+                fields |= self._image(op, node.outputs)
+            case GroupNormOp() | MeanOp():
+                fields["pixels"] = fixed_count(op.x.rows) // op.images
             case TakeOp():
                 fields["columns"] = tuple(_strided_runs(op))
             case MoeOp():
@@ -164,3 +180,15 @@ class PlanWriter:
             case CausalConvOp() | RecurrenceOp():
                 fields = dict(fields_of(op.memory)) | fields
         return fields
+
+    def _image(self, op: FusedOp, outputs: tuple[Value, ...]) -> dict[str, Any]:
+        images = fixed_count(scaling.rows) if (scaling := op.factor or op.shift) else 1
+        window = op.work.window if op.work else Window.pointwise(images, (fixed_count(op.x.rows) // images,))
+        codes = zip(outputs, op.quantizers, strict=False)
+        return work_fields(op.work, self.isa) | {
+            "window": window_fields(window),
+            "width": op.y.width,
+            "per_image": op.y.width * (images > 1),
+            "floats": self._ref(outputs[-1]) if op.keeps_floats else None,
+            "codes": tuple(item for out, own in codes for item in (self._ref(out), (own.scale, own.zero_point))),
+        }

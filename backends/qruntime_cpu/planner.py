@@ -12,7 +12,9 @@ from qruntime._program import (
     TOKENS,
     AttentionOp,
     CausalConvOp,
+    GroupNormOp,
     LinearOp,
+    MeanOp,
     MoeOp,
     Node,
     Program,
@@ -21,11 +23,12 @@ from qruntime._program import (
     SliceOp,
     Value,
 )
+from qruntime_cpu.fusion import FusedOp
 
 SCRATCH = -1
 """In place of a buffer, for a value that only one prologue needs: one row, in the thread's own memory."""
 _LINE = 64
-_STAGE_OPS = (LinearOp, MoeOp, AttentionOp, SelectBlocksOp, CausalConvOp, RecurrenceOp)
+_STAGE_OPS = (LinearOp, MoeOp, AttentionOp, SelectBlocksOp, CausalConvOp, RecurrenceOp, FusedOp, GroupNormOp, MeanOp)
 
 
 @dataclass

@@ -104,6 +104,9 @@ class Kernel(ABC):
     return `[..., N]`, and may see a plain weight's scales in any shape. That saves three views on a small call."""
     rotates = False
     """True for a kernel that applies `Problem.rotation` itself. For any other, the core rotates x in plain torch."""
+    takes_zero_points = False
+    """True for a conv kernel that, given `Problem.static_scale`, takes two more arguments: one fp32 scale, and one zero
+    point. x is rounded to `(code - zero_point) * scale` with int8 codes. For any other, the core does it in torch."""
 
     @abstractmethod
     def why_not(self, problem: Problem) -> str | None:

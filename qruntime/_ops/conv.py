@@ -33,6 +33,20 @@ def in_memory_order(x: Tensor, channels_last: bool) -> Tensor:
     return x if _has_channels_last(x) else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def _zero_code(zero_point: Tensor) -> Tensor:
+    return zero_point.reshape(()).round().clamp(-128, 127)
+
+
+def static_codes(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """The int8 codes of x, as fp32. NaN becomes the greatest."""
+    codes = x.float() * scale.reshape(()).reciprocal() + _zero_code(zero_point)
+    return codes.round().clamp(-128, 127).nan_to_num(127)
+
+
+def static_values(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    return (codes - _zero_code(zero_point)) * scale.reshape(())
+
+
 def conv_problem(
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -41,6 +55,7 @@ def conv_problem(
     bias: Tensor | None,
     input_format: str,
     conv: Convolution,
+    is_static: bool = False,
 ) -> Problem:
     """Check a call whose x has this shape, dtype and device."""
     axes = (conv.kernel, conv.stride, conv.padding, conv.dilation)
@@ -56,13 +71,17 @@ def conv_problem(
     check_dtype("x", dtype)
     check_device("the weight", w.device, device)
     check_operand("bias", bias, w.shape[:1], device)
-    return Problem("conv", device, w.encoding, w.shape, dtype, dtype, Format.parse(input_format), convolution=conv)
+    return Problem(
+        "conv", device, w.encoding, w.shape, dtype, dtype, Format.parse(input_format), is_static, convolution=conv
+    )
 
 
 def conv_kernel(problem: Problem) -> Run | None:
     """None where the device has none. Its float convolution then does better than the reference would."""
     choice = choose(problem)
     if choice.backend.device_type is None and choice.backend is not thread_choice.backend:
+        return None
+    if problem.static_scale and not (choice.kernel and choice.kernel.takes_zero_points):
         return None
     if choice.problem == problem:
         return choice.run
@@ -77,22 +96,27 @@ def _prepare(
     shape: Sequence[int],
     bias: Tensor | None,
     input_format: str,
+    is_static: bool,
     *conv: Sequence[int],
 ) -> tuple[Problem, Run | None]:
     *axes, (groups,) = map(tuple, conv)
     kernel, stride, padding, dilation = axes
     convolution = Convolution(kernel, stride, padding, dilation, groups)
     problem = conv_problem(
-        x.shape, x.dtype, x.device, from_arguments(parts, tag, shape), bias, input_format, convolution
+        x.shape, x.dtype, x.device, from_arguments(parts, tag, shape), bias, input_format, convolution, is_static
     )
     return problem, conv_kernel(problem) if x.numel() and 0 not in shape else None
 
 
-def _in_float(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None) -> Tensor:
+def _in_float(problem: Problem, x: Tensor, w: Packed, bias: Tensor | None, *static: Tensor) -> Tensor:
     conv, format = problem.convolution, problem.input_format
     assert conv is not None and format is not None
     pixels = x.movedim(1, -1)
-    rows = dequantize_packed(quantize_packed(pixels.reshape(-1, x.shape[1] // conv.groups), format), x.dtype)
+    rows = pixels.reshape(-1, x.shape[1] // conv.groups)
+    if static:
+        rows = static_values(static_codes(rows, *static), *static).to(x.dtype)
+    else:
+        rows = dequantize_packed(quantize_packed(rows, format), x.dtype)
     weight = dequantize_packed(w, x.dtype).view(w.shape[0], *conv.kernel, -1).movedim(-1, 1)
     geometry = (conv.stride, conv.padding, conv.dilation, False, [0] * len(conv.kernel), conv.groups)
     return torch.convolution(
@@ -113,6 +137,8 @@ def _fake_conv(
     dilation: Sequence[int],
     groups: int,
     channels_last: bool,
+    input_scale: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
 ) -> Tensor:
     conv = Convolution(tuple(kernel), tuple(stride), tuple(padding), tuple(dilation), groups)
     conv_problem(x.shape, x.dtype, x.device, from_arguments(parts, tag, shape), bias, input_format, conv)
@@ -121,7 +147,8 @@ def _fake_conv(
 
 @kernel_op(
     "packed_conv(Tensor x, Tensor[] parts, str encoding, SymInt[] shape, Tensor? bias, str input_format, int[] kernel, "
-    "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last) -> Tensor",
+    "int[] stride, int[] padding, int[] dilation, int groups, bool channels_last, "
+    "Tensor? input_scale=None, Tensor? input_zero_point=None) -> Tensor",
     _fake_conv,
 )
 def packed_conv(
@@ -137,11 +164,20 @@ def packed_conv(
     dilation: Sequence[int],
     groups: int,
     channels_last: bool,
+    input_scale: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
 ) -> Tensor:
-    problem, run = _prepare(x, parts, tag, shape, bias, input_format, kernel, stride, padding, dilation, (groups,))
+    static = [each for each in (input_scale, input_zero_point) if each is not None]
+    if static and [(each.numel(), each.dtype, each.device) for each in static] != [(1, torch.float32, x.device)] * 2:
+        raise ValueError("a static input scale and its zero point must each be one fp32 number, on x's device")
+    problem, run = _prepare(
+        x, parts, tag, shape, bias, input_format, bool(static), kernel, stride, padding, dilation, (groups,)
+    )
     w = Packed(problem.encoding, problem.shape, tuple(part.contiguous() for part in parts))
     if run is None:
-        return in_memory_order(_in_float(problem, x, w, bias), channels_last)
+        return in_memory_order(_in_float(problem, x, w, bias, *static), channels_last)
     x = x.resolve_neg()
-    y: Tensor = run(x if is_channels_last(x) else x.contiguous(), w, dense_or_none(bias), Finish(channels_last))
+    y: Tensor = run(
+        x if is_channels_last(x) else x.contiguous(), w, dense_or_none(bias), Finish(channels_last), *static
+    )
     return y

@@ -166,6 +166,8 @@ def _conv(
     dilation: Sequence[int],
     groups: int,
     channels_last: bool,
+    input_scale: None = None,  # A layer with a static scale is exported as plain operators.
+    input_zero_point: None = None,
 ) -> Value:
     channels, rank = shape[1] // torch.Size(kernel).numel(), len(kernel) + 2
     channels_first = [0, rank - 1, *range(1, rank - 1)]

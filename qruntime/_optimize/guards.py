@@ -23,10 +23,10 @@ from qruntime._torch_internals import (
 )
 
 _FIELDS = attrgetter("packed", "transform", "input_format")
-_PLAIN_VALUES = (bool, int, float, str, type(None))
+PLAIN_VALUES = (bool, int, float, str, type(None))
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 # They compute nothing of their own, so only what they hold is guarded. peft gives each layer seven.
-_CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.Identity)
+CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.Identity)
 
 
 class Reliance(NamedTuple):
@@ -61,7 +61,7 @@ class Guards:
     def __init__(self, model: nn.Module, reliance: Reliance = Reliance()) -> None:  # noqa: B008
         modules, skipped = list(model.modules()), set(reliance.unguarded)
         guarded = [module for module in modules if module not in skipped]
-        layers = [module for module in guarded[1:] if type(module) not in _CONTAINERS]
+        layers = [module for module in guarded[1:] if type(module) not in CONTAINERS]
         owners = [*layers, *_configs(modules)]
         dicts = [*map(vars, owners), *_code_dicts(modules)]
         dicts += filter(None, (d for module in guarded for d in (submodules(module), *registers(module))))
@@ -108,7 +108,7 @@ def fingerprint(model: nn.Module) -> int:
 
 def _is_plain(value: Any) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
-    return isinstance(value, _PLAIN_VALUES) if items is None else all(map(_is_plain, items))
+    return isinstance(value, PLAIN_VALUES) if items is None else all(map(_is_plain, items))
 
 
 def _settings(owner: Any) -> list[tuple[str, Any]]:

@@ -1,11 +1,12 @@
 """Give each part of a model the fastest path that it has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import nn
 
+from qruntime._api.conv import is_integer_convolution
 from qruntime._families import family_of
 from qruntime._lowering.weights import Unsupported
 from qruntime._model.hosts import host_of
@@ -46,9 +47,14 @@ def optimize_model(
     if attach_methods:
         attach_methods(model)
     outcomes = dict(_attach_programs(model, cache_format == "int8"))
-    found = dict(_parts(model, "", outcomes))
+    captures = _attach_captures(model)
+    found = dict(_parts(model, "", outcomes | captures))
+    # A network that could not be captured is listed too, beside those of its parts that could.
+    found |= {
+        n: captures[m] for n, m in model.named_modules() if m in captures and any(_is_inside(p, n) for p in found)
+    }
     least = _LEAST_SHARE * _size(model)
-    main = max(found, key=lambda name: _size(model.get_submodule(name)))
+    main = max(found, key=lambda name: _own_size(model, name, found))
     parts = {n: p for n, p in found.items() if n == main or p.path != "eager" or _size(model.get_submodule(n)) >= least}
     path, reason = parts[main].path, parts[main].reason
     if compile and path == "eager":
@@ -63,6 +69,24 @@ def optimize_model(
 
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name != outer and (not outer or name.startswith(f"{outer}."))
+
+
+def _own_size(model: nn.Module, name: str, parts: Iterable[str]) -> int:
+    """Without the parts inside it."""
+    inner = {id(p) for part in parts if _is_inside(part, name) for p in model.get_submodule(part).parameters()}
+    return sum(p.numel() for p in model.get_submodule(name).parameters() if id(p) not in inner)
+
+
+def _attach_captures(model: nn.Module) -> dict[nn.Module, Optimization]:
+    if not any(map(is_integer_convolution, model.parameters())):
+        return {}
+    from qruntime._optimize.captured_forward import attach_captures  # Deferred: few models need it.
+
+    return {part: Optimization("eager" if reason else "native", reason) for part, reason in attach_captures(model)}
 
 
 def _attach_programs(module: nn.Module, has_int8_cache: bool) -> Iterator[tuple[nn.Module, Optimization]]:

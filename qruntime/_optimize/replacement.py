@@ -132,8 +132,11 @@ class Replacement(ABC):
             raise Unsupported(binding.reason)
         if binding.faster and is_any_autocast_enabled():
             raise Unsupported("the call is under autocast")
+        return self._call(binding.faster, arguments, options) if binding.faster else None
+
+    def _call(self, faster: Faster, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         named = dict(zip(self.__signature__.parameters, arguments, strict=False), **options) if arguments else options
-        return binding.faster(named) if binding.faster and len(named) == len(arguments) + len(options) else None
+        return faster(named) if len(named) == len(arguments) + len(options) else None
 
     def _suspending(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         _thread.is_suspended = True

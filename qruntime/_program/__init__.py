@@ -1,8 +1,29 @@
 """A model as a program of ops. It is private, but the built-in backends import it to run programs."""
 
 from qruntime._program.attention import AttentionOp
-from qruntime._program.batch import CONTEXT, KEPT, SEQUENCES, TOKENS, Batch, Context, HeldStates
+from qruntime._program.batch import (
+    CONTEXT,
+    KEPT,
+    SEQUENCES,
+    TOKENS,
+    Batch,
+    Context,
+    HeldStates,
+    fixed_count,
+    fixed_rows,
+)
 from qruntime._program.executor import RunProgram, TorchExecutor
+from qruntime._program.image_ops import (
+    BatchNormOp,
+    ConvOp,
+    GroupNormOp,
+    MeanOp,
+    PoolOp,
+    QuantizeOp,
+    ScaleOp,
+    UpsampleOp,
+    Window,
+)
 from qruntime._program.moving_rows import ConcatRowsOp, GatherRowsOp
 from qruntime._program.program import Node, Program, ProgramError, ProgramOp, Value, fields_of
 from qruntime._program.projection import Projection
@@ -52,21 +73,25 @@ __all__ = [
     "AffineOp",
     "AttentionOp",
     "Batch",
+    "BatchNormOp",
     "BlockKeys",
     "BlockPages",
     "CausalConvOp",
     "ClampOp",
     "ConcatRowsOp",
     "Context",
+    "ConvOp",
     "ConvState",
     "DotOp",
     "EmbeddingOp",
     "GatherRowsOp",
+    "GroupNormOp",
     "HeldStates",
     "KVCache",
     "KeepRowsOp",
     "LinearOp",
     "MatrixState",
+    "MeanOp",
     "MoeOp",
     "MulOp",
     "Node",
@@ -74,15 +99,18 @@ __all__ = [
     "PagedState",
     "Pages",
     "Past",
+    "PoolOp",
     "Program",
     "ProgramError",
     "ProgramOp",
     "Projection",
+    "QuantizeOp",
     "RecurrenceOp",
     "RopeOp",
     "RopeTableOp",
     "RouteOp",
     "RunProgram",
+    "ScaleOp",
     "SelectBlocksOp",
     "SliceOp",
     "Slots",
@@ -92,6 +120,10 @@ __all__ = [
     "Store",
     "TakeOp",
     "TorchExecutor",
+    "UpsampleOp",
     "Value",
+    "Window",
     "fields_of",
+    "fixed_count",
+    "fixed_rows",
 ]

@@ -14,6 +14,18 @@ SEQUENCES = "sequences"
 CONTEXT = "context"
 """The positions that each sequence's cross-attention sees."""
 
+_FIXED = "exactly "
+
+
+def fixed_rows(count: int) -> str:
+    """The kind of rows of which a program always has so many, as it has pixels."""
+    return f"{_FIXED}{count}"
+
+
+def fixed_count(rows: str) -> int:
+    """0 for any other kind."""
+    return int(rows.removeprefix(_FIXED)) if rows.startswith(_FIXED) else 0
+
 
 class HeldStates(Protocol):
     """What an op sees of a `Store`."""

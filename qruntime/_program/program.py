@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qruntime._ops.registration import PLAIN_TYPES
-from qruntime._program.batch import TOKENS, Batch
+from qruntime._program.batch import TOKENS, Batch, fixed_count
 from qruntime._program.states import State
 from qruntime._quant.values import FLOAT_DTYPES
 
@@ -139,7 +139,14 @@ class Program:
         """All that the store of a batch's contexts must hold, in its order."""
         return tuple(dict.fromkeys(node.op.context_state for node in self.nodes if node.op.context_state))
 
+    @functools.cached_property
+    def fixed_counts(self) -> dict[str, int]:
+        values = (*self.inputs.values(), *(value for node in self.nodes for value in node.outputs))
+        return {value.rows: count for value in values if (count := fixed_count(value.rows))}
+
     def check_call(self, inputs: Mapping[str, Tensor], batch: Batch) -> None:
+        if not self.fixed_counts.items() <= batch.totals.items():
+            raise ValueError(f"the batch must have the rows {list(self.fixed_counts)}")
         for name, value in self.inputs.items():
             x, shape = inputs[name], (batch.totals[value.rows], value.width)
             if type(x) is not Tensor or (x.shape, x.dtype, x.device) != (shape, value.dtype, self.device):

@@ -19,6 +19,9 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "signed_sqrt": lambda x: x.abs().sqrt() * x.sign(),
     "softplus": F.softplus,
     "tanh": torch.tanh,
+    "relu6": F.relu6,
+    "hardsigmoid": F.hardsigmoid,
+    "hardswish": F.hardswish,
 }
 
 

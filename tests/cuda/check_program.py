@@ -54,7 +54,10 @@ def program_of(model):
 def stepped(program, store, pasts, pieces):
     """One ragged step. Gives each sequence's logits, and its new past."""
     positions = [torch.arange(past.length, past.length + len(ids)) for past, ids in zip(pasts, pieces, strict=True)]
-    inputs = {"input_ids": torch.cat(pieces)[:, None], "positions": torch.cat(positions)[:, None].repeat(1, program.axes)}
+    inputs = {
+        "input_ids": torch.cat(pieces)[:, None],
+        "positions": torch.cat(positions)[:, None].repeat(1, program.axes),
+    }
     spans = [Span(past, len(ids), len(ids)) for past, ids in zip(pasts, pieces, strict=True)]
     outputs, pasts = program.run(store, spans, {name: x.to(DEVICE) for name, x in inputs.items()})
     return outputs["result"].cpu().split([len(ids) for ids in pieces]), pasts
@@ -85,7 +88,9 @@ def test_a_model_decodes_from_a_graph_as_on_the_cpu(executor, without_trials, fa
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["gpt2", "phi3", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h", "olmoe", "laguna"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "phi3", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h", "olmoe", "laguna"]
+)
 def test_families_with_ops_that_have_no_kernel(executor, family):
     model, twin = on_both(family, "w4a16", FP32, DEVICE)
     ids, report = torch.randint(3, 96, (1, 22)), qr.optimize(model)

@@ -40,7 +40,9 @@ def sizes(hidden, inner, heads, kv_heads, head_dim, **others):
 
 _EXPERTS = dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True)
 QWEN3 = Layer("qwen3", "uint4-g64", "int8-g64", ATTENTION, sizes(4096, 12288, 32, 8, 128))
-QWEN3_MOE = replace(QWEN3, family="qwen3_moe", kernels=(*ATTENTION, "top_experts"), config=sizes(2048, 6144, 32, 4, 128, **_EXPERTS))
+QWEN3_MOE = replace(
+    QWEN3, family="qwen3_moe", kernels=(*ATTENTION, "top_experts"), config=sizes(2048, 6144, 32, 4, 128, **_EXPERTS)
+)
 QWEN3_5 = Layer("qwen3_5_text", "uint4-g64", None, ("causal_conv", "recurrence"), sizes(4096, 12288, 16, 4, 256))
 LAYERS = [
     *(QWEN3, QWEN3_MOE, QWEN3_5),
@@ -71,7 +73,9 @@ def decoder(layer, arch, layers=1):
 
     from qruntime._optimize.language_model import LanguageModel
 
-    config = transformers.AutoConfig.for_model(layer.family, vocab_size=16, num_hidden_layers=layers, pad_token_id=0, **layer.config)
+    config = transformers.AutoConfig.for_model(
+        layer.family, vocab_size=16, num_hidden_layers=layers, pad_token_id=0, **layer.config
+    )
     with torch.device("meta"):
         module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     module.to_empty(device="cpu")

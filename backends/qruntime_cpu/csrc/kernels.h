@@ -21,7 +21,10 @@ enum class Activation {
   kSigmoid,
   kSoftplus,
   kTanh,
-  kSignedSqrt
+  kSignedSqrt,
+  kRelu6,
+  kHardsigmoid,
+  kHardswish
 };
 
 // How products are summed. Each 32-bit lane belongs to one output, and takes one word of x at a step.
@@ -254,6 +257,8 @@ struct Kernels {
                 bool delta);
 
   void (*search_rows)(const struct Search& search, const float* rows, float* scratch, float* steps, float* offsets);
+
+  const struct ImageKernels* images;
 };
 
 // Every instruction set in this build that the processor can run, best first. A matrix unit has to pass its trial.

@@ -40,9 +40,7 @@ def row_ops(
     if FIRST_NORM is not None:
         value = _norm(value, first_weight, first_bias, column, mask, FIRST_NORM)
     if other is not None:
-        second = load_operand(
-            (other, other_slices, other_pitch), row, column, mask, OTHER_AT, P.unroll
-        )
+        second = load_operand((other, other_slices, other_pitch), row, column, mask, OTHER_AT, P.unroll)
         if P.function is None:
             value = second + value * P.scale
         else:

@@ -74,7 +74,8 @@ struct RecurrenceStage {
 
 struct Stage {
   Prologue prologue;
-  std::variant<RowStage, MatmulStage, MoeStage, AttentionStage, SelectBlocksStage, CausalConvStage, RecurrenceStage>
+  std::variant<RowStage, MatmulStage, MoeStage, AttentionStage, SelectBlocksStage, CausalConvStage, RecurrenceStage,
+               ImageStage, StatisticsStage>
       work;
 };
 

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "executor/images.h"
 #include "executor/step.h"
 #include "projection.h"
 
@@ -109,7 +110,7 @@ struct RouteOp {
 };
 
 using RowOp = std::variant<EmbeddingOp, NormOp, AddOp, MulOp, DotOp, AffineOp, ActivationOp, ClampOp, TakeOp,
-                           GatherRowsOp, ConcatRowsOp, RopeTableOp, RopeOp, RouteOp>;
+                           GatherRowsOp, ConcatRowsOp, RopeTableOp, RopeOp, RouteOp, BatchNormOp>;
 
 // The row ops that a stage starts with. A thread takes a row through them all, and through the stage's own preparation.
 struct Prologue {

@@ -87,6 +87,12 @@ INLINE Floats activate_any(Activation activation, Floats x) {
       const Floats root = square_root(max(x, -x));
       return x < 0 ? -root : root;
     }
+    case Activation::kRelu6:
+      return clamp(x, 0, 6);
+    case Activation::kHardsigmoid:
+      return clamp(x + 3, 0, 6) * (1 / 6.f);
+    case Activation::kHardswish:
+      return x * clamp(x + 3, 0, 6) * (1 / 6.f);
     default:
       return activate(activation, x);
   }

@@ -1,4 +1,4 @@
-// The one source file that is compiled for each instruction set. For AVX2, say, it defines `kernels_avx2`.
+// This is compiled for each instruction set. For AVX2, say, it defines `kernels_avx2`.
 #include "kernels/attention.h"
 #include "kernels/gmm_strip.h"
 #include "kernels/input.h"
@@ -13,6 +13,8 @@
 
 namespace qruntime::ISA {
 
+extern const ImageKernels kImageKernels;
+
 constexpr Kernels table(const char* name, int64_t matrix_run) {
   return {name,           kHasDot,        kX86,
           kTileColumns,   kChunkWords,    matrix_run,
@@ -24,7 +26,7 @@ constexpr Kernels table(const char* name, int64_t matrix_run) {
           inverse_root,   gather_pixels,  apply_rope,
           store_position, attend,         merge_partial,
           finish_partial, convolve_row,   recur,
-          search_rows};
+          search_rows,    &kImageKernels};
 }
 
 }  // namespace qruntime::ISA

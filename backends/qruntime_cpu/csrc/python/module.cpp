@@ -1,6 +1,7 @@
 // qruntime_cpu._native. It uses only Python's limited API and reads tensors through data_ptr(), so one build serves
 // every Python from 3.11 and every torch. It trusts its arguments: only this package calls it.
 #include "python/arguments.h"
+#include "python/images.h"
 #include "python/program.h"
 
 #include "bit_planes.h"
@@ -116,11 +117,7 @@ struct BoundConv {
 
 PyObject* py_plan_conv(Arguments& a) {
   const Kernels& kernels = a.kernels();
-  const Encoding weight = a.encoding();
-  const InputFormat input = a.input_format();
-  const auto axis = [&] { return Axis{a.number(), a.number(), a.number(), a.number()}; };
-  const Axis axes[3] = {axis(), axis(), axis()};
-  return owning_capsule(BoundConv{kernels, plan_conv(kernels, weight, input, axes, a.number())}, "conv");
+  return owning_capsule(BoundConv{kernels, read_conv_plan(kernels, a)}, "conv");
 }
 
 PyObject* py_conv(Arguments& a) {
@@ -136,8 +133,10 @@ PyObject* py_conv(Arguments& a) {
                          a.memory(),
                          a.number<Activation>(),
                          a.memory(),
-                         a.number<bool>()};
-  return without_gil([&] { conv(bound.kernels, bound.plan, call); });
+                         a.number<bool>(),
+                         {a.memory<float>(), a.memory<float>()}};
+  return without_gil(
+      [&] { with_team(threads_for_conv(bound.plan, call), [&] { conv(bound.kernels, bound.plan, call); }); });
 }
 
 PyObject* py_quant_gmm(Arguments& a) {

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "executor/executor.h"
+#include "python/images.h"
 
 namespace qruntime {
 namespace {
@@ -58,6 +59,8 @@ Projection read_projection(const Kernels& kernels, Arguments& a) {
 class Fields {
  public:
   Fields(const Kernels& kernels, PyObject* dict) : kernels_(kernels), dict_(dict) {}
+
+  const Kernels& kernels() const { return kernels_; }
 
   // Calls read(arguments) with the field as the one argument.
   template <class Read>
@@ -123,6 +126,12 @@ RowOp read_row_op(const Fields& f) {
                    f.values("expert_scales"), f.number("groups"),
                    f.number("top_groups")};
   }
+  if (op == "batch_norm") {
+    return BatchNormOp{
+        out,
+        f.ref("second_out"),
+        {f.values("weight"), f.values("bias"), f.values("mean"), f.values("variance"), f.real("epsilon")}};
+  }
   const Ref x = f.ref("x");
   if (op == "norm") {
     const Norm norm = {f.number("size"),        f.values("weight"), f.values("bias"),  f.real("epsilon"),
@@ -163,6 +172,15 @@ decltype(Stage::work) read_work(const Fields& f) {
     })};
   }
   const Ref out = f.ref("out");
+  if (op == "image") return read_image_stage(f.kernels(), f);
+  if (op == "mean") return StatisticsStage{f.ref("x"), out, out, f.number("images"), f.number("pixels"), 0, {}, {}, 0};
+  if (op == "group_norm") {
+    return StatisticsStage{f.ref("x"),          out,
+                           f.ref("second_out"), f.number("images"),
+                           f.number("pixels"),  f.number("groups"),
+                           f.values("weight"),  f.values("bias"),
+                           f.real("epsilon")};
+  }
   if (op == "moe") {
     const Gate gate = {f.number<Activation>("function"), f.number<Gating>("gating"), f.real("limit")};
     return MoeStage{f.ref("x"), f.ref("ids"), f.ref("weights"), out, f.projection("up"), f.projection("down"), gate};
