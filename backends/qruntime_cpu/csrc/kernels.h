@@ -89,7 +89,7 @@ struct Plan {
 // The limits of a strip.
 constexpr int64_t kStripRows = 288;
 constexpr int64_t kStripColumns = 64;
-constexpr int64_t kFewestMatrixRows = 12;
+constexpr int64_t kFewestMatrixRows = 9;
 
 // What a convolution adds to a strip. Its x is then [taps][rows] pointers to pixels.
 struct Convolved {

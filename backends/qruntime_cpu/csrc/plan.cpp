@@ -38,6 +38,8 @@ void choose_integer_arithmetic(const Kernels& kernels, int64_t longest_run, Plan
   plan.on_matrix_unit = kernels.matrix_run && run >= kernels.matrix_run;
   plan.center = element.table || element.code == DType::kInt8 ? weight.stored_zero() : half_range;
   plan.excess = bits < 8 || (kernels.unsigned_dot && (kernels.has_dot || weight.in_panels)) ? half_range : 0;
+  // Offsets are multiplied by each run's sum anyway, so they may as well do the centring.
+  if (kernels.has_dot && weight.in_panels && element.kind == Kind::kUInt && bits < 8) plan.center = plan.excess = 0;
 }
 
 // Staging costs a pass over the weights, which pays once enough rows share it. These crossings were measured with
@@ -53,6 +55,7 @@ int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
     return weight.in_panels ? 4 : weight.element.kind == Kind::kFloat ? 9 : 24;
   }
   if (plan.run < kBlockColumns) return weight.in_panels ? 3 : 0;
+  if (weight.in_panels && plan.on_matrix_unit) return kFewestMatrixRows - 1;
   return weight.in_panels ? 12 : kernels.has_dot && kernels.unsigned_dot ? 4 : 33;
 }
 

@@ -25,14 +25,21 @@ INLINE Floats exp(Floats x) {
   return x < kLowest ? Floats{} : polynomial(r, kTaylor) * 2 * half_power;
 }
 
-// The normal distribution function, from a Chebyshev fit of erfc with a relative error under 1.2e-7
-// (Press et al., Numerical Recipes, section 6.2).
-INLINE Floats normal_cdf(Floats x) {
-  constexpr float kFit[] = {0.17087277f,  -0.82215223f, 1.48851587f, -1.13520398f, 0.27886807f,
-                            -0.18628806f, 0.09678418f,  0.37409196f, 1.00002368f,  -1.26551223f};
-  const Floats z = max(x, -x) * 0.70710678f, t = 1 / fma(z, splat(0.5f), splat(1));
-  const Floats tail = 0.5f * t * exp(fma(-z, z, polynomial(t, kFit)));
-  return x < 0 ? tail : 1 - tail;
+// 2^x for x up to 127. Results below 2^-126 are zero.
+INLINE Floats exp2(Floats x) {
+  // Interpolates 2^r at the Chebyshev points of [-1/2, 1/2], with a relative error of 1e-7.
+  constexpr float kFit[] = {1.33908633e-3f, 9.67603192e-3f, 5.55035711e-2f, 0.240221075f, 0.693147188f, 1.00000008f};
+  const Floats bounded = max(x, splat(-127));
+  const Ints n = round_to_ints(bounded);
+  return polynomial(bounded - to_floats(n), kFit) * (Floats)(((Words)n + 127) << 23);
+}
+
+INLINE Floats gelu(Floats x) {
+  // 2 to this power is the normal distribution's tail beyond z, to within 3e-8.
+  constexpr float kFit[] = {-1.66225084e-6f, 2.59732606e-5f, -1.25871404e-4f, -2.73488287e-4f, 7.22848065e-3f,
+                            -5.26002944e-2f, -0.459177226f,  -1.15110862f,    -0.99999994f};
+  const Floats z = min(max(x, -x), splat(16));
+  return fma(-z, exp2(polynomial(z, kFit)), max(x, Floats{}));
 }
 
 INLINE Floats activate(Activation activation, Floats x) {
@@ -45,7 +52,7 @@ INLINE Floats activate(Activation activation, Floats x) {
     case Activation::kGeluTanh:  // (1 + tanh(y)) / 2 is sigmoid(2 y).
       return times_sigmoid(x * fma(x * x, splat(0.044715f), splat(1)) * 1.59576912f);
     case Activation::kGelu:
-      return x * normal_cdf(x);
+      return gelu(x);
     case Activation::kRelu:
       return max(x, Floats{});
     default:

@@ -17,15 +17,19 @@ class MatrixTiles {
       : plan_(plan),
         rows_(rows),
         step_(min(plan.run, kLineBytes)),
-        step_prefetches_(ceil_div(step_ * plan.weight.element.bits / 8, max<int64_t>(rows / kRows, 2))) {
+        height_(min<int64_t>(rows, kRows)),
+        step_prefetches_(ceil_div(step_ * plan.weight.element.bits / 8, ceil_div(rows, kRows))) {
     // Tiles 0 to 3 hold sums, 4 holds x, and the weights take turns in 5 to 7.
-    const uint8_t bytes = step_, words = step_ / 4;
-    const Shapes shapes = {1, 0, {}, {64, 64, 64, 64, bytes, 64, 64, 64}, {16, 16, 16, 16, 16, words, words, words}};
+    const uint8_t bytes = step_, words = step_ / 4, h = height_;
+    const Shapes shapes = {1, 0, {}, {64, 64, 64, 64, bytes, 64, 64, 64}, {h, h, h, h, h, words, words, words}};
     _tile_storeconfig(&found_);
     configure(shapes);
   }
   MatrixTiles(const MatrixTiles&) = delete;
   ~MatrixTiles() { configure(found_); }  // Shapes that are all zero release the tiles.
+
+  // A whole chunk crowds the first-level cache, which pays only where many rows share it.
+  int64_t chunk_columns() const { return max<int64_t>(plan_.run, rows_ > 6 * kRows ? 4 * kChunkWords : 128); }
 
   int64_t prefetches() const {
     return ceil_div(rows_, kRows) * ceil_div(plan_.weight.columns, step_) * step_prefetches_;
@@ -38,19 +42,18 @@ class MatrixTiles {
 
   void arrange(Chunk&) const {}
 
-  // A tile takes as long for one row as for 16, so a few last rows are left to VNNI.
   template <class Function>
   INLINE void for_each_piece(Function function) const {
-    for (int row = 0, count; row < rows_; row += count) {
-      count = min<int>(rows_ - row, rows_ - row >= kFewestMatrixRows ? kRows : kTileRows);
-      function(row, count);
-    }
+    for (int row = 0; row < rows_; row += kRows) function(row, min<int>(rows_ - row, kRows));
   }
 
   void multiply(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count, Prefetcher& prefetch) {
-    if (count <= kTileRows) return multiply_tile(input, chunk, rows, count, prefetch);
-    input.weight.offset != DType::kNone ? multiply_runs<true>(input, chunk, rows, count, prefetch)
-                                        : multiply_runs<false>(input, chunk, rows, count, prefetch);
+    with_terms([&](auto... terms) { multiply_runs<terms...>(input, chunk, rows, count, prefetch); });
+  }
+
+  void finish() {
+    if (!stored_.left) return;
+    with_terms([&](auto... terms) { stored_.add_rows<terms...>(*stored_.scales, kRows); });
   }
 
  private:
@@ -77,18 +80,53 @@ class MatrixTiles {
     fence();
   }
 
-  // Each run is scaled while the next is being multiplied, since the two keep different units busy.
-  template <bool Asymmetric>
+  // A run's integer sums, which wait in memory to be scaled and added to the totals.
+  struct StoredRun {
+    const Words* sums;  // [rows][kTileVectors]
+    const Scales<kTileVectors>* scales;
+    const uint8_t* const* x;
+    int64_t runs, next_column;  // In each row of x: its `Run`, and what the tiles will need after the next run.
+    Floats* totals;
+    int left;  // Rows.
+
+    // `own` is a copy of the scales, which stays in registers however the totals are written.
+    template <bool Asymmetric, bool HasStart>
+    INLINE void add_rows(const Scales<kTileVectors>& own, int most) {
+      for (const int end = max(left - most, 0); left > end; --left) {
+        __builtin_prefetch(*x + next_column), __builtin_prefetch(*x + runs + kLineBytes);
+        finish_run<HasStart>(x++, runs, sums, own, Asymmetric, totals);
+        sums += kTileVectors, totals += kStripVectors;
+      }
+    }
+  };
+
+  template <class Function>
+  INLINE void with_terms(Function function) const {
+    with_constant<false, true>(plan_.weight.offset != DType::kNone, [&](auto asymmetric) {
+      with_constant<false, true>(plan_.excess != 0, [&](auto has_start) { function(asymmetric, has_start); });
+    });
+  }
+
+  // The vector unit scales the last run, a few rows at a time, while the tiles multiply this one.
+  template <bool Asymmetric, bool HasStart>
   NOINLINE void multiply_runs(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count,
                               Prefetcher& shared_prefetcher) {
     Prefetcher prefetch = shared_prefetcher;
     const SpacedRows x = evenly_spaced(chunk, rows.x, count);
     const int64_t step = step_, prefetches = step_prefetches_, length = input.run, last = chunk.count;
     const int64_t next_word = chunk.panel_stride ? 1 : kTileVectors, stride = next_word * sizeof(Words);
-    const int64_t next_vector = chunk.panel_stride ? chunk.panel_stride : 1, runs = first_run_offset(input, chunk);
+    const int64_t next_vector = chunk.panel_stride ? chunk.panel_stride : 1;
+    const int share = ceil_div(height_, 4), step_share = ceil_div(share * step, min(length, last));
     const Words* weights = chunk.weights;
-    int64_t run = 0;
-    for (int64_t k = 0; k < last; ++run) {
+    const Scales<kTileVectors>* scales = chunk.scales;
+    StoredRun stored = stored_;
+    for (int64_t k = 0, runs = first_run_offset(input, chunk); k < last; runs += sizeof(Run)) {
+      const Scales<kTileVectors> own = *(stored.left ? stored.scales : scales);
+      const auto add_rows = [&](int most) __attribute__((always_inline)) {
+        fence();
+        stored.add_rows<Asymmetric, HasStart>(own, most);
+        fence();
+      };
       _tile_zero(0);
       _tile_zero(1);
       _tile_zero(2);
@@ -100,26 +138,32 @@ class MatrixTiles {
         _tile_dpbsud(0, 4, 5);
         _tile_loadd(6, weights + next_vector, stride);
         _tile_dpbsud(1, 4, 6);
+        add_rows(step_share);
         _tile_loadd(7, weights + 2 * next_vector, stride);
         _tile_dpbsud(2, 4, 7);
         _tile_loadd(5, weights + 3 * next_vector, stride);
         _tile_dpbsud(3, 4, 5);
         for (int64_t i = 0; i < prefetches; ++i) prefetch();
+        add_rows(step_share);
       }
-      if (run) add_stored_sums<Asymmetric>(chunk.scales[run - 1], runs + (run - 1) * sizeof(Run), rows, count);
-      store_sums();
+      Words* sums = sums_[turn_ ^= 1][0];
+      _tile_stored(0, sums, kTileVectors * sizeof(Words));
+      _tile_stored(1, sums + 1, kTileVectors * sizeof(Words));
+      add_rows(share);
+      _tile_stored(2, sums + 2, kTileVectors * sizeof(Words));
+      _tile_stored(3, sums + 3, kTileVectors * sizeof(Words));
+      add_rows(kRows);
+      stored = {sums, scales++, rows.x, runs, chunk.column + k + kLineBytes, rows.totals, count};
     }
-    add_stored_sums<Asymmetric>(chunk.scales[run - 1], runs + (run - 1) * sizeof(Run), rows, count);
-    shared_prefetcher = prefetch;
+    stored_ = stored, shared_prefetcher = prefetch;
   }
 
   // A tile's rows lie at equal distances. An expert's tokens and a convolution's pixels may not, and are then copied.
   INLINE SpacedRows evenly_spaced(const ChunkPart& chunk, const uint8_t* const* x, int count) {
-    if (count == kRows && (chunk.count & (step_ - 1)) == 0) {
+    if (count == height_ && (chunk.count & (step_ - 1)) == 0) {
       const int64_t stride = x[1] - x[0];
       bool is_even = true;
-      UNROLL
-      for (int r = 2; r < kRows; ++r) is_even &= x[r] - x[r - 1] == stride;
+      for (int r = 2; r < count; ++r) is_even &= x[r] - x[r - 1] == stride;
       if (is_even) return {x[0] + chunk.column, stride};
     }
     const int64_t whole = chunk.count / kLineBytes * kLineBytes, last = chunk.count;
@@ -134,27 +178,13 @@ class MatrixTiles {
     return {x_[0], kGatheredBytes};
   }
 
-  INLINE void store_sums() {
-    fence();
-    _tile_stored(0, &sums_[0][0], sizeof sums_[0]);
-    _tile_stored(1, &sums_[0][1], sizeof sums_[0]);
-    _tile_stored(2, &sums_[0][2], sizeof sums_[0]);
-    _tile_stored(3, &sums_[0][3], sizeof sums_[0]);
-    fence();
-  }
-
-  // The arguments are copies, which stay in registers however the totals are written.
-  template <bool Asymmetric>
-  INLINE void add_stored_sums(const Scales<kTileVectors> scales, int64_t runs, const TileRows rows, int count) const {
-    for (int r = 0; r < count; ++r)
-      finish_run(rows.x + r, runs, sums_[r], scales, Asymmetric, rows.totals + r * rows.stride);
-  }
-
   const Plan& plan_;
-  const int64_t rows_, step_, step_prefetches_;
+  const int64_t rows_, step_, height_, step_prefetches_;
+  StoredRun stored_ = {};
+  int turn_ = 0;
   Shapes found_;
   alignas(kLineBytes) uint8_t x_[kRows][kGatheredBytes];  // Rows past the last are multiplied too, and then ignored.
-  Words sums_[kRows][kTileVectors];
+  Words sums_[2][kRows][kTileVectors];
 };
 
 }  // namespace qruntime::ISA

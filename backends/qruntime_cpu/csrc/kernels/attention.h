@@ -13,15 +13,6 @@ constexpr int kScoreVectors = kPagePositions / kLanes;
 // The greatest score of a query that has seen nothing. It is finite, so that differences from it are never NaN.
 constexpr float kNoScore = -1e30f;
 
-// 2^x for x up to 127. Results below 2^-126 are zero.
-INLINE Floats exp2(Floats x) {
-  // Interpolates 2^r at the Chebyshev points of [-1/2, 1/2], with a relative error of 1e-7.
-  constexpr float kFit[] = {1.33908633e-3f, 9.67603192e-3f, 5.55035711e-2f, 0.240221075f, 0.693147188f, 1.00000008f};
-  const Floats bounded = max(x, splat(-127));
-  const Ints n = round_to_ints(bounded);
-  return polynomial(bounded - to_floats(n), kFit) * (Floats)(((Words)n + 127) << 23);
-}
-
 // Rows of floats times part of a page: out[r][column...] = (or +=) sum over k of rows[r][k] * matrix[k][column...].
 struct PageMatmul {
   const float* const* rows;

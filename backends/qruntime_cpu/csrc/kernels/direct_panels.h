@@ -7,11 +7,17 @@ namespace qruntime::ISA {
 
 constexpr int kDirectRows = 4, kStripPanels = kStripColumns / kPanelRows;
 
+// With more rows than the registers hold, the weights are read in several passes, and only the first meets memory. So
+// that memory stays busy, each pass then fetches its share of the next strip.
+struct Pass {
+  int index, count;
+};
+
 // totals[Rows][kStripVectors] += x * panels^T, for int8 inputs whose runs are whole blocks, or with `Halves` half of
 // one. The panels come in whole tiles, which take turns at each run.
 template <int Width, int Rows, bool Halves = false>
 NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int panels, const uint8_t* const* rows,
-                                   Floats* totals) {
+                                   Pass pass, Floats* totals) {
   constexpr int kWords = kQuadWords<Width>, kParts = Halves ? 2 : 1, kPartWords = kBlockQuads * kWords / kParts;
   const Plan& plan = *strip.plan;
   const int64_t depth = plan.runs_offset / kWords, step = plan.run * kParts;
@@ -26,9 +32,15 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
   const BlockReader<bits_of(Width), kTilePanels> start(strip.matrix, first_panel, 0);
   ScaleReader<is_table(Width)> reader(strip.matrix, first_panel, panels, 0, plan.center);
   Scales<kStripVectors> unusual;
+  const int64_t panel_bytes = plan.weight.panel_bytes();
+  const uint8_t* own_codes = strip.matrix.data + strip.first_column / kPanelRows * panel_bytes;
+  const float pace = Rows > 1 ? 1.0f / pass.count : 1;
+  const int64_t to_share = intptr_t(strip.next_codes) - intptr_t(own_codes) + int64_t(pass.index * panel_bytes * pace);
 
   for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += step) {
-    const int64_t end = min(begin + step, depth), ahead = start.distance_ahead(begin, panels);
+    const int64_t end = min(begin + step, depth), offset = start.offset_of(begin);
+    const int64_t ahead = Rows > 1 && pass.count > 1 ? to_share + int64_t(offset * pace) - offset
+                                                     : start.distance_ahead(begin, panels);
     int64_t spread = ahead;
     UNROLL
     for (int part = 0; part < kParts; ++part, runs += sizeof(Run)) {
@@ -136,18 +148,20 @@ inline void multiply_panels_directly(const Strip& strip, Floats* totals) {
   prefetch_starts(strip.matrix, first, together);
   for (int64_t panel = 0; panel < panels; panel += together) {
     const bool in_halves = !in_float && strip.plan->run < kBlockColumns;
+    Pass pass = {0, int(ceil_div(strip.rows, kDirectRows))};
     for_even_pieces(strip.rows, in_halves ? 1 : kDirectRows, [&](int row, int count) {
       with_integer_width(e.element, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         Floats* to = totals + row * kStripVectors + panel * kPanelVectors;
         const uint8_t* const* x = strip.x + row;
-        if (in_halves) return direct_integer_tiles<kWidth, 1, true>(strip, first + panel, together, x, to);
+        if (in_halves) return direct_integer_tiles<kWidth, 1, true>(strip, first + panel, together, x, pass, to);
         with_constant<1, 2, 3, 4>(count, [&](auto rows) {
           if (in_float)
             return direct_float_tile<std::max(kWidth, kTableCodes), rows>(strip.matrix, first + panel, x, to);
-          direct_integer_tiles<kWidth, rows>(strip, first + panel, together, x, to);
+          direct_integer_tiles<kWidth, rows>(strip, first + panel, together, x, pass, to);
         });
       });
+      ++pass.index;
     });
   }
 }

@@ -14,6 +14,8 @@ class MatrixTiles {
 
   MatrixTiles(const Plan& plan, int64_t rows) : rows_(rows), columns_(plan.weight.columns) {}
 
+  int64_t chunk_columns() const { return 4 * kChunkWords; }
+
   int64_t prefetches() const { return ceil_div(rows_, kTileRows) * ceil_div(columns_, 8); }
   bool reads_in_place(int64_t) const { return false; }
 
@@ -37,6 +39,8 @@ class MatrixTiles {
   void multiply(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count, Prefetcher& prefetch) {
     with_constant<6, 5, 4, 3, 2, 1>(count, [&](auto known) { multiply_rows<known>(input, chunk, rows, prefetch); });
   }
+
+  void finish() {}
 
  private:
   // Its lanes are x0·w0, x0·w1, x1·w0 and x1·w1. In assembly, so that the compiler uses i8mm nowhere else.

@@ -44,6 +44,7 @@ inline void prepare_codes(const Plan& plan, const float* values, int64_t depth, 
   const int64_t group = plan.input.group < columns ? plan.input.group : depth;
   const bool wide = plan.arithmetic == Arithmetic::kWide, quantized = plan.input.source == DType::kInt8;
   const float lowest = quantized ? -128 : -127;
+  const bool is_measured = !scales && !quantized;  // Then a finite scale has only finite values, within its range.
   Run* runs = reinterpret_cast<Run*>(prepared + plan.runs_offset);
 
   // Scales come first, in a loop of their own, since each is the end of a long chain of slow steps.
@@ -55,12 +56,19 @@ inline void prepare_codes(const Plan& plan, const float* values, int64_t depth, 
   }
 
   for (int64_t begin = 0; begin < depth; begin += run, ++runs) {
-    const Floats step = divisor(quantized ? 1 : runs->scale);
+    const float scale = quantized ? 1 : runs->scale;
     Ints sums = {};
-    for (int64_t k = begin, end = min(begin + run, depth); k < end; k += kLanes) {
-      const Ints codes = round_to_ints(clamp(without_nan(load<Floats>(values + k) / step), lowest, 127));
-      sums += codes;
-      wide ? store_low_shorts(prepared + 2 * k, (Words)codes) : store_low_bytes(prepared + k, (Words)codes);
+    const auto write_codes = [&](auto scaled) __attribute__((always_inline)) {
+      for (int64_t k = begin, end = min(begin + run, depth); k < end; k += kLanes) {
+        const Ints codes = round_to_ints(scaled(load<Floats>(values + k)));
+        sums += codes;
+        wide ? store_low_shorts(prepared + 2 * k, (Words)codes) : store_low_bytes(prepared + k, (Words)codes);
+      }
+    };
+    if (is_measured && FixedDivisor::takes(scale)) {
+      write_codes(FixedDivisor(scale));
+    } else {
+      write_codes([lowest, step = divisor(scale)](Floats x) { return clamp(without_nan(x / step), lowest, 127); });
     }
     *runs = finished_run(plan, sums, runs->scale);
   }

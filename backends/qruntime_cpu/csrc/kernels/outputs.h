@@ -31,6 +31,7 @@ class OutputWriter {
     const uint8_t* residual = convolved ? convolved->residual : nullptr;
     const Activation activation = convolved ? convolved->activation : Activation::kNone;
     const bool is_scaled = is_scaled_, has_bias = bool(strip_.bias), waits = convolved && convolved->pixels;
+    const bool prefetches = !waits && strip_.rows > kRowsAhead;
     const int64_t columns = strip_.columns;
     uint8_t* const out = strip_.out;
     // `left` is how many of the columns from `v` on exist.
@@ -59,6 +60,12 @@ class OutputWriter {
     with_float_type(strip_.out_type, [&](auto type) {
       for (int64_t row = first; row < first + count; ++row) {
         int64_t v = 0;
+        // Each row is a stream of its own, too short for the processor to follow. The last lead to the next strip's.
+        const int64_t later = row + kRowsAhead,
+                      ahead = later < strip_.rows ? offset_of(later) : offset_of(later - strip_.rows) + columns;
+        for (int64_t i = 0; prefetches && i < columns * size_of(type); i += kLineBytes) {
+          prefetch_far(out + ahead * size_of(type) + i);
+        }
         for (; (v + 4) * kLanes <= columns; v += 4) finish(type, std::integral_constant<int, 4>(), row, v, kLanes);
         for (; v * kLanes < columns; ++v) finish(type, std::integral_constant<int, 1>(), row, v, columns - v * kLanes);
       }
@@ -92,6 +99,8 @@ class OutputWriter {
   }
 
  private:
+  static constexpr int64_t kRowsAhead = 32;
+
   INLINE int64_t offset_of(int64_t row) const { return row * strip_.out_stride + strip_.first_column; }
 
   const Strip& strip_;

@@ -130,6 +130,8 @@ class BlockReader {
     return panels_[v / kPanelVectors] + offset_ + v % kPanelVectors * sizeof(Words);
   }
 
+  INLINE static int64_t offset_of(uint64_t column) { return column / kBlockColumns * Bits * kLineBytes; }
+
   INLINE void next() { offset_ += Bits * kLineBytes; }
 
   // Where to prefetch when so many panels are read side by side. Near the end, each moves on to its successor.
@@ -149,8 +151,6 @@ class BlockReader {
   }
 
  private:
-  INLINE static int64_t offset_of(uint64_t column) { return column / kBlockColumns * Bits * kLineBytes; }
-
   const uint8_t* panels_[Panels];
   int64_t panel_bytes_, offset_;
 };

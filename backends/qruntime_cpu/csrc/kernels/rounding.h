@@ -13,7 +13,11 @@ INLINE Ints size_bits(Floats values) { return (Ints)values & 0x7fffffff; }
 // NaN if any value is.
 INLINE float absmax(const float* values, int64_t count) {
   Ints largest = {};
-  for (int64_t i = 0; i < count; i += kLanes) largest = max(largest, size_bits(load_some(values + i, count - i)));
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    largest = max(largest, max(size_bits(load<Floats>(values + i)), size_bits(load<Floats>(values + i + kLanes))));
+  }
+  for (; i < count; i += kLanes) largest = max(largest, size_bits(load_some(values + i, count - i)));
   const int32_t bits = fold(largest, kMax);
   return load<float>(&bits);
 }
@@ -40,6 +44,22 @@ inline void find_ranges(const float* values, int64_t count, int64_t group, float
 // A scale of zero belongs to a group of zeros.
 INLINE Floats divisor(float scale) { return splat(scale == 0 ? 1 : scale); }
 INLINE Floats without_nan(Floats values) { return values == values ? values : Floats{}; }
+
+// Gives the bits of a division several times as fast: one correction of the product with the rounded reciprocal is
+// exact (Brisebarre, Muller and Raina, 2004). That needs fused multiply-adds, and no overflow or underflow.
+class FixedDivisor {
+ public:
+  INLINE static bool takes(float divisor) { return !kPortable && divisor > 0x1p-60f && divisor < 0x1p60f; }
+  INLINE explicit FixedDivisor(float divisor) : negated_(splat(-divisor)), reciprocal_(splat(1 / divisor)) {}
+
+  INLINE Floats operator()(Floats values) const {
+    const Floats estimate = values * reciprocal_;
+    return fma(fma(estimate, negated_, values), reciprocal_, estimate);
+  }
+
+ private:
+  Floats negated_, reciprocal_;
+};
 
 // Each of these takes values that are already divided by their scale, and gives stored codes.
 class IntegerRounder {

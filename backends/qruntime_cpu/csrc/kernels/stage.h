@@ -105,11 +105,10 @@ inline bool reads_in_place(const Plan& plan, int64_t first_row) {
          first_row / kPanelRows + kTilePanels <= e.panels();
 }
 
-// Stages the tile that begins at `first_row`, from `column` on.
-inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t column, Chunk& chunk,
-                  Prefetcher& prefetch, bool in_place) {
+// Stages `count` columns of the tile that begins at `first_row`.
+inline void stage(const Plan& plan, const Weight& matrix, int64_t first_row, int64_t column, int64_t count,
+                  Chunk& chunk, Prefetcher& prefetch, bool in_place) {
   const Encoding& e = plan.weight;
-  const int64_t count = min(kChunkWords * word_columns(plan.arithmetic), e.columns - column);
   const int64_t panel = first_row / kPanelRows;
   const bool in_float = plan.arithmetic == Arithmetic::kFloat;
   chunk.column = column;

@@ -18,6 +18,8 @@ class VectorTiles {
  public:
   VectorTiles(const Plan& plan, int64_t rows) : plan_(plan), rows_(rows) {}
 
+  int64_t chunk_columns() const { return kChunkWords * word_columns(plan_.arithmetic); }
+
   // How often `multiply` will prefetch while the rows of x pass over the whole depth of one tile's weights.
   int64_t prefetches() const {
     const Arithmetic how = plan_.arithmetic;
@@ -36,10 +38,12 @@ class VectorTiles {
     for_even_pieces(rows_, kTileRows, function);
   }
 
-  // totals += x * chunk^T, for `count` rows.
+  // totals += x * chunk^T, for `count` rows. Some of that may be left for the next call, or for `finish`.
   void multiply(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count, Prefetcher& prefetch) {
     multiply_tile(input, chunk, rows, count, prefetch);
   }
+
+  void finish() {}
 
  private:
   const Plan& plan_;
@@ -84,10 +88,11 @@ template <class Tiles>
 NOINLINE void multiply_staged(const Strip& strip, const OutputWriter* writer, Floats* totals) {
   const Plan &plan = *strip.plan, &input = strip.convolved ? *strip.convolved->pixel : plan;
   const Encoding& e = plan.weight;
-  const int64_t tiles = ceil_div(strip.columns, kTileColumns), step = kChunkWords * word_columns(plan.arithmetic);
+  const int64_t tiles = ceil_div(strip.columns, kTileColumns);
   const int64_t tile_bytes = kTileColumns * e.row_bytes();
   const int64_t while_staging = e.in_panels ? 0 : tile_bytes / kStagedPerPrefetch;
   Tiles unit(plan, strip.rows);
+  const int64_t step = unit.chunk_columns();
   Prefetcher prefetch(strip.next_codes, e.transposed ? 0 : tile_bytes, unit.prefetches() + while_staging);
   Chunk chunk;
   for (int64_t k = 0; k < e.columns; k += step) {
@@ -95,11 +100,12 @@ NOINLINE void multiply_staged(const Strip& strip, const OutputWriter* writer, Fl
       const bool is_first = k == 0 && tile == 0, is_last = k + step >= e.columns && tile + 1 == tiles;
       const int64_t first_row = strip.first_column + tile * kTileColumns;
       const bool in_place = unit.reads_in_place(first_row);
-      stage(plan, strip.matrix, first_row, k, chunk, prefetch, in_place);
+      stage(plan, strip.matrix, first_row, k, min(step, e.columns - k), chunk, prefetch, in_place);
       unit.arrange(chunk);
       const uint8_t* panels =
           in_place ? strip.matrix.data + first_row / kPanelRows * e.panel_bytes() + k * kPanelRows : nullptr;
       const ChunkParts parts(input, e, chunk, panels);
+      int written = 0;
       unit.for_each_piece([&](int row, int count) {
         Floats* sums = totals + row * kStripVectors;
         for (int i = 0; is_first && i < count * kStripVectors; ++i) sums[i] = pinned(Floats{});
@@ -108,8 +114,10 @@ NOINLINE void multiply_staged(const Strip& strip, const OutputWriter* writer, Fl
                               kStripVectors);
           unit.multiply(input, part, rows, count, prefetch);
         });
-        if (is_last && writer) writer->write(totals, row, count);
+        if (is_last && writer) writer->write(totals, written, row - written), written = row;
       });
+      unit.finish();
+      if (is_last && writer) writer->write(totals, written, strip.rows - written);
     }
   }
 }

@@ -71,11 +71,11 @@ struct Scales {
 template <Arithmetic How, int Rows, int Vectors>
 class RunSums {
  public:
-  INLINE RunSums(const uint8_t* const* x, int64_t runs) : x_(x), runs_(runs) {
+  INLINE RunSums(const uint8_t* const* x, int64_t runs, bool has_start = true) : x_(x), runs_(runs) {
     UNROLL
     for (int r = 0; r < Rows; ++r) {
       UNROLL
-      for (int v = 0; v < Vectors; ++v) sums_[r][v] = splat_word(run(r).start);
+      for (int v = 0; v < Vectors; ++v) sums_[r][v] = splat_word(has_start ? run(r).start : 0);
     }
   }
 

@@ -89,9 +89,10 @@ INLINE int64_t first_run_offset(const Plan& plan, const ChunkPart& chunk) {
 }
 
 // Ends one row's run on a matrix unit with the very steps of `integer_tile`, so that both give the same bits.
+template <bool HasStart = true>
 INLINE void finish_run(const uint8_t* const* row, int64_t runs, const Words* products,
                        const Scales<kTileVectors>& scales, bool asymmetric, Floats* totals) {
-  RunSums<Arithmetic::kDot, 1, kTileVectors> sums(row, runs);
+  RunSums<Arithmetic::kDot, 1, kTileVectors> sums(row, runs, HasStart);
   sums.add_sums(products);
   sums.add_to(totals, 0, scales, asymmetric);
 }
