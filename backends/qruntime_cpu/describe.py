@@ -22,6 +22,7 @@ _DTYPES = (
     torch.float8_e5m2fnuz,
     torch.float8_e8m0fnu,
     None,
+    torch.int16,
 )
 _KINDS = ("int", "uint", "float8", "table")
 _ACTIVATIONS = (

@@ -1,21 +1,18 @@
-"""A whole program in one native call, and the layouts in which its kernels keep their states."""
+"""A whole program in one native call."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime._program import (
-    PAGE,
     Batch,
     BlockPages,
     HeldStates,
     KVCache,
     MatrixState,
     Node,
-    Pages,
     Program,
     RouteOp,
     RunProgram,
@@ -31,53 +28,11 @@ from qruntime_cpu import _native
 from qruntime_cpu.describe import CPU, dtype_number
 from qruntime_cpu.fusion import fuse_images
 from qruntime_cpu.image_fields import why_not_image_op
-from qruntime_cpu.plan_fields import PlanWriter
+from qruntime_cpu.plan_fields import PlanWriter, rounds_inputs
 from qruntime_cpu.planner import kinds_of_rows, make_plan
+from qruntime_cpu.states import BlockedSlots, PairedPages, TransposedPages
 
-# As in csrc/kernels.h and csrc/executor/row_ops.h.
-_HEAD_PADDING, _STATE_COLUMNS, _MOST_EXPERTS = 16, 32, 4096
-
-
-class TransposedPages(Pages):
-    """`[heads, pages, items]`, in the `PageLayout` of csrc/kernels.h."""
-
-    def __init__(self, state: KVCache, count: int, dtype: torch.dtype) -> None:
-        self.state, self.dims = state, (state.key_dim, state.value_dim)
-        self.sizes = [PAGE * (dim + -dim % _HEAD_PADDING) for dim in self.dims]
-        scales = 0 if dtype == torch.float32 else 2 * PAGE * 4 // dtype.itemsize
-        self.tensor = torch.empty(state.heads, count, sum(self.sizes) + scales, dtype=dtype, device=CPU)
-
-    @property
-    def items(self) -> Tensor:
-        return self.tensor.transpose(0, 1)
-
-    def parts(self) -> list[tuple[Tensor, Tensor | None]]:
-        keys, values, rest = self.items.tensor_split((self.sizes[0], sum(self.sizes)), 2)
-        parts = keys.unflatten(2, (-1, PAGE)).permute(0, 3, 1, 2), values.unflatten(2, (PAGE, -1)).transpose(1, 2)
-        scales = rest.view(torch.float32).mT.chunk(2, 1) if rest.numel() else (None, None)
-        return [(part[..., :dim], scale) for part, dim, scale in zip(parts, self.dims, scales, strict=True)]
-
-    def write(self, table: tuple[int, ...], start: int, keys: Tensor, values: Tensor) -> None:
-        # The kernel multiplies a value's padding too, and subnormal garbage there would slow it.
-        pages = self.items[..., self.sizes[0] : sum(self.sizes)].unflatten(2, (PAGE, -1)).transpose(1, 2)
-        pages[..., self.dims[1] :][self.index(table, range(start, start + len(keys)))] = 0
-        super().write(table, start, keys, values)
-
-
-class BlockedSlots(Slots):
-    """`[slots, heads, blocks, key_dim, 32]`, where a block is 32 of a head's value columns."""
-
-    def __init__(self, state: MatrixState, count: int) -> None:
-        self.state, (heads, key_dim, self.value_dim) = state, state.shape
-        blocks = -(-self.value_dim // _STATE_COLUMNS)
-        self.tensor = torch.empty(count, heads, blocks, key_dim, _STATE_COLUMNS, dtype=torch.float32, device=CPU)
-
-    def read(self, slot: int) -> Tensor:
-        return self.tensor[slot].transpose(1, 2).flatten(2)[..., : self.value_dim].clone()
-
-    def write(self, slot: int, values: Tensor) -> None:
-        padded = F.pad(values, (0, -self.value_dim % _STATE_COLUMNS))
-        self.tensor[slot] = padded.unflatten(2, (-1, _STATE_COLUMNS)).transpose(1, 2)
+_MOST_EXPERTS = 4096  # As in csrc/executor/row_ops.h.
 
 
 def _with_own_outputs(program: Program) -> Program:
@@ -97,6 +52,7 @@ class NativeExecutor(TorchExecutor):
 
     def __init__(self, isa: str, kernels: "_native.Kernels") -> None:
         self.name, self.isa, self.kernels = f"program_{isa}", isa, kernels
+        self.has_int16_dot = isa.startswith(("avx", "amx"))
 
     def why_not(self, program: Program) -> str | None:
         if any(isinstance(node.op, RouteOp) and node.op.logits.width > _MOST_EXPERTS for node in program.nodes):
@@ -105,7 +61,8 @@ class NativeExecutor(TorchExecutor):
 
     def bind(self, program: Program) -> RunProgram:
         program = fuse_images(_with_own_outputs(program), self.isa)
-        kinds, fields = kinds_of_rows(program), PlanWriter(program, make_plan(program), self.isa).fields()
+        page_dtype = torch.int16 if self._attends_in_int16(program) else torch.float32
+        kinds, fields = kinds_of_rows(program), PlanWriter(program, make_plan(program), self.isa, page_dtype).fields()
         plan = _native.load_plan(self.kernels, fields)
 
         def run(inputs: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
@@ -131,18 +88,20 @@ class NativeExecutor(TorchExecutor):
         vars(run)["fields"] = fields  # The plan points into the copies of weights among these.
         return run
 
-    def cache_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
-        """Each head of each position has a scale, so this has the range of fp32."""
-        return torch.float16
+    def cache_dtype(self, program: Program, model_dtype: torch.dtype) -> torch.dtype:
+        """Each head of each position has a scale, so both have the range of fp32."""
+        return torch.int16 if self._attends_in_int16(program) else torch.float16
+
+    def _attends_in_int16(self, program: Program) -> bool:
+        """That is twice as fast as fp32, and its error is small beside that of 8-bit inputs."""
+        return self.has_int16_dot and rounds_inputs(program)
 
     def allocate(self, state: State, count: int, dtype: torch.dtype, device: torch.device) -> StateMemory:
         if isinstance(state, KVCache):
-            return TransposedPages(state, count, dtype)
-        return (
-            BlockedSlots(state, count)
-            if isinstance(state, MatrixState)
-            else super().allocate(state, count, dtype, device)
-        )
+            return (PairedPages if dtype == torch.int16 else TransposedPages)(state, count, dtype)
+        if isinstance(state, MatrixState):
+            return BlockedSlots(state, count)
+        return super().allocate(state, count, dtype, device)
 
 
 def _described(store: HeldStates) -> tuple[int, ...]:

@@ -88,9 +88,15 @@ def _strided_runs(op: TakeOp) -> Iterator[int]:
             start = end
 
 
+def rounds_inputs(program: Program) -> bool:
+    fields = (value for node in program.nodes for _, value in fields_of(node.op))
+    return any(isinstance(value, Projection) and value.input_format for value in fields)
+
+
 class PlanWriter:
-    def __init__(self, program: Program, plan: Plan, isa: str) -> None:
-        self.isa = isa
+    def __init__(self, program: Program, plan: Plan, isa: str, page_dtype: torch.dtype) -> None:
+        """`page_dtype` is that of the keys and values of attention that has no cache."""
+        self.isa, self.page_dtype = isa, page_dtype
         self.program, self.plan, self.kinds = program, plan, kinds_of_rows(program)
         self.windows = tuple(dict.fromkeys(state.window for state in program.states if isinstance(state, PagedState)))
         self.state_numbers = {state: number for number, state in enumerate(program.states)}
@@ -102,7 +108,7 @@ class PlanWriter:
             math.prod(op.work.weight.shape) if isinstance(op.work, ConvOp) else 32 * op.x.width for op in fused
         )
         # With int8 inputs, a row's bits do not depend on the other rows. Routers and adapters must not spoil that.
-        self.takes_one_kernel = any(p.input_format for p in (*self.linears, *(p for p, _ in self.experts)))
+        self.takes_one_kernel = rounds_inputs(program)
 
     def fields(self) -> dict[str, Any]:
         used = [(p, math.prod(p.stack)) for p in self.linears] + self.experts
@@ -159,6 +165,8 @@ class PlanWriter:
             else:
                 fields[name] = activation_number(value) if name == "function" else value
         fields["state"] = self.state_numbers[op.state] if op.state else -1
+        if isinstance(op, AttentionOp):
+            fields |= {"key_dim": op.dims[0], "value_dim": op.dims[1], "page_type": dtype_number(self.page_dtype)}
         match op:
             case FusedOp():
                 fields |= self._image(op, node.outputs)
@@ -171,10 +179,8 @@ class PlanWriter:
             case AttentionOp(cross=True):  # The contexts' states follow the program's own, and their tables too.
                 state = len(self.program.states) + self.program.context_states.index(op.cache)
                 fields |= {"state": state, "table": len(self.windows), "context_rows": self.kinds.index(CONTEXT)}
-                fields |= {"key_dim": op.dims[0], "value_dim": op.dims[1]}
             case AttentionOp():
-                fields |= {"table": self.windows.index(op.window) if op.cache else -1}
-                fields |= {"context_rows": None, "key_dim": op.dims[0], "value_dim": op.dims[1]}
+                fields |= {"table": self.windows.index(op.window) if op.cache else -1, "context_rows": None}
             case SelectBlocksOp():
                 fields |= {"block_size": op.memory.block_size, "table": self.windows.index(None)}
             case CausalConvOp() | RecurrenceOp():

@@ -64,7 +64,7 @@ class LanguageModel(Lowered):
         self.axes = self.program.inputs["positions"].width if "positions" in self.program.inputs else 1
         self.chunk_rows = _ROWS_WITH_EXPERTS if any(isinstance(n.op, MoeOp) for n in self.program.nodes) else _ROWS
         self.chunk_rows *= self.executor.prefill_factor
-        self.state_dtypes = self.dtypes_for(self.executor.cache_dtype(self.dtype))
+        self.state_dtypes = self.dtypes_for(self.executor.cache_dtype(self.program, self.dtype))
 
     def dtypes_for(self, cache_dtype: torch.dtype) -> dict[State, torch.dtype]:
         return {state: cache_dtype if isinstance(state, KVCache) else torch.float32 for state in self.program.states}

@@ -57,7 +57,7 @@ class TorchExecutor:
 
         return run
 
-    def cache_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+    def cache_dtype(self, program: Program, model_dtype: torch.dtype) -> torch.dtype:
         """Of keys and values, unless the user asks for int8."""
         return model_dtype
 

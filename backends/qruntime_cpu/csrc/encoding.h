@@ -8,11 +8,26 @@
 namespace qruntime {
 
 // These three are numbered as in describe.py.
-enum class DType { kFloat32, kFloat16, kBFloat16, kInt8, kUInt8, kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz, kE8M0, kNone };
+enum class DType {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kUInt8,
+  kE4M3,
+  kE5M2,
+  kE4M3Fnuz,
+  kE5M2Fnuz,
+  kE8M0,
+  kNone,
+  kInt16
+};
 enum class Kind { kInt, kUInt, kFloat, kTable };
 enum class Sharing { kRow, kMatrix, kStack };  // What the values that share a scale stay within.
 
-constexpr int64_t size_of(DType type) { return type == DType::kFloat32 ? 4 : type <= DType::kBFloat16 ? 2 : 1; }
+constexpr int64_t size_of(DType type) {
+  return type == DType::kFloat32 ? 4 : type <= DType::kBFloat16 || type == DType::kInt16 ? 2 : 1;
+}
 constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 

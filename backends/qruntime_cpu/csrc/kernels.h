@@ -151,12 +151,15 @@ constexpr float kLog2E = 1.44269504f;
 
 // One KV head's share of a page. It has keys [padded key_dim][kPagePositions], so that a vector holds scores; then
 // values [kPagePositions][padded value_dim]; and unless it is fp32, an fp32 scale for each key and for each value.
+// In int16, the two numbers that one instruction multiplies and adds lie together: keys are [padded key_dim / 2]
+// [kPagePositions][2], and values [kPagePositions / 2][padded value_dim][2].
 struct PageLayout {
-  DType type;  // fp32, fp16 or int8.
+  DType type;  // fp32, fp16, int16 or int8.
   int64_t key_dim, value_dim;
 
+  int64_t key_width() const { return round_up(key_dim, kHeadPadding); }
   int64_t value_width() const { return round_up(value_dim, kHeadPadding); }
-  int64_t values_offset() const { return round_up(key_dim, kHeadPadding) * kPagePositions * size_of(type); }
+  int64_t values_offset() const { return key_width() * kPagePositions * size_of(type); }
   int64_t scales_offset() const { return values_offset() + value_width() * kPagePositions * size_of(type); }
   int64_t bytes() const { return scales_offset() + (type == DType::kFloat32 ? 0 : 2 * kPagePositions * sizeof(float)); }
   // Floats in a query's partial result: weighted sums of values, the greatest score, and the sum of the weights.
@@ -177,7 +180,8 @@ constexpr int64_t kQueryRows = 48;
 
 // One head of one token.
 struct Query {
-  const float* values;
+  const void* values;  // fp32; or for int16 pages, what `round_query` wrote.
+  float step;          // The unit of those.
   const float* bias;   // For each position, or null.
   int64_t begin, end;  // The positions that it sees.
   float* partial;
@@ -242,6 +246,8 @@ struct Kernels {
   // Values i and `pairs + i` of a head make a pair. The table has the cosines, and then the sines.
   void (*apply_rope)(const float* from, float* to, int64_t heads, int64_t head_dim, const float* table, int64_t pairs);
   void (*store_position)(const float* key, const float* value, const HeadCache& cache, int64_t position);
+  // To `layout.key_width()` multiples of the step that it returns.
+  float (*round_query)(const float* query, const PageLayout& layout, int16_t* to);
   // Writes each query's partial result. `mask` is zero for each hidden position, or null.
   void (*attend)(const Query* queries, int count, float scale, const HeadCache& cache, const uint8_t* mask);
   // Adds the partial result of the next positions to `sum`.

@@ -40,7 +40,8 @@ inline void check_attention(const Kernels& kernels) {
   const int64_t past = is_cached * pick<int64_t>({0, draw(1, 70), draw(120, tokens > 5 ? 140 : 400)});
   const int64_t total = past + tokens, pages = ceil_div(total, kPagePositions), capacity = batch * pages + 1;
   const int64_t q_width = a.heads * a.key_dim, k_width = a.kv_heads * a.key_dim, v_width = a.kv_heads * a.value_dim;
-  const PageLayout layout = {pick({DType::kFloat32, DType::kFloat16, DType::kInt8}), a.key_dim, a.value_dim};
+  a.page_type = pick({DType::kFloat32, DType::kFloat16, DType::kInt16, DType::kInt16, DType::kInt8});
+  const PageLayout layout = {a.page_type, a.key_dim, a.value_dim};
   std::vector<float> queries(batch * tokens * q_width), keys(batch * total * k_width), values(batch * total * v_width);
   for (size_t i = 0; i < keys.size(); ++i) keys[i] = i % a.key_dim ? draw(-127, 127) : 127;
   for (size_t i = 0; i < values.size(); ++i) values[i] = i % a.value_dim ? draw(-127, 127) : 127;
@@ -66,18 +67,18 @@ inline void check_attention(const Kernels& kernels) {
   a.q = floats_at(0, q_width), a.k = floats_at(1, k_width), a.v = floats_at(2, v_width);
   a.out = floats_at(3, a.heads * a.value_dim), a.state = a.table = is_cached ? 0 : -1;
   if (!is_cached && draw(0, 1)) a.key_mask = {4, 0, 1, 1};
-  if (draw(0, 1)) a.bias = floats_at(5, a.heads), a.bias_rows = 1;
+  if (draw(0, 1)) a.bias = {bias.data(), DType::kFloat32};
+  for (int64_t i = 0; i < kDistances; ++i) a.buckets.push_back(i);
   if (draw(0, 1)) a.sinks = {sinks.data(), DType::kBFloat16};
   const Bytes y = output_of(batch * tokens * a.out.width, DType::kFloat32, [&](void* out) {
     Step step = {kernels,
-                 {Rows(std::vector(batch, tokens)), Rows({kDistances})},
+                 {Rows(std::vector(batch, tokens))},
                  std::vector(batch, past),
                  {tables},
                  {},
                  {},
                  {{memory.data(), layout.type, capacity}},
-                 {bytes_of(queries), bytes_of(new_keys), bytes_of(new_values), static_cast<uint8_t*>(out), mask.data(),
-                  bias.data()},
+                 {bytes_of(queries), bytes_of(new_keys), bytes_of(new_values), static_cast<uint8_t*>(out), mask.data()},
                  nullptr};
     run_plan({{{{}, a}}, {}, 1e9}, step);
   });
@@ -98,7 +99,9 @@ inline void check_attention(const Kernels& kernels) {
       for (int64_t d = 0; d < a.value_dim; ++d) sums[d] += weight * values[kv * a.value_dim + d];
     }
     // A score's terms add up to at most 6.4 * sqrt(key_dim) in size, and a value is at most 127.
-    const double error = 127 * kRounding * (a.key_dim * 6.4 * std::sqrt(a.key_dim) + total + 16);
+    double error = 127 * kRounding * (a.key_dim * 6.4 * std::sqrt(a.key_dim) + total + 16);
+    // In int16, a query's step is at most 2^-19, and each of a page's weights is off by at most 2^-16 of their sum.
+    if (a.page_type == DType::kInt16) error += 127 * (2 * a.key_dim * 127 * 0x1p-20 + kPagePositions * 0x1p-16);
     for (int64_t d = 0, at = i * a.value_dim; d < a.value_dim; ++d, ++at) {
       require_close(floats_in(y)[at], all ? sums[d] / all : 0, error, DType::kFloat32, at);
     }
@@ -224,7 +227,7 @@ class RandomPlan {
 
     rows_ = 1;
     const Ref kept = value(width);
-    pending_.push_back(KeepRowsOp{scaled, kept, 1, 4 * width});
+    pending_.push_back(GatherRowsOp{scaled, {}, kept, 0, 1, 4 * width, true});
     const Ref logits = linear(kept, {kVocabulary})[0];
     pending_.push_back(AffineOp{logits, floats_at(2, kVocabulary), 0.01f, values(1), 1, values(kVocabulary)});
     finish_stage(RowStage{});
@@ -315,8 +318,8 @@ inline void check_plan(const Kernels& kernels) {
     generator = start;
     const RandomPlan random(chosen, rounds);
     const AttentionStage& a = random.attention;
-    const PageLayout layout = {rounds ? pick({DType::kFloat16, DType::kInt8}) : DType::kFloat32, a.key_dim,
-                               a.value_dim};
+    const PageLayout layout = {rounds ? pick({DType::kFloat16, DType::kInt16, DType::kInt8}) : DType::kFloat32,
+                               a.key_dim, a.value_dim};
     std::vector<int64_t> ids(prompts[0] + prompts[1]);
     for (int64_t& id : ids) id = draw(0, RandomPlan::kVocabulary - 1);
     return output_of(4 * RandomPlan::kVocabulary, DType::kFloat32, [&](void* out) {

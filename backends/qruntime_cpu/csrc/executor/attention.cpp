@@ -1,4 +1,4 @@
-// Split-KV attention. Every query's positions are cut at the multiples of kSplit, and the partial results are merged in
+// Split-KV attention. Every query's positions are cut at fixed multiples, and the partial results are merged in
 // order. So its bits depend neither on the batch nor on how the work is shared out.
 #include <algorithm>
 #include <limits>
@@ -10,7 +10,8 @@
 namespace qruntime {
 namespace {
 
-constexpr int64_t kSplit = 2 * kPagePositions;
+// Without a cache there are as many queries as keys, and no need of splits to keep the threads busy.
+constexpr int64_t kCachedSplit = 2 * kPagePositions, kUncachedSplit = 16 * kPagePositions;
 // With fewer pieces than this for each thread, their splits become tasks of their own, if their results fit.
 constexpr int64_t kTasksPerThread = 8, kMostPartialFloats = 8 << 20;
 
@@ -34,7 +35,8 @@ class Attention {
         keys_(keys),
         group_(stage.heads / stage.kv_heads),
         is_cached_(stage.state >= 0),
-        layout_{is_cached_ ? step.states[stage.state].type : DType::kFloat32, stage.key_dim, stage.value_dim},
+        split_(is_cached_ ? kCachedSplit : kUncachedSplit),
+        layout_{is_cached_ ? step.states[stage.state].type : stage.page_type, stage.key_dim, stage.value_dim},
         capacity_(is_cached_ ? step.states[stage.state].capacity : number_pages()),
         own_pages_(is_cached_ ? 0 : stage.kv_heads * capacity_ * layout_.bytes()) {
     require_of_batch(queries_.batch() == keys.batch());
@@ -55,7 +57,9 @@ class Attention {
     int64_t most_rows = 0, partial_floats = 0;
     cut_pieces();
     for (const Piece& piece : pieces_) {
-      nanoseconds += (0.05 + 0.02 * piece.count) * piece.splits * kSplit * (stage_.key_dim + stage_.value_dim);
+      nanoseconds += (0.05 + 0.02 * piece.count) *
+                     std::min(piece.splits * split_, round_up(length(piece.sequence), kPagePositions)) *
+                     (stage_.key_dim + stage_.value_dim);
       most_rows = std::max(most_rows, piece.count);
       partial_floats += piece.splits * piece.count * layout_.partial_size();
     }
@@ -65,6 +69,8 @@ class Attention {
     const std::vector<Task> tasks = cut_tasks(shares ? ceil_div(4 * kTasksPerThread * threads, pieces_.size()) : 0);
     const Buffer<float> partials(shares ? partial_floats : 0);
     const ThreadBuffers<float> scratch(threads, shares ? 0 : 2 * most_rows * layout_.partial_size());
+    const bool rounds = layout_.type == DType::kInt16;
+    const ThreadBuffers<int16_t> rounded(threads, rounds ? most_rows * layout_.key_width() : 0);
     const auto done = std::make_unique<std::atomic<int64_t>[]>(shares ? pieces_.size() : 0);
 
     parallel_for(threads, tasks.size(), [&](int64_t index, int thread) {
@@ -74,6 +80,11 @@ class Attention {
       float* sums = shares ? &partials[task.partials] : scratch[thread];
       Query queries[kQueryRows];
       describe(piece, queries);
+      for (int64_t i = 0; rounds && i < piece.count; ++i) {
+        int16_t* to = rounded[thread] + i * layout_.key_width();
+        queries[i].step = step_.kernels.round_query(static_cast<const float*>(queries[i].values), layout_, to);
+        queries[i].values = to;
+      }
       for (int64_t i = task.first_split; i < task.first_split + task.splits; ++i) {
         attend(piece, queries, piece.first_split + i, sums + (shares ? i : i > 0) * size);
         if (!shares && i) merge(piece, sums, sums + size);
@@ -149,8 +160,11 @@ class Attention {
       const int64_t ahead = stage_.ahead ? std::clamp<int64_t>(*step_.at<int64_t>(stage_.ahead, row), 0, total) : 0;
       const int64_t end = stage_.causal ? position + 1 + ahead : stage_.window ? position + stage_.window : total;
       queries[i] = {step_.at(stage_.q, row) + head * stage_.key_dim,
-                    stage_.bias ? &bias_[head * (2 * reach_ + 1) + reach_ - position] : nullptr, first_seen(position),
-                    std::min(end, total), nullptr};
+                    1,
+                    stage_.bias ? &bias_[head * (2 * reach_ + 1) + reach_ - position] : nullptr,
+                    first_seen(position),
+                    std::min(end, total),
+                    nullptr};
       if (++head == (piece.kv_head + 1) * group_) head -= group_, ++row;
     }
   }
@@ -165,8 +179,8 @@ class Attention {
         describe(piece, queries);
         int64_t end = 0;
         for (int64_t j = 0; j < piece.count; ++j) end = std::max(end, queries[j].end);
-        piece.first_split = queries[0].begin / kSplit;
-        piece.splits = std::max<int64_t>(ceil_div(end, kSplit) - piece.first_split, 1);
+        piece.first_split = queries[0].begin / split_;
+        piece.splits = std::max<int64_t>(ceil_div(end, split_) - piece.first_split, 1);
         pieces_.push_back(piece);
       }
       for (int64_t i = count; i < count * stage_.kv_heads; ++i) {
@@ -192,8 +206,12 @@ class Attention {
   void attend(const Piece& piece, const Query* whole, int64_t split, float* partials) const {
     Query queries[kQueryRows];
     for (int64_t i = 0; i < piece.count; ++i) {
-      queries[i] = {whole[i].values, whole[i].bias, std::max(whole[i].begin, split * kSplit),
-                    std::min(whole[i].end, (split + 1) * kSplit), partials + i * layout_.partial_size()};
+      queries[i] = {whole[i].values,
+                    whole[i].step,
+                    whole[i].bias,
+                    std::max(whole[i].begin, split * split_),
+                    std::min(whole[i].end, (split + 1) * split_),
+                    partials + i * layout_.partial_size()};
     }
     float biases[kQueryRows][kSplit];
     if (stage_.blocks) hide_other_blocks(piece, split, queries, biases);
@@ -244,6 +262,7 @@ class Attention {
   const Rows &queries_, &keys_;
   const int64_t group_;
   const bool is_cached_;
+  const int64_t split_;
   const PageLayout layout_;
   std::vector<int32_t> own_table_, first_pages_;
   const int64_t capacity_;  // Pages for each KV head.

@@ -41,6 +41,7 @@ struct AttentionStage {
   bool causal;
   int64_t window;        // Or 0.
   int64_t state, table;  // Indices into the step's, or -1 without a cache.
+  DType page_type;       // Of the keys and values, without a cache.
   Values sinks, bias;
   std::vector<int64_t> buckets;
   Ref blocks;

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "kernels/activations.h"
-#include "kernels/rounding.h"
+#include "kernels/kv_pages.h"
 #include "kernels/tile.h"
 
 namespace qruntime::ISA {
@@ -13,49 +13,61 @@ constexpr int kScoreVectors = kPagePositions / kLanes;
 // The greatest score of a query that has seen nothing. It is finite, so that differences from it are never NaN.
 constexpr float kNoScore = -1e30f;
 
-// Rows of floats times part of a page: out[r][column...] = (or +=) sum over k of rows[r][k] * matrix[k][column...].
+// Rows times part of a page: out[r] = out[r] * kept[r] + step[r] * the sum over k of rows[r][k] * matrix[k].
+// With int16 pages, an item of a row or of the matrix is a pair of numbers. Other rows are fp32, and have no step.
 struct PageMatmul {
-  const float* const* rows;
+  const void* const* rows;
+  const float* steps;
   const uint8_t* matrix;
-  int64_t stride;  // Of the matrix, in bytes.
+  int64_t stride;  // Of the matrix, in items.
   int64_t begin, end;
   float* const* out;
-  bool adds;
+  const float* kept;  // Null if `out` is only written.
 };
+
+constexpr int64_t item_bytes(DType type) { return type == DType::kInt16 ? 4 : size_of(type); }
 
 template <DType Type, int Rows, int Vectors>
 NOINLINE void multiply_cached(const PageMatmul& matmul, int64_t column, Prefetcher& shared_prefetcher) {
-  constexpr int kPrefetches = ceil_div(Vectors * kLanes * size_of(Type), kLineBytes);
-  const int64_t stride = matmul.stride, end = matmul.end;
-  const uint8_t* matrix = matmul.matrix + matmul.begin * stride + column * size_of(Type);
+  constexpr bool kPairs = Type == DType::kInt16;
+  constexpr int kVectorBytes = kLanes * item_bytes(Type), kPrefetches = ceil_div(Vectors * kVectorBytes, kLineBytes);
+  const int64_t stride = matmul.stride * item_bytes(Type), end = matmul.end;
+  const uint8_t* matrix = matmul.matrix + matmul.begin * stride + column * item_bytes(Type);
   Prefetcher prefetch = shared_prefetcher;
-  const float* x[Rows];
-  Floats sums[Rows][Vectors];
+  const uint8_t* x[Rows];
+  std::conditional_t<kPairs, Words, Floats> sums[Rows][Vectors] = {}, values[Vectors];
   UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    x[r] = matmul.rows[r];
-    UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = matmul.adds ? load<Floats>(matmul.out[r] + column + v * kLanes) : Floats{};
-    }
-  }
+  for (int r = 0; r < Rows; ++r) x[r] = static_cast<const uint8_t*>(matmul.rows[r]);
   for (int64_t k = matmul.begin; k < end; ++k, matrix += stride) {
     UNROLL
     for (int i = 0; i < kPrefetches; ++i) prefetch();
-    Floats values[Vectors];
-    UNROLL
-    for (int v = 0; v < Vectors; ++v) values[v] = load_as_floats<Type>(matrix + v * kLanes * size_of(Type));
-    UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Floats factor = splat(x[r][k]);
+    if constexpr (kPairs) {
       UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(values[v], factor, sums[r][v]);
+      for (int v = 0; v < Vectors; ++v) values[v] = load<Words>(matrix + v * kVectorBytes);
+      UNROLL
+      for (int r = 0; r < Rows; ++r)
+        multiply_add<Arithmetic::kWide>(sums[r], values, splat_word(load<uint32_t>(x[r] + 4 * k)));
+    } else {
+      UNROLL
+      for (int v = 0; v < Vectors; ++v) values[v] = load_as_floats<Type>(matrix + v * kVectorBytes);
+      UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Floats factor = splat(load<float>(x[r] + 4 * k));
+        UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(values[v], factor, sums[r][v]);
+      }
     }
   }
+  const float* const kept = matmul.kept;
   UNROLL
   for (int r = 0; r < Rows; ++r) {
+    float* const out = matmul.out[r] + column;
+    const Floats step = splat(matmul.steps[r]), share = splat(kept ? kept[r] : 0);
     UNROLL
-    for (int v = 0; v < Vectors; ++v) store(matmul.out[r] + column + v * kLanes, sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) {
+      const Floats sum = kPairs ? to_floats((Ints)sums[r][v]) * step : (Floats)sums[r][v];
+      store(out + v * kLanes, kept ? fma(load<Floats>(out + v * kLanes), share, sum) : sum);
+    }
   }
   shared_prefetcher = prefetch;
 }
@@ -89,45 +101,64 @@ struct PageContext {
   const Ints* visible;               // Null if the mask hides no position.
 };
 
+// 2^(score - greatest). It is exactly 1 for the greatest, so that merging with an empty result changes no bit.
+INLINE float weight_of(float score, float greatest) {
+  const Floats gap = splat(score - greatest);
+  return (gap == 0 ? splat(1) : exp2(gap))[0];
+}
+
 // One query's running softmax. Its weights are relative to the greatest score so far.
 struct Softmax {
   Floats total = {};
   float greatest = kNoScore;
 
-  // Turns a page's scores into weights, and rescales the query's sums if the greatest score has changed.
-  INLINE void weigh(const Query& query, const PageContext& page, int64_t width, float* row) {
+  // Turns a page's scores into weights. Returns the factor that makes the earlier sums relative to the same score.
+  template <bool SeesAll>
+  INLINE float weigh(const Query& query, const PageContext& page, float* row) {
     const int32_t begin = std::clamp<int64_t>(query.begin - page.position, 0, kPagePositions);
     const int32_t end = std::clamp<int64_t>(query.end - page.position, 0, kPagePositions);
-    const bool sees_all = begin == 0 && end == kPagePositions && !page.visible;
-    Floats scores[kScoreVectors], top = splat(kNoScore);
+    Floats scores[kScoreVectors], top = splat(greatest);
     Ints seen[kScoreVectors];
     UNROLL
     for (int v = 0; v < kScoreVectors; ++v) {
       scores[v] = load<Floats>(row + v * kLanes) * page.key_scales[v];
-      if (query.bias && v * kLanes < end) {
-        scores[v] = fma(load_some(query.bias + page.position + v * kLanes, end - v * kLanes), splat(kLog2E), scores[v]);
-      }
-      if (!sees_all) {
+      if constexpr (!SeesAll) {
+        if (query.bias && v * kLanes < end) {
+          const Floats bias = load_some(query.bias + page.position + v * kLanes, end - v * kLanes);
+          scores[v] = fma(bias, splat(kLog2E), scores[v]);
+        }
         const Ints place = lane_numbers() + v * kLanes;
         seen[v] = (place >= begin) & (place < end) & (page.visible ? page.visible[v] : ~Ints{});
         scores[v] = seen[v] ? scores[v] : splat(-std::numeric_limits<float>::infinity());
       }
       top = max(top, scores[v]);
     }
-    if (const float page_greatest = fold(top, kMax); page_greatest > greatest) {
-      const Floats factor = exp2(splat(greatest - page_greatest));
-      for (int64_t i = 0; i < width; i += kLanes) store(query.partial + i, load<Floats>(query.partial + i) * factor);
-      total *= factor, greatest = page_greatest;
-    }
+    const float earlier = std::exchange(greatest, fold(top, kMax)), kept = weight_of(earlier, greatest);
+    Floats sum = total * kept;
     UNROLL
     for (int v = 0; v < kScoreVectors; ++v) {
       Floats weights = exp2(scores[v] - greatest);
-      total += weights;
+      sum += weights;
       if (page.value_scales) weights *= load<Floats>(page.value_scales + v * kLanes);
-      store(row + v * kLanes, sees_all ? weights : (Floats)((Ints)weights & seen[v]));
+      store(row + v * kLanes, SeesAll ? weights : (Floats)((Ints)weights & seen[v]));
     }
+    total = sum;
+    return kept;
   }
 };
+
+// Rounds a page's weights to int16 in place, and returns their step. They add up to about 2^15, so that no sum of
+// their products with int16 values overflows.
+INLINE float round_weights(float* row) {
+  Floats weights[kScoreVectors], sum = {};
+  UNROLL
+  for (int v = 0; v < kScoreVectors; ++v) sum += weights[v] = load<Floats>(row + v * kLanes);
+  const float step = max(fold(sum, kAdd) * (1 / 32767.f), 0x1p-126f), inverse = 1 / step;
+  UNROLL
+  for (int v = 0; v < kScoreVectors; ++v)
+    store_low_shorts(row + v * kLanes / 2, (Words)round_to_ints(weights[v] * inverse));
+  return step;
+}
 
 // Says how many of a page's first `count` positions the mask shows.
 INLINE int find_visible(const uint8_t* mask, int64_t count, Ints* visible) {
@@ -153,18 +184,20 @@ struct Seen {
 // A query's result does not depend on the others: the positions that only they see add exact zeros to its sums.
 template <DType Type>
 void attend_as(const Query* queries, int count, float scale, const HeadCache& cache, const uint8_t* mask) {
+  constexpr int kItemNumbers = item_bytes(Type) / size_of(Type);
   const PageLayout& layout = cache.layout;
   const int64_t width = layout.value_width(), bytes = layout.bytes();
   const int64_t turns =
-      ceil_div(count, kTileRows) * layout.scales_offset() / min(kLineBytes, kTileColumns * size_of(Type));
+      ceil_div(count, kTileRows) * layout.scales_offset() / min(kLineBytes, kTileColumns * item_bytes(Type));
   const Seen all(queries, count);
   Softmax softmax[kQueryRows];
   alignas(kLineBytes) float scores[kTileRows][kPagePositions] = {};
-  const float* values[kQueryRows];
+  const void *values[kQueryRows], *weight_rows[kTileRows];
   float *partials[kQueryRows], *score_rows[kTileRows];
-  for (int i = 0; i < kTileRows; ++i) score_rows[i] = scores[i];
+  float query_steps[kQueryRows], weight_steps[kTileRows] = {}, kept[kTileRows];
+  for (int i = 0; i < kTileRows; ++i) weight_rows[i] = score_rows[i] = scores[i];
   for (int i = 0; i < count; ++i) {
-    values[i] = queries[i].values, partials[i] = queries[i].partial;
+    values[i] = queries[i].values, query_steps[i] = queries[i].step, partials[i] = queries[i].partial;
     for (int64_t j = 0; j < width; j += kLanes) store(partials[i] + j, Floats{});
   }
 
@@ -187,12 +220,20 @@ void attend_as(const Query* queries, int count, float scale, const HeadCache& ca
       const Seen some(queries + row, rows);
       const int64_t from = max<int64_t>(some.begin - position, 0), to = min(some.end - position, kPagePositions);
       if (from >= to) return;
-      multiply_cached<Type>({values + row, page, kPagePositions * size_of(Type), 0, layout.key_dim, score_rows, false},
+      multiply_cached<Type>({values + row, query_steps + row, page, kPagePositions, 0,
+                             ceil_div(layout.key_dim, kItemNumbers), score_rows, nullptr},
                             rows, round_up(to, kHeadPadding), prefetch);
-      for (int r = 0; r < rows; ++r) softmax[row + r].weigh(queries[row + r], context, width, scores[r]);
-      multiply_cached<Type>(
-          {score_rows, page + layout.values_offset(), width * size_of(Type), from, to, partials + row, true}, rows,
-          width, prefetch);
+      for (int r = 0; r < rows; ++r) {
+        const Query& query = queries[row + r];
+        const bool sees_all =
+            query.begin <= position && query.end >= position + kPagePositions && !context.visible && !query.bias;
+        kept[r] = sees_all ? softmax[row + r].weigh<true>(query, context, scores[r])
+                           : softmax[row + r].weigh<false>(query, context, scores[r]);
+      }
+      for (int r = 0; Type == DType::kInt16 && r < rows; ++r) weight_steps[r] = round_weights(scores[r]);
+      multiply_cached<Type>({weight_rows, weight_steps, page + layout.values_offset(), width, from / kItemNumbers,
+                             ceil_div(to, kItemNumbers), partials + row, kept},
+                            rows, width, prefetch);
     });
   }
   for (int i = 0; i < count; ++i) {
@@ -200,17 +241,9 @@ void attend_as(const Query* queries, int count, float scale, const HeadCache& ca
   }
 }
 
-template <class Function>
-INLINE void with_cache_type(DType type, Function function) {
-  with_constant<DType::kFloat16, DType::kFloat32, DType::kInt8>(type, function);
-}
-
 inline void attend(const Query* queries, int count, float scale, const HeadCache& cache, const uint8_t* mask) {
   with_cache_type(cache.layout.type, [&](auto type) { attend_as<type>(queries, count, scale, cache, mask); });
 }
-
-// 2^(score - greatest). It is exactly 1 for the greatest, so that merging with an empty result changes no bit.
-INLINE float weight_of(float score, float greatest) { return score == greatest ? 1 : exp2(splat(score - greatest))[0]; }
 
 inline void merge_partial(float* sum, const float* next, const PageLayout& layout) {
   const int64_t width = layout.value_width();
@@ -229,44 +262,6 @@ inline void finish_partial(const float* partial, const PageLayout& layout, const
   const float total = partial[width + 1] * own + (sink ? weight_of(*sink * kLog2E, greatest) : 0);
   const float share = total == 0 ? 0 : own / total;  // A query that sees nothing gets zeros.
   for (int64_t i = 0; i < count; i += kLanes) store_some(out + i, load<Floats>(partial + i) * share, count - i);
-}
-
-// For fp16 it is 1, or the power of two that brings a head into the range where fp16 has all its bits.
-template <DType Type>
-INLINE float head_scale(const float* values, int64_t count) {
-  const float largest = absmax(values, count);
-  if (Type == DType::kInt8) return largest / 127;
-  const int exponent = largest == 0 ? 0 : max((load<int32_t>(&largest) >> 23) - 126, -100);
-  return ((Floats)splat_word((exponent - std::clamp(exponent, -4, 15) + 127) << 23))[0];
-}
-
-inline void store_position(const float* key, const float* value, const HeadCache& cache, int64_t position) {
-  const PageLayout& layout = cache.layout;
-  const int64_t slot = position % kPagePositions;
-  uint8_t* page = cache.page_of(position);
-  with_cache_type(layout.type, [&](auto type) {
-    constexpr int64_t kSize = size_of(type);
-    // Calls write(column, vector) for a head, once its scale is stored at `index`.
-    const auto scaled = [&](const float* head, int64_t count, int64_t index, auto write) {
-      const float scale = type == DType::kFloat32 ? 1 : head_scale<type>(head, count);
-      if (type != DType::kFloat32) store(page + layout.scales_offset() + index * sizeof(float), scale);
-      for (int64_t i = 0; i < round_up(count, kHeadPadding); i += kLanes) {
-        const Floats values = i < count ? load_some(head + i, count - i) : Floats{};
-        write(i, scale == 1 ? values : values / divisor(scale));
-      }
-    };
-    uint8_t* value_row = page + layout.values_offset() + slot * layout.value_width() * kSize;
-    scaled(value, layout.value_dim, kPagePositions + slot,
-           [&](int64_t i, Floats values) { store_floats_as<type>(value_row + i * kSize, values); });
-    scaled(key, layout.key_dim, slot, [&](int64_t i, Floats values) {
-      uint8_t narrow[sizeof(Floats)];
-      store_floats_as<type>(narrow, values);
-      UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) {
-        std::memcpy(page + ((i + lane) * kPagePositions + slot) * kSize, narrow + lane * kSize, kSize);
-      }
-    });
-  });
 }
 
 }  // namespace qruntime::ISA

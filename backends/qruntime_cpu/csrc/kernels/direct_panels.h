@@ -39,8 +39,8 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
 
   for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += step) {
     const int64_t end = min(begin + step, depth), offset = start.offset_of(begin);
-    const int64_t ahead = Rows > 1 && pass.count > 1 ? to_share + int64_t(offset * pace) - offset
-                                                     : start.distance_ahead(begin, panels);
+    const int64_t ahead =
+        Rows > 1 && pass.count > 1 ? to_share + int64_t(offset * pace) - offset : start.distance_ahead(begin, panels);
     int64_t spread = ahead;
     UNROLL
     for (int part = 0; part < kParts; ++part, runs += sizeof(Run)) {

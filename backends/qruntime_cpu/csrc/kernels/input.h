@@ -76,7 +76,6 @@ inline void prepare_codes(const Plan& plan, const float* values, int64_t depth, 
 
 inline void prepare_digits(const Plan& plan, const float* values, int64_t depth, uint8_t* prepared) {
   const int64_t stride = plan.row_bytes / kDigits;
-  const auto power_of_two = [](int exponent) { return ((Floats)splat_word((exponent + 127) << 23))[0]; };
   for (int64_t begin = 0, runs = plan.runs_offset; begin < depth; begin += plan.run, runs += sizeof(Run)) {
     const int64_t end = min(begin + plan.run, depth);
     const float largest = absmax(values + begin, end - begin);

@@ -22,6 +22,8 @@ INLINE float absmax(const float* values, int64_t count) {
   return load<float>(&bits);
 }
 
+INLINE float power_of_two(int exponent) { return ((Floats)splat_word((exponent + 127) << 23))[0]; }
+
 inline void find_ranges(const float* values, int64_t count, int64_t group, float* low, float* high) {
   for (int64_t begin = 0; begin < count; begin += group) {
     const int64_t end = min(begin + group, count);

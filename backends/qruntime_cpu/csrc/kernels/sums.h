@@ -30,8 +30,8 @@ INLINE Words multiply_add(Words sum, Words weights, Words x) {
   // These sums wrap around. They start from `Run::start`, so they end on the true sums of centred codes, which fit.
   if (How == Arithmetic::kShort)
     return pinned((Words)((UnsignedShorts)sum + (UnsignedShorts)byte_products(weights, x)));
-  if (How == Arithmetic::kWide) return pinned(dot_shorts(sum, weights, x));
 #endif
+  if (How == Arithmetic::kWide) return pinned(dot_shorts(sum, weights, x));
   return pinned(dot_bytes(sum, weights, x));
 }
 

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/gmm_strip.h"
 #include "kernels/input.h"
+#include "kernels/kv_pages.h"
 #include "kernels/recurrent.h"
 #include "kernels/rotation.h"
 #include "kernels/rows.h"
@@ -24,9 +25,9 @@ constexpr Kernels table(const char* name, int64_t matrix_run) {
           gate,           add_scaled,     normalize,
           scale_channels, rotate,         dot_rows,
           inverse_root,   gather_pixels,  apply_rope,
-          store_position, attend,         merge_partial,
-          finish_partial, convolve_row,   recur,
-          search_rows,    &kImageKernels};
+          store_position, round_query,    attend,
+          merge_partial,  finish_partial, convolve_row,
+          recur,          search_rows,    &kImageKernels};
 }
 
 }  // namespace qruntime::ISA

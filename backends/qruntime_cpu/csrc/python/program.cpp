@@ -186,17 +186,29 @@ decltype(Stage::work) read_work(const Fields& f) {
     return MoeStage{f.ref("x"), f.ref("ids"), f.ref("weights"), out, f.projection("up"), f.projection("down"), gate};
   }
   if (op == "attention") {
-    return AttentionStage{f.ref("q"),           f.ref("k"),
-                          f.ref("v"),           f.ref("ahead"),
-                          f.ref("key_mask"),    out,
-                          f.number("out_rows"), f.number("context_rows"),
-                          f.number("heads"),    f.number("kv_heads"),
-                          f.number("key_dim"),  f.number("value_dim"),
-                          f.real("scale"),      f.flag("causal"),
-                          f.number("window"),   f.number("state"),
-                          f.number("table"),    f.values("sinks"),
-                          f.values("bias"),     f.with("buckets", numbers),
-                          f.ref("blocks"),      f.number("block_size")};
+    return AttentionStage{f.ref("q"),
+                          f.ref("k"),
+                          f.ref("v"),
+                          f.ref("ahead"),
+                          f.ref("key_mask"),
+                          out,
+                          f.number("out_rows"),
+                          f.number("context_rows"),
+                          f.number("heads"),
+                          f.number("kv_heads"),
+                          f.number("key_dim"),
+                          f.number("value_dim"),
+                          f.real("scale"),
+                          f.flag("causal"),
+                          f.number("window"),
+                          f.number("state"),
+                          f.number("table"),
+                          f.number<DType>("page_type"),
+                          f.values("sinks"),
+                          f.values("bias"),
+                          f.with("buckets", numbers),
+                          f.ref("blocks"),
+                          f.number("block_size")};
   }
   if (op == "select_blocks") {
     return SelectBlocksStage{f.ref("q"), f.ref("k"), out, f.number("block_size"), f.number("state"), f.number("table")};

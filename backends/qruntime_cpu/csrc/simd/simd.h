@@ -86,6 +86,14 @@ INLINE Ints round_large_to_ints(Floats v) {
   return kPortable ? (max(v, -v) < 0x1p22f ? round_to_ints(v) : __builtin_convertvector(v, Ints)) : round_to_ints(v);
 }
 
+#if !QRUNTIME_X86
+// Adds the two products of each lane's int16 values.
+INLINE Words dot_shorts(Words sum, Words a, Words b) {
+  const auto high = [](Words v) { return (Ints)v >> 16; };
+  return sum + (Words)(high(a << 16) * high(b << 16)) + (Words)(high(a) * high(b));
+}
+#endif
+
 // a * b + c, where the product is never rounded.
 INLINE Floats exact_fma(Floats a, Floats b, Floats c) {
   if constexpr (kPortable) {
