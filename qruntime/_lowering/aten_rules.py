@@ -143,9 +143,9 @@ def _average_pool(
 ) -> None:
     rounds_up, counts_padding, divisor = (*rest, *(False, True, None)[len(rest) :])
     window = _window(node, x, 2, kernel, stride or kernel, padding, (1,))
-    if window.out_size == (1, 1) and not any(padding) and divisor is None:
-        if all(taps >= size for taps, size in zip(window.kernel, window.size, strict=True)):
-            return g.place(node, p.MeanOp(g.rows(x), window.images))
+    covers_all = all(taps >= size for taps, size in zip(window.kernel, window.size, strict=True))
+    if covers_all and window.out_size == (1, 1) and not any(padding) and divisor is None:
+        return g.place(node, p.MeanOp(g.rows(x), window.images))
     # What a window covers beyond the padding never counts.
     _require(divisor is None and not (rounds_up and counts_padding and any(padding)))
     return g.place(node, p.PoolOp(g.rows(x), window, False, counts_padding and any(padding)))

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 class _Recorder(TorchDispatchMode):
-    """Each node's `meta["like"]` has its shape, strides and dtype. A constant is a placeholder with a `meta["tensor"]`."""
+    """A node's `meta["like"]` has its shape, strides and dtype. A constant is a placeholder with `meta["tensor"]`."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(function: Callable[..., Any], arguments: Sequence[Any], inputs: Collection[int]) -> fx.Graph:
-    """Runs the function once, to no effect. The arguments at the places `inputs` become the graph's first placeholders."""
+    """Runs the function once, to no effect. The arguments at `inputs` become the graph's first placeholders."""
     plain = {index: each for index, each in enumerate(arguments) if type(each) in PLAIN_TYPES}
 
     def call(given: dict[int, Tensor]) -> Any:

@@ -144,7 +144,7 @@ class Partition:
         return next(filter(found.has_channels_at, axes), None)
 
     def constant(self, node: Any, may_copy: bool = False) -> Any:
-        """One of the model's tensors, or a view of one. If it may be a copy, it follows from quantized weights alone."""
+        """One of the model's tensors, or a view of one. A copy must follow from quantized weights alone."""
         if node is None:
             return None
         if "tensor" in node.meta and (not may_copy or id(node.meta["tensor"]) in self.codes):

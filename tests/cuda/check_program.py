@@ -192,9 +192,9 @@ def op_case(program, rows=3, format="int8", input_format=None, n=37, k=203, mark
 
 # A case's name seeds its op's options, such as a window, sinks or groups of experts.
 OPS = [
-    op_case("attention", 70, out_dtype=FP16, n=N1, marks=slow),
-    op_case("attention", 66, out_dtype=torch.int8, n=N2),
-    op_case("attention", 17, out_dtype=FP32, n=N3, marks=slow),
+    op_case("attention", 70, out_dtype=FP16, n=37, marks=slow),
+    op_case("attention", 66, out_dtype=torch.int8, n=38),
+    op_case("attention", 17, out_dtype=FP32, n=39, marks=slow),
     *(op_case(op, 2) for op in ("route", "causal_conv1d", "recurrence")),
     *(op_case(op, 3, marks=slow) for op in ("route", "causal_conv1d", "recurrence")),
     op_case("norm", 2, k=256),

@@ -213,15 +213,15 @@ class Attention {
                     std::min(whole[i].end, (split + 1) * split_),
                     partials + i * layout_.partial_size()};
     }
-    float biases[kQueryRows][kSplit];
+    float biases[kQueryRows][kCachedSplit];
     if (stage_.blocks) hide_other_blocks(piece, split, queries, biases);
     const uint8_t* mask = stage_.key_mask ? step_.at<uint8_t>(stage_.key_mask, keys_.starts[piece.sequence]) : nullptr;
     step_.kernels.attend(queries, piece.count, stage_.scale, cache(piece.sequence, piece.kv_head), mask);
   }
 
   // Narrows each query to the stretch of the split that holds its blocks. A bias hides the gaps between those.
-  void hide_other_blocks(const Piece& piece, int64_t split, Query* queries, float (*biases)[kSplit]) const {
-    const int64_t start = split * kSplit, size = stage_.block_size, count = stage_.blocks.width;
+  void hide_other_blocks(const Piece& piece, int64_t split, Query* queries, float (*biases)[kCachedSplit]) const {
+    const int64_t start = split * kCachedSplit, size = stage_.block_size, count = stage_.blocks.width;
     for (int64_t i = 0; i < piece.count; ++i) {
       Query& query = queries[i];
       if (i && row_of(piece, i) == row_of(piece, i - 1)) {
@@ -230,7 +230,7 @@ class Attention {
       }
       const int64_t* blocks = step_.at<int64_t>(stage_.blocks, row_of(piece, i));
       int64_t begin = query.end, end = query.begin, shown = 0;
-      std::fill_n(biases[i], kSplit, -std::numeric_limits<float>::infinity());
+      std::fill_n(biases[i], kCachedSplit, -std::numeric_limits<float>::infinity());
       for (const int64_t* block = std::lower_bound(blocks, blocks + count, query.begin / size);
            block < blocks + count && *block >= 0 && *block < ceil_div(query.end, size); ++block) {
         const int64_t from = std::max(*block * size, query.begin), to = std::min((*block + 1) * size, query.end);
