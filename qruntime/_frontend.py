@@ -19,7 +19,7 @@ from qruntime._conversion.driver import convert_model
 from qruntime._conversion.streaming import Stream
 from qruntime._engine.generate_batch import attach_generate_batch
 from qruntime._model.heap import trim_heap
-from qruntime._model.hosts import as_module
+from qruntime._model.hf_libraries import as_module
 from qruntime._model.install import adapt_layers, release_memory, restore_floats
 from qruntime._model.offload import choose_experts, keep_on_host
 from qruntime._model.recipe import Method, Recipe

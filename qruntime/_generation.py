@@ -9,7 +9,7 @@ from typing import Any, Literal
 from qruntime._engine.engine import Engine, check_prompt
 from qruntime._engine.request import Request
 from qruntime._engine.sampling import Processor, Sampler
-from qruntime._model.hosts import context_length
+from qruntime._model.hf_libraries import context_length
 from qruntime._text.detokenizer import Vocabulary
 from qruntime._text.endings import end_tokens, stop_strings
 from qruntime._text.prompts import Message, check_characters, encode_chat, encode_text, max_characters

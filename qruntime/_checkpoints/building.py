@@ -26,7 +26,14 @@ from qruntime._checkpoints.foreign import mlx
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import MODEL_CLASSES, Host, config_from_json, host_of, new_model, widen_fp32_layers
+from qruntime._model.hf_libraries import (
+    MODEL_CLASSES,
+    Library,
+    config_from_json,
+    library_of,
+    new_model,
+    widen_fp32_layers,
+)
 from qruntime._tensor.qtensor import SHOWN_DTYPES
 
 # The last of these can name code on the hub, which would then be run.
@@ -38,11 +45,11 @@ _BUILD_LOCK = threading.RLock()
 _this_thread = threading.local()
 
 
-def _import(host: Host, source: Source) -> Any:
+def _import(library: Library, source: Source) -> Any:
     try:
-        return importlib.import_module(host)
+        return importlib.import_module(library)
     except ImportError as error:
-        raise ImportError(f"{source.path} holds a {host} model, so loading it needs {host}: {error}") from error
+        raise ImportError(f"{source.path} holds a {library} model, so loading it needs {library}: {error}") from error
 
 
 def _cleaned(config: dict[str, Any]) -> dict[str, Any]:
@@ -53,12 +60,12 @@ def _cleaned(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _model_class(host: Host, name: object, source: Source) -> Any:
-    package = _import(host, source)
+def _model_class(library: Library, name: object, source: Source) -> Any:
+    package = _import(library, source)
     found = getattr(package, str(name), None)
-    if not (isinstance(found, type) and issubclass(found, getattr(package, MODEL_CLASSES[host]))):
+    if not (isinstance(found, type) and issubclass(found, getattr(package, MODEL_CLASSES[library]))):
         raise source.error(
-            f"{host} has no model named {name}, and code from a checkpoint is never run; "
+            f"{library} has no model named {name}, and code from a checkpoint is never run; "
             "build the model yourself and use load_into",
             "config.json",
         )
@@ -215,7 +222,7 @@ def build_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device:
 def restore_buffers(model: Any) -> None:
     """A model that was built on the meta device lacks the tables that no checkpoint holds."""
     empty = {name: o for name, o in derived_buffers(model).items() if o.tensor.is_meta}
-    if empty and host_of(model):
+    if empty and library_of(model):
         with _without_weights("cpu"):
             rebuilt = derived_buffers(_construct(type(model), model.config, model.dtype))
         for name in empty.keys() & rebuilt.keys():

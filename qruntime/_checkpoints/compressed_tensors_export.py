@@ -21,7 +21,7 @@ from qruntime._errors import CheckpointError
 from qruntime._model.added_bias import added_bias_names
 from qruntime._model.extras import Extras, rounds_statically
 from qruntime._model.fused import fused_groups
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._model.report import listed
 from qruntime._model.stacks import forward_adapter_of
 from qruntime._quant.bits import pack_bits
@@ -139,7 +139,7 @@ def _encode(packed: Packed, storage: str, dtype: torch.dtype) -> dict[str, Tenso
 
 def _original_names(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """As the model's own publisher stores them: for one, with each expert apart."""
-    if host_of(model) != "transformers":
+    if library_of(model) != "transformers":
         return tensors
     from transformers.core_model_loading import revert_weight_conversion
 

@@ -34,7 +34,7 @@ from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._checkpoints.tables import may_be_large, read_table
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, set_extras
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
 from qruntime._model.offload import side_tables, stays_on_host
@@ -274,7 +274,7 @@ def _by_value(slot: Slot, values: dict[str, Loaded]) -> list[tuple[dict[str, Own
 
 def _forget_tie(model: Any, slot: Slot) -> None:
     """Or transformers would tie them again."""
-    if host_of(model) == "transformers":
+    if library_of(model) == "transformers":
         for name in slot.owners:
             model.all_tied_weights_keys.pop(name, None)
         if slot.target is not None and slot.target.role == "head":

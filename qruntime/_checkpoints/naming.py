@@ -14,7 +14,7 @@ from qruntime._checkpoints import fusing
 from qruntime._checkpoints.entry_checks import entry_error
 from qruntime._checkpoints.files.entries import Entry, ExtrasEntry, PlainEntry, QuantizedEntry, SpareEntry
 from qruntime._checkpoints.slots import Slot, derived_buffers
-from qruntime._model.hosts import host_of, ignored_keys, rename_old_keys
+from qruntime._model.hf_libraries import ignored_keys, library_of, rename_old_keys
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED
 
 Slots = dict[str, Slot]
@@ -165,10 +165,10 @@ def _for_transformers(model: Any, entries: list[Entry], slots: Slots, has_model_
 
 
 def _translate(model: Any, entries: list[Entry], slots: Slots, has_model_names: bool) -> list[Entry]:
-    host = host_of(model)
-    if host == "transformers":
+    library = library_of(model)
+    if library == "transformers":
         entries = _for_transformers(model, entries, slots, has_model_names)
-    elif host == "diffusers" and not has_model_names:
+    elif library == "diffusers" and not has_model_names:
         by_name = {entry.name: entry for entry in entries}
         rename_old_keys(model, by_name)
         entries = [_renamed(entry, name) for name, entry in by_name.items()]
@@ -209,7 +209,7 @@ def _without_leftovers(model: nn.Module, entries: list[Entry], slots: Slots, has
     def is_harmless(entry: Entry) -> bool:
         if isinstance(entry, SpareEntry) or re.search(_COMFYUI_KERNEL_CHOICE, entry.name):
             return True
-        if entry.name in derived or (host_of(model) and any(re.search(each, entry.name) for each in patterns)):
+        if entry.name in derived or (library_of(model) and any(re.search(each, entry.name) for each in patterns)):
             return True
         return isinstance(entry, PlainEntry) and entry.name.endswith(".bias") and not entry.read().float().any()
 

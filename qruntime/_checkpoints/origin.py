@@ -13,7 +13,7 @@ from qruntime._checkpoints.files.text import read_json
 from qruntime._checkpoints.opening import find_origin
 from qruntime._checkpoints.tokenizers import has_tokenizer, read_files
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 
 _REMEMBERED = "_qruntime_origin"
 
@@ -23,15 +23,15 @@ class UnknownTokenizer(CheckpointError):
 
 
 def _name_of(model: Any) -> str | None:
-    host = host_of(model)
-    name = model.name_or_path if host == "transformers" else host and model.config.get("_name_or_path")
+    library = library_of(model)
+    name = model.name_or_path if library == "transformers" else library and model.config.get("_name_or_path")
     return str(name) if name else None
 
 
 def remember_origin(model: Any, origin: Path) -> None:
     """For a model whose `name_or_path` does not tell. It holds until the user changes that name."""
-    host = host_of(model)
-    if host == "diffusers" or (host and (origin.is_file() or has_tokenizer(origin))):
+    library = library_of(model)
+    if library == "diffusers" or (library and (origin.is_file() or has_tokenizer(origin))):
         vars(model)[_REMEMBERED] = _name_of(model), str(origin.absolute())
 
 
@@ -85,7 +85,7 @@ def local_origin(model: Any) -> Path | None:
 
 def origin_of(model: Any) -> Path | None:
     """None for a model that was not loaded, or is not from transformers. FileNotFoundError if the place is gone."""
-    if host_of(model) != "transformers":
+    if library_of(model) != "transformers":
         return None
     local = (found := local_origin(model)) and last_complete(found)
     if local and local.is_dir() and ((local / "config.json").exists() or has_tokenizer(local)):

@@ -28,7 +28,7 @@ from qruntime._checkpoints.replacing import LICENCE_FILES, OldWeights, manifest,
 from qruntime._checkpoints.tokenizers import PROCESSOR_FILES, TOKENIZER_FILES, Files, names_in, read_files, write_files
 from qruntime._errors import CheckpointError
 from qruntime._model.added_bias import added_bias_names
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
 
@@ -88,15 +88,15 @@ def _contents(model: nn.Module, format: str) -> tuple[list[own_format.Bundle], d
         return bundles, {"format": "pt"}, config
     config = own_format.quantization_config(model)
     # Either library opens a float model by itself, unless it has added biases.
-    is_needed = config["formats"] or added_bias_names(model) or not host_of(model)
+    is_needed = config["formats"] or added_bias_names(model) or not library_of(model)
     return own_format.bundles(model), own_format.header_metadata(model), config if is_needed else None
 
 
 def _configs(model: Any, quantization: dict[str, Any] | None, base: dict[str, Any]) -> Files:
     """config.json, and generation_config.json if there is one. A plain module's config only adds to `base`."""
     files = {}
-    host = host_of(model)
-    if host == "transformers":
+    library = library_of(model)
+    if library == "transformers":
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
         for key in config.sub_configs:
@@ -105,7 +105,7 @@ def _configs(model: Any, quantization: dict[str, Any] | None, base: dict[str, An
         if model.can_generate():
             text = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
             files["generation_config.json"] = text.encode()
-    elif host == "diffusers":
+    elif library == "diffusers":
         base = json.loads(model.to_json_string())
     values = {key: value for key, value in base.items() if key not in ("quantization_config", "transformers_weights")}
     if quantization is not None:
@@ -167,7 +167,7 @@ def _plan_folder(
 
 def _base_config(model: nn.Module, folder: Path) -> dict[str, Any]:
     """A plain module has no config, so one that the user keeps in the folder is theirs and stays."""
-    return {} if host_of(model) else read_json(folder / "config.json") or {}
+    return {} if library_of(model) else read_json(folder / "config.json") or {}
 
 
 def _save_folder(
@@ -181,7 +181,7 @@ def _save_folder(
         files, replaced = _plan_folder(model, folder, format, files, has_quantized_weights(model), is_given)
         obsolete.update(replaced)
         write_files(new, files)
-        stem = "diffusion_pytorch_model" if host_of(model) == "diffusers" else "model"
+        stem = "diffusion_pytorch_model" if library_of(model) == "diffusers" else "model"
         _write_weights(_shards(bundles, limit), metadata | manifest(files), new, stem)
 
 

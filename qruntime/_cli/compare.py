@@ -16,7 +16,7 @@ from qruntime._conversion.samples import calibration_samples, can_probe, probe_s
 from qruntime._conversion.self_calibration import with_answers, write
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._frontend import StoredModel
-from qruntime._model.hosts import is_causal_language_model
+from qruntime._model.hf_libraries import is_causal_language_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._optimize.replacement import twin_of

@@ -9,7 +9,7 @@ from qruntime._conversion.media import media_files, media_inputs, reads_media
 from qruntime._conversion.self_calibration import check_can_write
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._frontend import StoredModel
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._model.recipe import METHODS, OWN_TEXT
 from qruntime._model.schemes import parse_scheme
 
@@ -89,7 +89,7 @@ def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any
     if reads_media(model):
         files = media_files(path, model)
         return media_inputs(files[:: max(len(files) // count, 1)][:count], model, stored.processor())
-    if host_of(model) != "transformers" or model.main_input_name != "input_ids":
+    if library_of(model) != "transformers" or model.main_input_name != "input_ids":
         raise ValueError(f"--calibration takes text, which a {type(model).__name__} does not read")
     windows = text_windows(path, stored.tokenizer(), count, window_length(model))
     if model.config.is_encoder_decoder:

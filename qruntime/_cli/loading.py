@@ -18,7 +18,7 @@ from qruntime._engine.programs import mtp_head, mtp_program, text_program
 from qruntime._frontend import StoredModel, offload_experts, optimize
 from qruntime._generation import TextGenerator
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import context_length, generation_defaults
+from qruntime._model.hf_libraries import context_length, generation_defaults
 from qruntime._model.offload import find_experts, layer_of
 from qruntime._model.recipe import Recipe
 from qruntime._model.schemes import parse_scheme

@@ -28,7 +28,7 @@ from qruntime._conversion.sensitivity import output_hessians
 from qruntime._conversion.stages import FloatModel, Read, device_of
 from qruntime._conversion.weights import Converted, checked, convert_weight, install, without_autocast
 from qruntime._model.heap import trim_heap
-from qruntime._model.hosts import main_part
+from qruntime._model.hf_libraries import main_part
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import Report, listed, parameter_bytes
 from qruntime._model.targets import Target

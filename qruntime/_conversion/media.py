@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 
 _IMAGES = (".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SOUNDS = (".aif", ".aiff", ".au", ".caf", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav")
@@ -17,7 +17,7 @@ _MAX_SECONDS = 30
 
 
 def reads_media(model: Any) -> bool:
-    return host_of(model) == "transformers" and model.main_input_name in _SUFFIXES
+    return library_of(model) == "transformers" and model.main_input_name in _SUFFIXES
 
 
 def _in_8_bits(image: Any) -> Any:

@@ -15,7 +15,7 @@ from qruntime._conversion.media import noise_inputs, reads_media
 from qruntime._conversion.samples import Call, can_probe, probe_samples, random_tokens, token_call
 from qruntime._conversion.stages import device_of
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import context_length, host_of
+from qruntime._model.hf_libraries import context_length, library_of
 
 _SEQUENCES, _LENGTH = 8, 40
 _HELD_OUT_LENGTH = 64
@@ -86,7 +86,7 @@ def _media_probe(model: Any, held_out: bool) -> Probe | None:
 
 def made_up_inputs(model: Any, held_out: bool = False) -> Probe | None:
     """None if the model's kind of input is unknown. `held_out` inputs are not those that guide a conversion."""
-    if host_of(model) != "transformers":
+    if library_of(model) != "transformers":
         return None
     if can_probe(model):
         return _token_probe(model, held_out)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qruntime._model.hosts import context_length
+from qruntime._model.hf_libraries import context_length
 from qruntime._quant.elements import dtype_name
 from qruntime._torch_internals import tree_leaves, tree_map_only
 

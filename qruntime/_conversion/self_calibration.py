@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from qruntime._conversion.samples import Call, calibration_samples, random_tokens
 from qruntime._conversion.stages import FloatModel, borrowed, device_of
 from qruntime._conversion.weights import quantize_weight
-from qruntime._model.hosts import context_length, host_of, is_causal_language_model
+from qruntime._model.hf_libraries import context_length, is_causal_language_model, library_of
 from qruntime._model.install import set_weight
 from qruntime._model.recipe import OWN_TEXT
 from qruntime._model.schemes import parse_scheme
@@ -77,7 +77,7 @@ def _write(writer: Any, count: int, length: int, seed: int) -> list[Tensor]:
 
 
 def _lacks_answer(model: Any, sample: Call) -> bool:
-    is_seq2seq = host_of(model) == "transformers" and model.config.is_encoder_decoder and model.can_generate()
+    is_seq2seq = library_of(model) == "transformers" and model.config.is_encoder_decoder and model.can_generate()
     return is_seq2seq and len(sample.args) < 2 and not _ANSWERS & sample.kwargs.keys()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qruntime._checkpoints.files.text import read_text
-from qruntime._model.hosts import context_length
+from qruntime._model.hf_libraries import context_length
 
 WINDOW = 512
 # Bounds how much of a huge file is read. Real text takes about 4 characters a token.

@@ -14,7 +14,7 @@ from qruntime._engine.request import Request
 from qruntime._engine.runner import Runner
 from qruntime._engine.scheduler import Scheduler
 from qruntime._errors import PromptTooLong
-from qruntime._model.hosts import context_length
+from qruntime._model.hf_libraries import context_length
 from qruntime._model.report import format_bytes
 from qruntime._optimize.language_model import LanguageModel
 

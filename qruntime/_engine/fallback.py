@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qruntime._engine.prefix_cache import key_of, shared_length
 from qruntime._engine.request import Request
-from qruntime._model.hosts import cache_name, generation_defaults
+from qruntime._model.hf_libraries import cache_name, generation_defaults
 
 
 def needs_generate(request: Request) -> bool:

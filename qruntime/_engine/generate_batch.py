@@ -15,7 +15,7 @@ from qruntime._engine.sampling import Sampler
 from qruntime._families import family_of
 from qruntime._lowering.family import Decoder
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import context_length, is_causal_language_model
+from qruntime._model.hf_libraries import context_length, is_causal_language_model
 from qruntime._optimize.guards import Reliance
 from qruntime._optimize.replacement import Faster, Replacement
 from qruntime._optimize.unaltered import check_no_hooks, is_replaced_by_others

@@ -15,7 +15,7 @@ from qruntime._errors import CheckpointError
 from qruntime._families import family_of
 from qruntime._lowering.family import Decoder
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import context_length
+from qruntime._model.hf_libraries import context_length
 from qruntime._model.install import adapt_layers
 from qruntime._model.recipe import Recipe
 from qruntime._optimize.language_model import LanguageModel

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qruntime._model.hosts import logits_processors
+from qruntime._model.hf_libraries import logits_processors
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """As in transformers: from the tokens so far, `[1, length]`, and the scores `[1, vocabulary]`, to new scores."""

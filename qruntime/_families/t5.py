@@ -6,7 +6,7 @@ from qruntime._lowering.cross_attention import attend_across, cache_context
 from qruntime._lowering.encoders import attend_within, relative_bias
 from qruntime._lowering.family import CrossDecoder, Encoder, two_layer_mlp
 from qruntime._lowering.graph import Expr, Graph
-from qruntime._model.hosts import t5_buckets
+from qruntime._model.hf_libraries import t5_buckets
 from qruntime._program import AttentionOp, KVCache
 
 _CLASSES = ("T5Stack", "MT5Stack", "UMT5Stack")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from qruntime._lowering.graph import Expr, Graph
-from qruntime._model.hosts import has_usual_gate
+from qruntime._model.hf_libraries import has_usual_gate
 from qruntime._model.offload import stays_on_host
 from qruntime._program import AttentionOp, KVCache, LinearOp, MoeOp, RouteOp
 

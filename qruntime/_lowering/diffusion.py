@@ -10,7 +10,7 @@ from qruntime._lowering.encoders import attend_within
 from qruntime._lowering.family import two_layer_mlp
 from qruntime._lowering.graph import Expr, Graph
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import has_processor
+from qruntime._model.hf_libraries import has_processor
 from qruntime._program import TOKENS, ConcatRowsOp, GatherRowsOp
 
 TEXT = "text"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import layer_grouped_gemm, moe
-from qruntime._model.hosts import expert_activation, has_usual_gate, post_expert_norm, set_experts_implementation
+from qruntime._model.hf_libraries import expert_activation, has_usual_gate, post_expert_norm, set_experts_implementation
 from qruntime._ops.groups import expert_of_each
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.qtensor import QTensor

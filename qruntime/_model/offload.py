@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._model.report import listed
 from qruntime._model.targets import find_targets, matches
 from qruntime._ops.transfers import staged, to_host
@@ -57,7 +57,7 @@ class _TableCrossing(_Crossing):
 
 def side_tables(model: Any) -> list[nn.Embedding]:
     """A transformers model's embeddings, except that of its inputs, from which it takes its device."""
-    if host_of(model) != "transformers" or not model.can_generate():
+    if library_of(model) != "transformers" or not model.can_generate():
         return []
     main = model.get_input_embeddings()
     return [module for module in model.modules() if isinstance(module, nn.Embedding) and module is not main]

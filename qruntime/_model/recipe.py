@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from qruntime._model.auto import auto_scheme
-from qruntime._model.hosts import is_causal_language_model, main_part
+from qruntime._model.hf_libraries import is_causal_language_model, main_part
 from qruntime._model.schemes import Scheme, parse_scheme
 from qruntime._model.targets import Target, find_targets
 from qruntime._quant.format import Format

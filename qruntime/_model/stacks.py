@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qruntime._api.experts import layer_grouped_gemm, moe
 from qruntime._model.experts import activation_of, is_transformers_experts
-from qruntime._model.hosts import expert_activation, own_forward_name
+from qruntime._model.hf_libraries import expert_activation, own_forward_name
 from qruntime._ops.activations import gated
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement

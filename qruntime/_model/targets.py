@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from qruntime._model.hosts import has_offloading_hook, host_of, main_part
+from qruntime._model.hf_libraries import has_offloading_hook, library_of, main_part
 from qruntime._model.routers import Routers
 from qruntime._model.schemes import Scheme
 from qruntime._model.stacks import experts_adapter_of
@@ -258,7 +258,7 @@ def find_targets(
                 is_tied_head = roles <= {"head", "linear", "embedding"} and arrangement == target.arrangement
                 target.role = "head" if is_tied_head else "router" if "router" in roles else "other"
     part: Any = main_part(model)
-    reads_tokens = host_of(part) == "transformers" and part.main_input_name == "input_ids"
+    reads_tokens = library_of(part) == "transformers" and part.main_input_name == "input_ids"
     has_tables = tables and not embeddings and reads_tokens and part.can_generate()
     for target in targets.values():
         if has_tables and target.role == "embedding" and target.weight.numel() >= _LARGE_TABLE:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qruntime._lowering.family import BlockCall, Blocks
 from qruntime._lowering.graph import Expr
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import host_of, lora_scale_of
+from qruntime._model.hf_libraries import library_of, lora_scale_of
 from qruntime._optimize.lowered import Arguments, Lowered, building, hidden_name, new_graph
 from qruntime._optimize.masks import encoder_key_mask
 from qruntime._optimize.replacement import shallow_twin
@@ -133,7 +133,7 @@ class BlockCalls:
         require_encoder(module.config)
         self.family, self.call, self.plain = family, _Call(), shallow_twin(module, depth=0)
         self.model = self.scaled = BlocksProgram(module, family)
-        is_transformers = host_of(module) == "transformers"
+        is_transformers = library_of(module) == "transformers"
         self.arguments = Arguments(module, _HANDLED, len(self.model.streams)) if is_transformers else None
         self.together, self.apart = self._twin(module, is_apart=False), self._twin(module, is_apart=True)
 

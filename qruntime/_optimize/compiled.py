@@ -16,7 +16,7 @@ from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWind
 
 from qruntime._dispatch.selection import backend_for
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import cache_name
+from qruntime._model.hf_libraries import cache_name
 from qruntime._model.layers import Linear
 from qruntime._ops.registration import LIBRARY
 from qruntime._optimize.guards import Reliance

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qruntime._lowering.family import Encoder
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import output_class_of
+from qruntime._model.hf_libraries import output_class_of
 from qruntime._optimize.lowered import RESULT, Arguments, Lowered, Variant, building, hidden_name, new_graph
 from qruntime._optimize.masks import encoder_key_mask
 from qruntime._optimize.whole_sequences import require_encoder, run_whole_sequences

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import cache_name, output_class_of
+from qruntime._model.hf_libraries import cache_name, output_class_of
 from qruntime._optimize.cache import CacheAdapter, View, show
 from qruntime._optimize.language_model import AHEAD, LanguageModel
 from qruntime._optimize.lowered import RESULT, Arguments, hidden_name

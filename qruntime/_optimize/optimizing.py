@@ -9,7 +9,7 @@ from torch import nn
 from qruntime._api.conv import is_integer_convolution
 from qruntime._families import family_of
 from qruntime._lowering.weights import Unsupported
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._optimize.replacement import remove_replacements
 from qruntime._optimize.unaltered import is_replaced_by_others
 from qruntime._torch_internals import unwrapped
@@ -123,7 +123,7 @@ def _parts(module: nn.Module, name: str, outcomes: dict[nn.Module, Optimization]
 
 
 def _attach_compiled(model: nn.Module) -> None:
-    if host_of(model) != "transformers":
+    if library_of(model) != "transformers":
         raise Unsupported("only a transformers model has a step to compile; torch.compile takes any other")
     from qruntime._optimize.compiled import CompiledGenerate  # Deferred: it imports transformers.
 

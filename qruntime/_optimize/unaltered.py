@@ -14,7 +14,7 @@ from torch import nn
 from qruntime._lowering.weights import Unsupported
 from qruntime._model.added_bias import add_bias_hook
 from qruntime._model.extras import is_extras_forward
-from qruntime._model.hosts import has_plain_attention, is_recording_hook
+from qruntime._model.hf_libraries import has_plain_attention, is_recording_hook
 from qruntime._model.offload import is_crossing_hook
 from qruntime._optimize.replacement import Replacement
 from qruntime._torch_internals import forward_hooks, global_forward_hooks

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qruntime._engine.engine import check_prompt
-from qruntime._model.hosts import context_length
+from qruntime._model.hf_libraries import context_length
 from qruntime._server.protocol import EmbeddingBody, Json
 from qruntime._text.prompts import check_characters, encode_text
 

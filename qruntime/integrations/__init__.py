@@ -7,7 +7,7 @@ from types import ModuleType
 
 from torch import nn
 
-from qruntime._model.hosts import forget_quantizer, host_of
+from qruntime._model.hf_libraries import forget_quantizer, library_of
 from qruntime._tensor.qtensor import QTensor
 
 
@@ -25,8 +25,8 @@ def _hooks(name: str, library: str) -> ModuleType | None:
 def _attach(model: nn.Module) -> None:
     """Make `save_pretrained` write our format, for each transformers or diffusers model here with quantized weights."""
     for module in model.modules():
-        host = host_of(module)
-        if host and any(isinstance(w, QTensor) for w in module.parameters()) and (hooks := _hooks(host, host)):
+        library = library_of(module)
+        if library and any(isinstance(w, QTensor) for w in module.parameters()) and (hooks := _hooks(library, library)):
             hooks._attach(module)
     if "sentence_transformers" in sys.modules:
         importlib.import_module(f"{__name__}._sentence_transformers").attach(model)
@@ -37,5 +37,5 @@ def _attach(model: nn.Module) -> None:
 def _detach(model: nn.Module) -> None:
     """The inverse of `_attach`, for a model whose weights are all floats again."""
     for module in model.modules():
-        if host_of(module) and type(getattr(module, "hf_quantizer", None)).__module__.startswith(__name__):
+        if library_of(module) and type(getattr(module, "hf_quantizer", None)).__module__.startswith(__name__):
             forget_quantizer(module)

@@ -15,7 +15,7 @@ from qruntime._checkpoints.files.atomic import staged
 from qruntime._checkpoints.origin import local_origin
 from qruntime._checkpoints.replacing import OldWeights
 from qruntime._checkpoints.saving import has_quantized_weights, refuse_disk_offload
-from qruntime._model.hosts import saves_only_an_adapter
+from qruntime._model.hf_libraries import saves_only_an_adapter
 from qruntime._tensor.qtensor import QTensor
 
 

@@ -15,7 +15,7 @@ from qruntime import integrations
 from qruntime._checkpoints import own_format
 from qruntime._checkpoints.loader import Checkpoint
 from qruntime._checkpoints.slots import Slot, find_slots
-from qruntime._model.hosts import fp32_module_names
+from qruntime._model.hf_libraries import fp32_module_names
 from qruntime._model.install import restore_floats, set_weight
 from qruntime.integrations import _group_offload, _methods  # noqa: F401
 from qruntime.integrations._shared import (

@@ -15,7 +15,7 @@ from qruntime import integrations
 from qruntime._checkpoints import own_format
 from qruntime._checkpoints.mtp import mtp_bundles
 from qruntime._checkpoints.origin import local_origin, remember_origin
-from qruntime._model.hosts import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
+from qruntime._model.hf_libraries import ignore_keys, save_under_own_names, saves_only_an_adapter, widen_fp32_layers
 from qruntime._model.install import restore_floats
 from qruntime.integrations import _methods
 from qruntime.integrations._device_map import spell_out, take_over_experts

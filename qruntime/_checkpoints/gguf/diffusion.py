@@ -15,7 +15,7 @@ from qruntime._checkpoints.gguf.container import GgufTensor, Metadata
 from qruntime._checkpoints.gguf.weights import INPUT_FORMAT, Rows, joined_shape, plain_entry, quantized_entry
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 from qruntime._quant.packed import Shape
 
 _DENOISER = "model.diffusion_model."
@@ -64,7 +64,7 @@ def _entry(name: str, pieces: list[Rows], shape: Shape, slot: Slot | None) -> En
 
 def _renaming_of(model: nn.Module) -> Any:
     """diffusers' function that takes a checkpoint of this model from its original names to diffusers' own."""
-    if host_of(model) != "diffusers":
+    if library_of(model) != "diffusers":
         return None
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as known
 

@@ -26,7 +26,7 @@ from qruntime._checkpoints.gguf.t5 import t5_encoder_entries
 from qruntime._checkpoints.gguf.unpacking import widened_bytes
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.slots import derived_buffers
-from qruntime._model.hosts import config_from_json, new_model, widen_fp32_layers
+from qruntime._model.hf_libraries import config_from_json, new_model, widen_fp32_layers
 from qruntime._model.report import format_bytes
 from qruntime._tensor.qtensor import SHOWN_DTYPES
 

@@ -7,7 +7,7 @@ from typing import Any
 from qruntime._checkpoints.gguf.family import Family
 from qruntime._checkpoints.gguf.settings import File
 from qruntime._errors import CheckpointError
-from qruntime._model.hosts import host_of
+from qruntime._model.hf_libraries import library_of
 
 FAMILIES: list[Family] = [
     family
@@ -30,7 +30,7 @@ def family_of_file(file: File) -> Family:
 
 
 def family_of_model(model: Any) -> Family:
-    classes = {cls.__name__ for cls in type(model).__mro__} if host_of(model) == "transformers" else set()
+    classes = {cls.__name__ for cls in type(model).__mro__} if library_of(model) == "transformers" else set()
     written = [family for family in FAMILIES if family.is_written]
     for family in sorted(written, key=lambda family: family.writes is None):
         is_of_class = not classes.isdisjoint((family.model_class, *family.other_classes))

@@ -14,10 +14,10 @@ from diffusers.hooks import apply_group_offloading
 import qruntime as qr
 from tests.checkpoints.helpers import add_extras, files, float_model, formats, output, quantized_model
 
-both_hosts = pytest.mark.parametrize("name", ["llama", "dit"])
+both_libraries = pytest.mark.parametrize("name", ["llama", "dit"])
 
 
-@both_hosts
+@both_libraries
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
 def test_a_failed_save_leaves_the_previous_checkpoint(name, tmp_path):
     import resource
@@ -34,7 +34,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint(name, tmp_path):
     assert files(tmp_path) == old
 
 
-@both_hosts
+@both_libraries
 @pytest.mark.parametrize("variant", [None, "small"])
 def test_a_save_replaces_its_own_variant_and_nothing_else(name, variant, tmp_path):
     model, inputs = quantized_model(name)
@@ -75,7 +75,7 @@ def test_a_push_is_named_after_the_folder(tmp_path, monkeypatch):
     assert sorted(uploaded) == sorted(os.listdir(tmp_path / "my-model")) != []
 
 
-@both_hosts
+@both_libraries
 def test_the_footprint_is_the_real_bytes(name):
     model, _ = float_model(name)
     before, buffers = model.get_memory_footprint(return_buffers=False), sum(b.nbytes for b in model.buffers())
@@ -84,7 +84,7 @@ def test_the_footprint_is_the_real_bytes(name):
     assert model.get_memory_footprint() == report.bytes_after + buffers
 
 
-@both_hosts
+@both_libraries
 def test_a_deleted_model_is_freed_at_once(name):
     model = copy.deepcopy(quantized_model(name)[0])
     gc.disable()

@@ -1,4 +1,4 @@
-"""transformers and diffusers, the libraries that host our weights. Imports neither until it is given their models.
+"""transformers and diffusers. Neither is imported until one of its models is given.
 
 Every private name of theirs that we use is here, but for the methods that our quantizer classes override.
 """
@@ -14,16 +14,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-Host = Literal["transformers", "diffusers"]
-MODEL_CLASSES: dict[Host, str] = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
+Library = Literal["transformers", "diffusers"]
+MODEL_CLASSES: dict[Library, str] = {"transformers": "PreTrainedModel", "diffusers": "ModelMixin"}
 _MAIN_SHARE = 0.75
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
-def host_of(model: nn.Module) -> Host | None:
+def library_of(model: nn.Module) -> Library | None:
     """Imports nothing."""
     bases = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(model).__mro__}
-    return next((host for host, base in MODEL_CLASSES.items() if (host, base) in bases), None)
+    return next((library for library, base in MODEL_CLASSES.items() if (library, base) in bases), None)
 
 
 def as_module(model: Any, function: str) -> nn.Module:
@@ -41,15 +41,15 @@ def main_part(model: nn.Module) -> nn.Module:
     def size(module: nn.Module) -> int:
         return sum(parameter.numel() for parameter in module.parameters())
 
-    if host_of(model) is not None:
+    if library_of(model) is not None:
         return model
-    parts = (module for module in model.modules() if host_of(module) == "transformers")
+    parts = (module for module in model.modules() if library_of(module) == "transformers")
     least = _MAIN_SHARE * size(model)
     return next((part for part in parts if size(part) >= least), model)
 
 
 def is_causal_language_model(model: Any) -> bool:
-    reads_tokens = host_of(model) == "transformers" and model.main_input_name == "input_ids"
+    reads_tokens = library_of(model) == "transformers" and model.main_input_name == "input_ids"
     return reads_tokens and model.can_generate() and not model.config.is_encoder_decoder
 
 
@@ -134,7 +134,7 @@ def new_model(cls: Any, config: Any, dtype: torch.dtype) -> Any:
 
 def widen_fp32_layers(model: Any, dtype: torch.dtype) -> None:
     """Of a model that was just built in `dtype`, make fp32 the tensors that its class wants so."""
-    if host_of(model) == "transformers":
+    if library_of(model) == "transformers":
         patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     else:
         patterns = [rf"(^|\.){re.escape(word)}(\.|$)" for word in fp32_module_names(model)]
@@ -171,7 +171,7 @@ def forget_quantizer(model: Any) -> None:
     for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
         vars(model).pop(name, None)
     model.is_quantized = False
-    if host_of(model) == "transformers":
+    if library_of(model) == "transformers":
         vars(model.config).pop("quantization_config", None)
     else:
         kept = {key: value for key, value in model.config.items() if key != "quantization_config"}
