@@ -19,7 +19,7 @@ from qruntime._frontend import StoredModel
 from qruntime._model.hf_libraries import is_causal_language_model
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import format_bytes, parameter_bytes
-from qruntime._optimize.replacement import twin_of
+from qruntime._optimize.replacement import replicate
 from qruntime._quant.elements import dtype_name
 
 _SCHEMES = ("w8a8", "auto")
@@ -138,13 +138,13 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     def measured(name: str, candidate: Any, bits: float | None) -> dict[str, Any]:
         row = {"scheme": name, "bytes": parameter_bytes(candidate), "bits_per_weight": bits}
-        runner = twin_of(candidate)  # The float model stays as it is for the layers' measurements.
+        runner = replicate(candidate)  # The float model stays as it is for the layers' measurements.
         row["path"] = "eager" if arguments.no_optimize else qr.optimize(runner).path
         row |= trial.accuracy(None if candidate is model else runner)
         return row if arguments.no_speed else row | trial.speed(runner)
 
     def converted(scheme: str) -> dict[str, Any]:
-        candidate = twin_of(model)
+        candidate = replicate(model)
         report = qr.quantize_model(candidate, scheme, **options)
         worst = worst_layers(model, candidate, trial.first, arguments.worst)
         return measured(scheme, candidate, report.bits_per_weight) | {

@@ -17,7 +17,7 @@ from qruntime._model.install import set_weight
 from qruntime._model.report import listed
 from qruntime._model.schemes import parse_scheme
 from qruntime._model.targets import find_targets
-from qruntime._optimize.replacement import twin_of
+from qruntime._optimize.replacement import replicate
 from qruntime._tensor.qtensor import QTensor, float_values
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -88,15 +88,15 @@ def _merge(model: Any) -> list[nn.Module]:
 
 def merged_copy(model: nn.Module) -> nn.Module:
     """A copy without peft's layers, which shares the tensors that no adapter changes. Those that one does are float."""
-    _merge(twin := twin_of(_base_model(model)))
-    return twin  # type: ignore[no-any-return]
+    _merge(replica := replicate(_base_model(model)))
+    return replica  # type: ignore[no-any-return]
 
 
 def merged_copy_in_int8(model: nn.Module) -> nn.Module:
     """The same, but the adapted weights that were quantized get 8 bits. So do those with an adapter merged earlier."""
-    twin: nn.Module = twin_of(_base_model(model))
-    were_quantized, widened = _merge(twin), []
-    for target in find_targets(twin):
+    replica: nn.Module = replicate(_base_model(model))
+    were_quantized, widened = _merge(replica), []
+    for target in find_targets(replica):
         weight = target.weight
         if _has_factors(weight) or (target.owners[0].module in were_quantized and target.role != "other"):
             values = float_values(weight) if isinstance(weight, QTensor) else weight
@@ -108,7 +108,7 @@ def merged_copy_in_int8(model: nn.Module) -> nn.Module:
             'smaller file, pass scheme="auto"',
             stacklevel=3,
         )
-    return twin
+    return replica
 
 
 def is_adapter_folder(path: Path) -> bool:

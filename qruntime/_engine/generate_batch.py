@@ -17,20 +17,20 @@ from qruntime._lowering.family import Decoder
 from qruntime._lowering.weights import Unsupported
 from qruntime._model.hf_libraries import context_length, is_causal_language_model
 from qruntime._optimize.guards import Reliance
-from qruntime._optimize.replacement import Faster, Replacement
+from qruntime._optimize.replacement import FastPath, Replacement
 from qruntime._optimize.unaltered import check_no_hooks, is_replaced_by_others
 
 
 class GenerateBatch(Replacement):
     name = "generate_batch"
 
-    def prepare(self) -> tuple[Faster, Reliance]:
+    def prepare(self) -> tuple[FastPath, Reliance]:
         from qruntime._engine.programs import mtp_program, text_program  # Deferred: most users never call this.
 
         check_no_hooks(self.module, with_own_hooks=True)
         program = text_program(self.module)
-        faster = functools.partial(_generate_batch, weakref.proxy(self), program, mtp_program(self.module))
-        return faster, program.reliance
+        fast_path = functools.partial(_generate_batch, weakref.proxy(self), program, mtp_program(self.module))
+        return fast_path, program.reliance
 
 
 def attach_generate_batch(model: nn.Module) -> None:

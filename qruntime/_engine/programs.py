@@ -20,7 +20,7 @@ from qruntime._model.install import adapt_layers
 from qruntime._model.recipe import Recipe
 from qruntime._optimize.language_model import LanguageModel
 from qruntime._optimize.program_forward import language_model_of
-from qruntime._optimize.replacement import shallow_twin
+from qruntime._optimize.replacement import shallow_replica
 from qruntime._program import Span
 from qruntime._tensor.qtensor import QTensor
 
@@ -81,9 +81,9 @@ def mtp_program(model: Any) -> tuple[Any, LanguageModel] | None:
         if (layer := load_mtp_layer(model, base)) is None:
             return None
         _quantize_like(layer, base.layers[-1])
-        twin = shallow_twin(base, depth=1)
-        twin.config, twin.layers, twin.norm = layer.config, nn.ModuleList([layer.mtp_block]), layer.post_norm
-        return layer, _with_head(twin, model.get_output_embeddings())
+        replica = shallow_replica(base, depth=1)
+        replica.config, replica.layers, replica.norm = layer.config, nn.ModuleList([layer.mtp_block]), layer.post_norm
+        return layer, _with_head(replica, model.get_output_embeddings())
     except (CheckpointError, Unsupported) as error:
         warnings.warn(f"the checkpoint's MTP head drafts nothing: {error}", stacklevel=2)
         return None

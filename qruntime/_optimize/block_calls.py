@@ -1,4 +1,4 @@
-"""A call of a model whose blocks are a program. Its own `forward` runs on a twin, in which stand-ins replace them."""
+"""A call of a model whose blocks are a program. Its own `forward` runs on a replica that has stand-ins for them."""
 
 import threading
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from qruntime._lowering.weights import Unsupported
 from qruntime._model.hf_libraries import library_of, lora_scale_of
 from qruntime._optimize.lowered import Arguments, Lowered, building, hidden_name, new_graph
 from qruntime._optimize.masks import encoder_key_mask
-from qruntime._optimize.replacement import shallow_twin
+from qruntime._optimize.replacement import shallow_replica
 from qruntime._optimize.whole_sequences import require_encoder, run_whole_sequences
 from qruntime._program import AttentionOp, Program, RunProgram, Value
 from qruntime._program.passes import extract
@@ -122,30 +122,30 @@ def _with_layer(module: nn.Module, path: list[str], layer: nn.Module) -> nn.Modu
     """A shallow copy, in which `layer` is at `path`."""
     if not path:
         return layer
-    twin, inner = shallow_twin(module, depth=0), submodules(module)
+    replica, inner = shallow_replica(module, depth=0), submodules(module)
     (name,) = (name for name, value in vars(module).items() if value is inner)
-    vars(twin)[name] = inner | {path[0]: _with_layer(inner[path[0]], path[1:], layer)}
-    return twin
+    vars(replica)[name] = inner | {path[0]: _with_layer(inner[path[0]], path[1:], layer)}
+    return replica
 
 
 class BlockCalls:
     def __init__(self, module: Any, family: Blocks) -> None:
         require_encoder(module.config)
-        self.family, self.call, self.plain = family, _Call(), shallow_twin(module, depth=0)
+        self.family, self.call, self.plain = family, _Call(), shallow_replica(module, depth=0)
         self.model = self.scaled = BlocksProgram(module, family)
         is_transformers = library_of(module) == "transformers"
         self.arguments = Arguments(module, _HANDLED, len(self.model.streams)) if is_transformers else None
-        self.together, self.apart = self._twin(module, is_apart=False), self._twin(module, is_apart=True)
+        self.together, self.apart = self._replica(module, is_apart=False), self._replica(module, is_apart=True)
 
-    def _twin(self, module: nn.Module, is_apart: bool) -> Any:
+    def _replica(self, module: nn.Module, is_apart: bool) -> Any:
         """With a stand-in for each block, or one for each stack of them."""
-        twin, end = module, 0
+        replica, end = module, 0
         for path in self.family.stacks:
             start, end = end, end + len(module.get_submodule(path))  # type: ignore[arg-type]
             runs = [range(i, i + 1) for i in range(start, end)] if is_apart else [range(start, end)]
             stand_ins = nn.ModuleList([_StandIn(self.call, blocks) for blocks in runs if blocks])
-            twin = _with_layer(twin, path.split("."), stand_ins)
-        return twin
+            replica = _with_layer(replica, path.split("."), stand_ins)
+        return replica
 
     def __call__(self, options: dict[str, Any]) -> Any:
         if (arguments := self.arguments) is None:
@@ -161,9 +161,9 @@ class BlockCalls:
         scale, model = lora_scale_of(options), self.scaled
         if scale != model.lora_scale:
             self.scaled = model = self.model if scale == 1 else BlocksProgram(self.plain, self.family, scale)
-        twin = self.apart if self.family.looks_between(options) else self.together
+        replica = self.apart if self.family.looks_between(options) else self.together
         self.call.model, self.call.hidden_states = model, hidden_states
         try:
-            return type(twin).forward(twin, **options)
+            return type(replica).forward(replica, **options)
         finally:
             del self.call.model, self.call.hidden_states

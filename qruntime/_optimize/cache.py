@@ -104,9 +104,9 @@ class PagedLayer:
         return self.plain().__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        replica = object.__new__(type(self))
+        vars(replica).update(vars(self))
+        return replica
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.copy(self)  # A view never changes.

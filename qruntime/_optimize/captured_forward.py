@@ -12,7 +12,7 @@ from qruntime._dispatch.selection import backend_for
 from qruntime._lowering.weights import Unsupported
 from qruntime._optimize.capture import Capture, NotCaptured, Plans, try_capture
 from qruntime._optimize.guards import Reliance, fingerprint
-from qruntime._optimize.replacement import Faster, Replacement
+from qruntime._optimize.replacement import FastPath, Replacement
 from qruntime._optimize.unaltered import check_no_hooks, is_replaced_by_others
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import tree_leaves
@@ -31,7 +31,7 @@ class CapturedForward(Replacement):
         self._capture: tuple[object, Capture] | None = None
         self._changing_calls = 0
 
-    def prepare(self) -> tuple[Faster, Reliance]:
+    def prepare(self) -> tuple[FastPath, Reliance]:
         module = self.module
         if any(layer.training and getattr(layer, "track_running_stats", False) for layer in module.modules()):
             return lambda call: None, Reliance()
@@ -55,13 +55,13 @@ class CapturedForward(Replacement):
         self._hand_over(reason)
         return result
 
-    def _call(self, faster: Faster, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _call(self, fast_path: FastPath, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         given = tree_leaves((arguments, options)) if torch.is_grad_enabled() else ()
-        if not isinstance(faster, _Calls) or any(isinstance(x, Tensor) and x.requires_grad for x in given):
+        if not isinstance(fast_path, _Calls) or any(isinstance(x, Tensor) and x.requires_grad for x in given):
             return None
-        module, made = self.module, faster.plans.programs
-        result = faster({"module": module, "arguments": arguments, "options": options})
-        if faster.plans.programs is not made:  # Once may be a cache that it fills. Twice would go on for good.
+        module, made = self.module, fast_path.plans.programs
+        result = fast_path({"module": module, "arguments": arguments, "options": options})
+        if fast_path.plans.programs is not made:  # Once may be a cache that it fills. Twice would go on for good.
             self._changing_calls = 0 if self._is_current(module) else self._changing_calls + 1
             if self._changing_calls > 1:
                 self._hand_over("its forward changes the module at each call")

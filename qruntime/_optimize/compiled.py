@@ -1,4 +1,4 @@
-"""For `compile=True`: `generate` runs on a twin of the model, with a static cache and a compiled one-token step."""
+"""For `compile=True`: `generate` runs on a replica of the model, with a static cache and a compiled one-token step."""
 
 import functools
 import inspect
@@ -20,7 +20,7 @@ from qruntime._model.hf_libraries import cache_name
 from qruntime._model.layers import Linear
 from qruntime._ops.registration import LIBRARY
 from qruntime._optimize.guards import Reliance
-from qruntime._optimize.replacement import Faster, Replacement, twin_of
+from qruntime._optimize.replacement import FastPath, Replacement, replicate
 from qruntime._optimize.unaltered import check_no_hooks, is_replaced_by_others
 from qruntime._torch_internals import thread_has_cuda_graph_trees
 
@@ -103,11 +103,11 @@ class _GrowingCache(StaticCache):
             self.capacity *= 2
 
 
-class _Twin:
+class _CompiledReplica:
     """It never changes, so its graphs can do without the guards on its layers: a sixth of a small model's step."""
 
     def __init__(self, model: Any, compile_options: dict[str, Any]) -> None:
-        self.source, self.model = weakref.proxy(model), twin_of(model)
+        self.source, self.model = weakref.proxy(model), replicate(model)
         if self.model.config._attn_implementation == "sdpa" and self.model.is_backend_compatible():
             self.model.set_attn_implementation("qruntime_sdpa")
         for layer in self.model.modules():
@@ -119,7 +119,9 @@ class _Twin:
         self.idle_homes: list[_Homes] = []
         """One for each call that has run at the same time as others."""
         self.cache_name = cache_name(model)
-        self.model.forward = functools.partial(_Twin.forward, weakref.proxy(self))  # A cycle would keep the weights.
+        self.model.forward = functools.partial(
+            _CompiledReplica.forward, weakref.proxy(self)
+        )  # A cycle would keep the weights.
         self.model.forward.__signature__ = inspect.signature(type(model).forward.__get__(model))
 
     def forward(self, *arguments: Any, **inputs: Any) -> Any:
@@ -174,15 +176,15 @@ class _Twin:
 class CompiledGenerate(Replacement):
     name = "generate"
 
-    def _twin(self, **compile_options: Any) -> _Twin:
+    def _replica(self, **compile_options: Any) -> _CompiledReplica:
         check_no_hooks(self.module, with_own_hooks=True)
         if len({parameter.device for parameter in self.module.parameters()}) > 1:
             raise Unsupported("its weights are on several devices, and a captured step runs on one")
         backend = backend_for(next(self.module.parameters()).device)
-        return _Twin(self.module, compile_options or dict(backend.compile_options if backend else {}))
+        return _CompiledReplica(self.module, compile_options or dict(backend.compile_options if backend else {}))
 
-    def prepare(self) -> tuple[Faster, Reliance]:
-        return self._twin().generate, Reliance()
+    def prepare(self) -> tuple[FastPath, Reliance]:
+        return self._replica().generate, Reliance()
 
     def check(self) -> None:
         """Raise Unsupported unless the step can be traced whole, and then gives the model's own logits."""
@@ -201,10 +203,10 @@ class CompiledGenerate(Replacement):
         options = dict(inputs=ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, logits_processor=[record])
         options |= dict(do_sample=False, num_beams=1, eos_token_id=None, pad_token_id=0, use_cache=True)
         try:
-            twin = self._twin(backend="eager")
-            twin.model.eval()
-            twin.generate(options)
-            twin_of(model).eval().generate(**options)
+            replica = self._replica(backend="eager")
+            replica.model.eval()
+            replica.generate(options)
+            replicate(model).eval().generate(**options)
         except Unsupported:
             raise
         except Exception as error:

@@ -101,7 +101,7 @@ def _attach_programs(module: nn.Module, has_int8_cache: bool) -> Iterator[tuple[
         try:
             if module not in parts:
                 raise Unsupported("its forward has been replaced")
-            calls: Any = vars(module)["forward"].faster()
+            calls: Any = vars(module)["forward"].fast_path()
             yield module, Optimization(calls.model.executor.path, "; ".join(calls.model.executor.failures))
             return
         except Unsupported as error:

@@ -17,7 +17,7 @@ from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.guards import Reliance, fingerprint
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.language_model import LanguageModel
-from qruntime._optimize.replacement import Faster, Replacement
+from qruntime._optimize.replacement import FastPath, Replacement
 from qruntime._optimize.self_check import check_blocks, check_cross_decoder, check_encoder, check_language_model
 from qruntime._program import KVCache
 
@@ -46,7 +46,7 @@ class ProgramForward(Replacement):
         self.passed: dict[int, Any] = {}
         """What the self-check found, for each state of the model that has passed it."""
 
-    def prepare(self) -> tuple[Faster, Reliance]:
+    def prepare(self) -> tuple[FastPath, Reliance]:
         module = self.module
         family, key = family_of(module), fingerprint(module)
         if family is None:
@@ -81,7 +81,7 @@ class ProgramForward(Replacement):
 def language_model_of(module: nn.Module) -> LanguageModel:
     """The program of an optimized model as it is now. Raises Unsupported if there is none."""
     forward = vars(module).get("forward")
-    calls = forward.faster() if isinstance(forward, ProgramForward) else None
+    calls = forward.fast_path() if isinstance(forward, ProgramForward) else None
     if not isinstance(calls, LanguageCalls):
         raise Unsupported(f"{type(module).__name__} has not been optimized, or is no language model with a program")
     return calls.model

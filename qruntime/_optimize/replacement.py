@@ -1,4 +1,4 @@
-"""What `optimize` puts in a model: a method that takes a faster way where that gives the same result."""
+"""What `optimize` puts in a model: a method that takes a fast path where that gives the same result."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ from qruntime._lowering.weights import Unsupported
 from qruntime._optimize.guards import Guards, Reliance
 from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted, submodules
 
-Faster = Callable[[dict[str, Any]], Any]
+FastPath = Callable[[dict[str, Any]], Any]
 """Takes a call's arguments by name. If only the model's own method can give the result, it raises Unsupported, or
 returns None where that is nothing to warn of."""
 
@@ -45,9 +45,9 @@ _thread = _ThreadState()
 class _Binding:
     guards: Guards
     forced: Backend | None
-    faster: Faster | None
+    fast_path: FastPath | None
     reason: str
-    """Why there is no faster way. It is empty where that is nothing to warn of."""
+    """Why there is no fast path. It is empty where that is nothing to warn of."""
     parameters: tuple[Tensor, ...]
 
 
@@ -65,9 +65,9 @@ class Replacement(ABC):
         self._own(module)
 
     def _own(self, module: nn.Module) -> None:
-        # Holding the module would make a cycle, and its weights would outlive it. The twin serves a caller who kept
+        # Holding the module would make a cycle, and its weights would outlive it. The replica serves a caller who kept
         # only this method.
-        self._module, self._orphan = weakref.ref(module), shallow_twin(module, depth=0)
+        self._module, self._orphan = weakref.ref(module), shallow_replica(module, depth=0)
         self._binding: _Binding | None = None
         self._warned: set[str] = set()
 
@@ -77,8 +77,8 @@ class Replacement(ABC):
         return self._orphan if module is None else module
 
     @abstractmethod
-    def prepare(self) -> tuple[Faster, Reliance]:
-        """The faster way for the model as it is now.
+    def prepare(self) -> tuple[FastPath, Reliance]:
+        """The fast path for the model as it is now.
 
         Raises Unsupported if there is none. Neither result may hold the module itself.
         """
@@ -98,10 +98,10 @@ class Replacement(ABC):
         return inspect.signature(self.__wrapped__)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._own(copy.deepcopy(self.module, memo))
-        return twin
+        replica = object.__new__(type(self))
+        vars(replica).update(vars(self))
+        replica._own(copy.deepcopy(self.module, memo))
+        return replica
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (getattr(type(self.module), self.name), self.module)
@@ -110,7 +110,7 @@ class Replacement(ABC):
         module = self.module
         if not (is_compiling() or is_intercepted() or _thread.is_suspended):
             try:
-                if (result := self._try_faster(module, arguments, options)) is not None:
+                if (result := self._try_fast_path(module, arguments, options)) is not None:
                     return result
             except UnsupportedThroughout as error:
                 self._warn(str(error))
@@ -120,7 +120,7 @@ class Replacement(ABC):
                     self._warn(str(error))
         return getattr(type(module), self.name)(module, *arguments, **options)
 
-    def _try_faster(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _try_fast_path(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         binding = self._binding if self._is_current(module) else None
         if self.name == "forward" and torch.is_grad_enabled():
             with DisableTorchFunctionSubclass():
@@ -130,13 +130,13 @@ class Replacement(ABC):
         binding = binding or self._bind()
         if binding.reason:
             raise Unsupported(binding.reason)
-        if binding.faster and is_any_autocast_enabled():
+        if binding.fast_path and is_any_autocast_enabled():
             raise Unsupported("the call is under autocast")
-        return self._call(binding.faster, arguments, options) if binding.faster else None
+        return self._call(binding.fast_path, arguments, options) if binding.fast_path else None
 
-    def _call(self, faster: Faster, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def _call(self, fast_path: FastPath, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         named = dict(zip(self.__signature__.parameters, arguments, strict=False), **options) if arguments else options
-        return faster(named) if len(named) == len(arguments) + len(options) else None
+        return fast_path(named) if len(named) == len(arguments) + len(options) else None
 
     def _suspending(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         _thread.is_suspended = True
@@ -158,26 +158,26 @@ class Replacement(ABC):
         return binding is not None
 
     def _bind(self, is_checking: bool = False) -> _Binding:
-        module, faster, reliance, reason = self.module, None, Reliance(), ""
+        module, fast_path, reliance, reason = self.module, None, Reliance(), ""
         try:
             if is_checking or not _is_random(module):
-                faster, reliance = self.prepare()
+                fast_path, reliance = self.prepare()
         except Unsupported as error:
             reason = str(error)
-        self._orphan = shallow_twin(module, depth=0)
+        self._orphan = shallow_replica(module, depth=0)
         guards = Guards(module, reliance)
-        self._binding = _Binding(guards, thread_choice.backend, faster, reason, tuple(module.parameters()))
+        self._binding = _Binding(guards, thread_choice.backend, fast_path, reason, tuple(module.parameters()))
         return self._binding
 
-    def faster(self) -> Faster:
-        """The faster way for the model as it is now, even in training mode. Raises Unsupported if there is none."""
+    def fast_path(self) -> FastPath:
+        """The fast path for the model as it is now, even in training mode. Raises Unsupported if there is none."""
         binding = self._binding if self._is_current(self.module) else None
-        if binding is None or not (binding.faster or binding.reason):
+        if binding is None or not (binding.fast_path or binding.reason):
             binding = self._bind(is_checking=True)
             self._binding = None if _is_random(self.module) else binding
-        if binding.faster is None:
+        if binding.fast_path is None:
             raise Unsupported(binding.reason)
-        return binding.faster
+        return binding.fast_path
 
 
 def remove_replacements(model: nn.Module) -> None:
@@ -186,29 +186,29 @@ def remove_replacements(model: nn.Module) -> None:
             del vars(module)[name]
 
 
-def shallow_twin(module: nn.Module, depth: int = -1) -> Any:
+def shallow_replica(module: nn.Module, depth: int = -1) -> Any:
     """A copy of the layers down to a depth, or of all, that has their plain methods and shares everything else.
 
     Hooks may be added to it, and layers replaced, with no effect on the module.
     """
-    twin, inner = object.__new__(type(module)), vars(module).get("_modules")
+    replica, inner = object.__new__(type(module)), vars(module).get("_modules")
     for name, value in vars(module).items():
         if value is inner and depth:
-            value = {k: None if c is None else shallow_twin(c, depth - 1) for k, c in submodules(module).items()}
+            value = {k: None if c is None else shallow_replica(c, depth - 1) for k, c in submodules(module).items()}
         elif depth and "hooks" in name and isinstance(value, dict):
             value = copy.copy(value)
         is_own_method = isinstance(value, functools.partial) and any(each is module for each in value.args)
         if not isinstance(value, Replacement) and not (is_own_method and value.func is getattr(type(module), name, 0)):
-            vars(twin)[name] = value
-    return twin
+            vars(replica)[name] = value
+    return replica
 
 
-def twin_of(model: nn.Module) -> Any:
+def replicate(model: nn.Module) -> Any:
     """A copy of the layers that shares every tensor, and has their plain methods. It may be altered freely."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    twin = copy.deepcopy(model, shared)
-    remove_replacements(twin)
-    return twin
+    replica = copy.deepcopy(model, shared)
+    remove_replacements(replica)
+    return replica
 
 
 def _is_random(model: nn.Module) -> bool:

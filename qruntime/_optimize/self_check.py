@@ -2,7 +2,7 @@
 
 Quantized inputs and routing turn the least difference into a large one after a few layers. So each layer gets the
 model's own input, and may differ by a few times what the model itself does when that input is disturbed by a rounding.
-The batch has two sequences: the probe, and its disturbed twin.
+The batch has two sequences: the probe, and a disturbed copy of it.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from qruntime._optimize.encoder_calls import EncoderCalls
 from qruntime._optimize.language_calls import LanguageCalls
 from qruntime._optimize.lowered import forced_name
 from qruntime._optimize.plain_layers import tensors_of
-from qruntime._optimize.replacement import shallow_twin
+from qruntime._optimize.replacement import shallow_replica
 from qruntime._program import KVCache
 
 _LEAST_ROUNDING, _MARGIN = 2.0**-11, 4
@@ -38,13 +38,13 @@ def check_encoder(module: Any, calls: EncoderCalls) -> bool:
     count = min(_MOST_TOKENS, getattr(config, "max_position_embeddings", _MOST_TOKENS) - 2)
     ids = _ids(0, count, module.get_input_embeddings().weight.shape[0], calls.model.device)
     inputs = {"input_ids": ids, "attention_mask": (ids != ids[:, -1:]).long(), "use_cache": False}
-    own, _ = _compare(shallow_twin(module).eval(), calls, inputs | {"output_hidden_states": True}, inputs)
+    own, _ = _compare(shallow_replica(module).eval(), calls, inputs | {"output_hidden_states": True}, inputs)
     return own.hidden_states[-1] is own.last_hidden_state
 
 
 def check_blocks(module: nn.Module, calls: BlockCalls) -> bool:
     """The same for a model whose blocks are a program, each of which gets just what the model gives it."""
-    model, family, twin = calls.model, calls.family, shallow_twin(module).eval()
+    model, family, replica = calls.model, calls.family, shallow_replica(module).eval()
 
     def before(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any]:
         streams, new = family.read(*arguments, **options).streams, {}
@@ -58,20 +58,20 @@ def check_blocks(module: nn.Module, calls: BlockCalls) -> bool:
         for pair in zip(*(each if isinstance(each, tuple) else (each,) for each in (ours, own)), strict=True):
             _require_close(model.layer_names[index], *(x.reshape(2, -1, x.shape[-1]) for x in pair))
 
-    for index, layer in enumerate(map(twin.get_submodule, model.layer_names)):
+    for index, layer in enumerate(map(replica.get_submodule, model.layer_names)):
         layer.register_forward_pre_hook(before, with_kwargs=True)
         layer.register_forward_hook(functools.partial(after, index), with_kwargs=True)
-    inputs = family.probe(twin, lambda *shape: _noise(shape, model.device).to(model.dtype).expand(2, *shape))
+    inputs = family.probe(replica, lambda *shape: _noise(shape, model.device).to(model.dtype).expand(2, *shape))
     if calls.arguments is None:
-        type(twin).forward(twin, **inputs)
+        type(replica).forward(replica, **inputs)
         return False
-    own = type(twin).forward(twin, **inputs, output_hidden_states=True, return_dict=True)
+    own = type(replica).forward(replica, **inputs, output_hidden_states=True, return_dict=True)
     return own.hidden_states[-1] is own.last_hidden_state
 
 
 def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache]:
     """Raises Unsupported if they differ. Returns the KV caches whose keys int8 would round too coarsely."""
-    model, name, twin = calls.model, calls.cache_name, shallow_twin(module).eval()
+    model, name, replica = calls.model, calls.cache_name, shallow_replica(module).eval()
     context = getattr(model.config, "max_position_embeddings", None) or _PROMPT
 
     def inputs(start: int, count: int) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache
     usual = model.state_dtypes
     model.state_dtypes = model.dtypes_for(torch.float32)  # This checks the program, and not how a cache rounds.
     try:
-        own_cache, our_cache = (output[name] for output in _compare(twin, calls, *[inputs(0, _PROMPT)] * 2))
+        own_cache, our_cache = (output[name] for output in _compare(replica, calls, *[inputs(0, _PROMPT)] * 2))
         caches = [state for state in model.program.states if isinstance(state, KVCache)]
         keys = {state: tensors_of(state, own_cache.layers[state.layer], 2, model.device)[0] for state in caches}
         coarse = {state for state in caches if _int8_error(keys[state]) > _MOST_KEY_ERROR}
@@ -92,7 +92,7 @@ def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache
             _lengthen(cache, caches)
         # The program also continues from the model's own cache, which must hold its states as the builder said.
         step = inputs(_PROMPT, _STEP)
-        _compare(twin, calls, *(step | {name: cache} for cache in (own_cache, our_cache, copy.deepcopy(own_cache))))
+        _compare(replica, calls, *(step | {name: cache} for cache in (own_cache, our_cache, copy.deepcopy(own_cache))))
     finally:
         model.state_dtypes = usual
     return coarse
@@ -100,7 +100,7 @@ def check_language_model(module: nn.Module, calls: LanguageCalls) -> set[KVCache
 
 def check_cross_decoder(module: nn.Module, calls: CrossDecoderCalls) -> list[set[KVCache]]:
     """The same for a decoder with cross-attention. Returns such KV caches of its own, and then of its context."""
-    models, name, twin = (calls.model, calls.context_model), calls.cache_name, shallow_twin(module).eval()
+    models, name, replica = (calls.model, calls.context_model), calls.cache_name, shallow_replica(module).eval()
     model, usual = calls.model, [each.state_dtypes for each in models]
     states = _noise((_MOST_TOKENS, calls.width), model.device).to(model.dtype).expand(2, -1, -1)
 
@@ -111,9 +111,9 @@ def check_cross_decoder(module: nn.Module, calls: CrossDecoderCalls) -> list[set
     for each in models:
         each.state_dtypes = each.dtypes_for(torch.float32)
     try:
-        own_cache, our_cache = (output[name] for output in _compare(twin, calls, *[inputs(0, _PROMPT)] * 2))
+        own_cache, our_cache = (output[name] for output in _compare(replica, calls, *[inputs(0, _PROMPT)] * 2))
         step = inputs(_PROMPT, _STEP)
-        _compare(twin, calls, *(step | {name: cache} for cache in (own_cache, our_cache, copy.deepcopy(own_cache))))
+        _compare(replica, calls, *(step | {name: cache} for cache in (own_cache, our_cache, copy.deepcopy(own_cache))))
     finally:
         for each, dtypes in zip(models, usual, strict=True):
             each.state_dtypes = dtypes
@@ -161,10 +161,10 @@ def _lengthen(cache: Any, states: list[KVCache]) -> None:
             cache.layers[state.layer].update(torch.cat([keys, old.keys], 2), torch.cat([values, old.values], 2))
 
 
-def _compare(twin: nn.Module, calls: Any, own_inputs: dict[str, Any], *our_inputs: dict[str, Any]) -> list[Any]:
+def _compare(replica: nn.Module, calls: Any, own_inputs: dict[str, Any], *our_inputs: dict[str, Any]) -> list[Any]:
     """Gives the model's own output, and then the program's for each of its calls."""
-    with _between_layers([twin.get_submodule(name) for name in calls.model.layer_names]) as (computed, passed_on):
-        own = type(twin).forward(twin, **own_inputs, return_dict=True)
+    with _between_layers([replica.get_submodule(name) for name in calls.model.layer_names]) as (computed, passed_on):
+        own = type(replica).forward(replica, **own_inputs, return_dict=True)
     options: dict[str, Any] = {forced_name(index): state for index, state in enumerate(passed_on)}
     options |= dict(return_dict=True, output_hidden_states=True, tie_last_hidden_states=False)
     outputs = [calls(inputs | options) for inputs in our_inputs]

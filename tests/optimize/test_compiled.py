@@ -100,7 +100,7 @@ def test_guidance_and_a_cache_that_grows(graphs, monkeypatch):
 
 def test_every_step_of_every_call_finds_its_cache_at_the_same_addresses(graphs, monkeypatch):
     """At any other, a GPU would record another graph, and keep it."""
-    model, seen, compiled_step = starcoder(1), [], compiled._Twin._compiled
+    model, seen, compiled_step = starcoder(1), [], compiled._CompiledReplica._compiled
 
     def watched(twin, inputs, ids, cache):
         step = compiled_step(twin, inputs, ids, cache)
@@ -109,7 +109,7 @@ def test_every_step_of_every_call_finds_its_cache_at_the_same_addresses(graphs, 
 
     plain = copy.deepcopy(model)
     qr.optimize(model, compile=True)
-    monkeypatch.setattr(compiled._Twin, "_compiled", watched)
+    monkeypatch.setattr(compiled._CompiledReplica, "_compiled", watched)
     for ids in (tokens(1, 5), tokens(1, 9)):
         assert torch.equal(*(generated(each, inputs=ids, num_beams=2) for each in (model, plain)))
     assert len({tensor.data_ptr() for tensor in seen}) <= 3 < len(seen)
