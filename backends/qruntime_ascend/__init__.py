@@ -23,17 +23,17 @@ def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
     """The backend, for any device on which the `npu::` operators have an implementation."""
     from qruntime_ascend.dense import IntegerLinear, WeightOnlyLinear
     from qruntime_ascend.grouped import Int4GroupedGemm, IntegerGroupedGemm, WeightOnlyGroupedGemm
-    from qruntime_ascend.inputs import Quantize
+    from qruntime_ascend.inputs import Int8Quantize
     from qruntime_ascend.layout import PlainLayout, RefinedLayout
     from qruntime_ascend.moe import RoutedMoe
-    from qruntime_ascend.quant_gmm import QuantGmm
+    from qruntime_ascend.quant_gmm import NpuQuantGmm
 
     grouped = (IntegerGroupedGemm(), Int4GroupedGemm(chip), WeightOnlyGroupedGemm())
     return Backend(
         "ascend",
         api_version=1,
         device_type=device_type,
-        kernels=(Quantize(), IntegerLinear(), WeightOnlyLinear(), *grouped, RoutedMoe(chip), QuantGmm()),
+        kernels=(Int8Quantize(), IntegerLinear(), WeightOnlyLinear(), *grouped, RoutedMoe(chip), NpuQuantGmm()),
         layouts=(RefinedLayout(), PlainLayout()),
         half_inputs=True,
         compile_options={"backend": "npugraph_ex"},  # It replays the eager operators, and so needs no converters.

@@ -8,7 +8,7 @@ from torch import Tensor
 from qruntime.backend import Kernel, Op, Packed, Precision, Problem, Run
 from qruntime_ascend.codes import first_columns, pad_columns
 from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8, with_quantizer
-from qruntime_ascend.layout import Storage, Weight
+from qruntime_ascend.layout import Storage, WeightOperands
 from qruntime_ascend.limits import BFLOAT16, MAX_SIDE, is_integer_pair, why_not_weight, why_not_weight_only
 
 _SLICE_COLUMNS = MAX_SIDE // 512 * 512
@@ -27,7 +27,9 @@ def _in_slices(matmul: Callable[..., Tensor], codes: Tensor, *by_column: Tensor 
     return torch.cat(results, dim=1)
 
 
-def integer_matmul(x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def integer_matmul(
+    x: Tensor, token_scale: Tensor, w: WeightOperands, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     def matmul(codes: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         if dtype != torch.float32:
             y: Tensor = torch.ops.npu.npu_quant_matmul(
@@ -41,7 +43,7 @@ def integer_matmul(x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | Non
     return _in_slices(matmul, w.codes, w.wide_scale, bias if bias is None or bias.dtype == dtype else bias.float())
 
 
-def weight_only_matmul(x: Tensor, w: Weight, bias: Tensor | None) -> Tensor:
+def weight_only_matmul(x: Tensor, w: WeightOperands, bias: Tensor | None) -> Tensor:
     """x and the result are bf16."""
 
     def matmul(codes: Tensor, scale: Tensor, offset: Tensor | None, bias: Tensor | None) -> Tensor:

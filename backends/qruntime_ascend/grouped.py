@@ -10,7 +10,7 @@ from qruntime.backend import Op, Packed, Precision, Problem, Run, group_ends
 from qruntime_ascend import dense
 from qruntime_ascend.codes import first_columns, pad_columns
 from qruntime_ascend.inputs import bfloat16_rows, integer_rows, with_quantizer
-from qruntime_ascend.layout import Storage, Weight
+from qruntime_ascend.layout import Storage, WeightOperands
 from qruntime_ascend.limits import BFLOAT16, Chip, is_int4_pair, why_not_weight_only
 from qruntime_ascend.nz import to_nd_with_warning
 
@@ -82,7 +82,7 @@ class Groups:
 
 
 def integer_matmul(
-    x: Tensor, token_scale: Tensor, w: Weight, bias: Tensor | None, groups: Groups, dtype: torch.dtype
+    x: Tensor, token_scale: Tensor, w: WeightOperands, bias: Tensor | None, groups: Groups, dtype: torch.dtype
 ) -> Tensor:
     """int8 by int8, or by int4, which gives no fp32."""
     if groups.is_single:
@@ -102,7 +102,7 @@ def integer_matmul(
     return y if bias is None else (y + groups.for_each_row(bias)).to(dtype)
 
 
-def weight_only_matmul(x: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
+def weight_only_matmul(x: Tensor, w: WeightOperands, bias: Tensor | None, groups: Groups) -> Tensor:
     """x and the result are bf16."""
     if groups.is_single:
         return dense.weight_only_matmul(x, w, None if bias is None else bias[0])

@@ -73,7 +73,7 @@ def is_float_or_int8(input_format: Format | None) -> bool:
     return input_format is None or input_format.element == "int8"
 
 
-class Quantize(Kernel):
+class Int8Quantize(Kernel):
     name = "int8_quantize"
     op: Op = "quantize"
 

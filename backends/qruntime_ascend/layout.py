@@ -70,7 +70,7 @@ class Refinements(NamedTuple):
         )
 
 
-class Weight(NamedTuple):
+class WeightOperands(NamedTuple):
     """The operands of a matmul. Scales and offsets are `[N]`, or `[groups, N]` if `group` is not 0."""
 
     codes: Tensor  # [K, N] or [K, N / 8], with a leading E if there are several experts, as the rest have.
@@ -136,7 +136,7 @@ class Storage:
             specs["correction"] = ((*self.stack, self.padded_columns), torch.float32)
         return specs
 
-    def weight(self, packed: Packed) -> Weight:
+    def weight(self, packed: Packed) -> WeightOperands:
         parts = dict(
             zip(self.specs, self.pack(packed) if self.encoding.layout == CANONICAL else packed.parts, strict=True)
         )
@@ -150,7 +150,7 @@ class Storage:
                 wide = parts.get("wide_scale", parts["scale"]).squeeze(-2)
         extras = parts.get("group_offset"), wide, parts.get("coded_scale"), parts.get("correction")
         codes = codes if self.has_inner_first else codes.mT
-        return Weight(codes, scale, offset, *extras, self.group, self.shape[-2], self.refined.fits_nz)
+        return WeightOperands(codes, scale, offset, *extras, self.group, self.shape[-2], self.refined.fits_nz)
 
     def pack(self, canonical: Packed) -> list[Tensor]:
         has_bit_stream = self.encoding.format.bits < 8

@@ -6,7 +6,7 @@ from torch import Tensor
 from qruntime.backend import ACTIVATIONS, Kernel, Op, Packed, Precision, Problem, Run
 from qruntime_ascend.grouped import COUNTS, Groups, integer_matmul, weight_only_matmul
 from qruntime_ascend.inputs import bfloat16_rows, integer_rows, is_float_or_int8, with_quantizer
-from qruntime_ascend.layout import Storage, Weight
+from qruntime_ascend.layout import Storage, WeightOperands
 from qruntime_ascend.limits import BFLOAT16, Chip, is_int4_pair, is_integer_pair, why_not_weight
 from qruntime_ascend.swiglu import quantized_swiglu
 
@@ -82,7 +82,7 @@ class RoutedMoe(Kernel):
         )
         is_integer_swiglu = first_is_integer and second_is_integer and activation == "silu"
 
-        def second_matmul(y: Tensor, w: Weight, bias: Tensor | None, groups: Groups) -> Tensor:
+        def second_matmul(y: Tensor, w: WeightOperands, bias: Tensor | None, groups: Groups) -> Tensor:
             hidden = _gate(activation, y)
             if format and second_is_integer:
                 return integer_matmul(*integer_rows(hidden, format), w, bias, groups, torch.bfloat16)

@@ -42,7 +42,7 @@ def _from_sums(
     return y.to(problem.out_dtype)
 
 
-class QuantGmm(Kernel):
+class NpuQuantGmm(Kernel):
     name = "quant_gmm"
     op: Op = "quant_gmm"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from qruntime_ascend import nz
 from qruntime_ascend.grouped import COUNTS, Groups, integer_matmul
 from qruntime_ascend.host import holds_data
-from qruntime_ascend.layout import Weight
+from qruntime_ascend.layout import WeightOperands
 from qruntime_ascend.limits import Chip
 
 Rows = tuple[Tensor, Tensor]
@@ -63,7 +63,7 @@ def _shapes(x: Tensor, token_scale: Tensor, codes: Tensor, scale: Tensor, *rest:
     return x.new_empty(x.shape[0], scale.shape[-1] // 2), token_scale.new_empty(x.shape[0])
 
 
-def quantized_swiglu(x: Tensor, token_scale: Tensor, w: Weight, groups: Groups, chip: Chip) -> Rows:
+def quantized_swiglu(x: Tensor, token_scale: Tensor, w: WeightOperands, groups: Groups, chip: Chip) -> Rows:
     """From `[M, H]` to `[M, I]`. Rows past the last group hold anything."""
     width, is_eager = w.columns // 2, holds_data(x)
     if not groups.is_single and width % _WIDTH_MULTIPLE == 0:

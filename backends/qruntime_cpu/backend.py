@@ -5,7 +5,7 @@ from qruntime_cpu import _native
 from qruntime_cpu.conv import Conv
 from qruntime_cpu.executor import NativeExecutor
 from qruntime_cpu.handoff import Bf16Linear
-from qruntime_cpu.kernels import Dequantize, Moe, Product, QuantGmm, Quantize
+from qruntime_cpu.kernels import Dequantize, Moe, NativeMatmul, QuantGmm, Quantize
 from qruntime_cpu.layout import Panels
 from qruntime_cpu.threads import borrow_torch_threads
 
@@ -18,8 +18,8 @@ def make_backend(cap: str = "", bf16_handoff: bool = False) -> Backend:
     isa, native = _native.choose_kernels(cap)
     kernels = [
         *([Bf16Linear(isa, native)] if bf16_handoff else []),
-        Product("linear", isa, native),
-        Product("grouped_gemm", isa, native),
+        NativeMatmul("linear", isa, native),
+        NativeMatmul("grouped_gemm", isa, native),
         Moe("moe", isa, native),
         QuantGmm("quant_gmm", isa, native),
         Conv("conv", isa, native),

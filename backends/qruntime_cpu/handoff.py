@@ -6,7 +6,7 @@ from torch import Tensor
 from qruntime.backend import Packed, Precision, Problem, Run
 from qruntime_cpu import _native
 from qruntime_cpu.describe import CPU, dtype_number, encoding_fields
-from qruntime_cpu.kernels import Product
+from qruntime_cpu.kernels import NativeMatmul
 from qruntime_cpu.layout import PANEL_ROWS
 
 # With fewer rows or weights, dequantizing costs more than the faster product saves.
@@ -21,7 +21,7 @@ def processor_multiplies_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and any(has.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
-class Bf16Linear(Product):
+class Bf16Linear(NativeMatmul):
     """A weight-only product of bf16 inputs. From `MIN_ROWS` on, the weights are rounded to bf16 too."""
 
     def __init__(self, isa: str, kernels: "_native.Kernels") -> None:

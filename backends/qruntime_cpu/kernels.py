@@ -56,7 +56,7 @@ def _why_not_multiply(problem: Problem) -> str | None:
     return None
 
 
-class Product(NativeKernel):
+class NativeMatmul(NativeKernel):
     """linear and grouped_gemm."""
 
     ignores_shapes = rotates = True

@@ -66,7 +66,7 @@ class MatmulKernel(CudaKernel):
         return on_device(problem, precompiled(self.binder(problem, self.gpu_of(problem.device))))
 
 
-class Linear(MatmulKernel):
+class TritonLinear(MatmulKernel):
     ignores_shapes = True
 
 
@@ -94,7 +94,7 @@ def make_backend(gpu_of: GpuOf = installed_gpu, device_type: str = "cuda", note:
         Conversion("triton_quantize", "quantize", bind_quantize, gpu_of),
         Conversion("triton_dequantize", "dequantize", bind_dequantize, gpu_of),
         ScaledMm("scaled_mm", "linear", bind_scaled_mm, gpu_of),
-        Linear("triton_linear", "linear", _bind_linear, gpu_of),
+        TritonLinear("triton_linear", "linear", _bind_linear, gpu_of),
         MatmulKernel("triton_grouped_gemm", "grouped_gemm", bind_grouped_gemm, gpu_of),
         MatmulKernel("triton_moe", "moe", bind_moe, gpu_of),
         MatmulKernel("triton_quant_gmm", "quant_gmm", bind_quant_gmm, gpu_of),

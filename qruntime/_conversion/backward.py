@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from qruntime._conversion.failures import ModelError, model_code, own_code
 from qruntime._conversion.samples import Call, tensors_in
-from qruntime._conversion.stages import FloatModel, Stage, call_model, device_of
+from qruntime._conversion.stages import CalibrationStage, FloatModel, call_model, device_of
 from qruntime._model.targets import Target
 
 Listener = Callable[[Tensor, Tensor], None]
@@ -104,7 +104,7 @@ def backward_pass(
     leaf = torch.zeros((), dtype=torch.float32, device=device_of(model.module), requires_grad=True)
     hooks = _Hooks(leaf)
 
-    def run(stage: Stage, call: Call) -> Any:
+    def run(stage: CalibrationStage, call: Call) -> Any:
         weights = stage.fetch(model.read)
         for name in weights.keys() & at_weights.keys():
             weights[name] = _Tap.apply(weights[name], leaf, weights[name], at_weights[name], False)

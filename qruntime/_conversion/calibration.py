@@ -16,9 +16,9 @@ from qruntime._accuracy.statistics import InputStats
 from qruntime._conversion.failures import ModelError, first_line
 from qruntime._conversion.recording import Recorder
 from qruntime._conversion.residuals import Residuals
-from qruntime._conversion.runner import OutputCache, Runner, stop
+from qruntime._conversion.runner import OutputCache, StageRunner, stop
 from qruntime._conversion.samples import Call
-from qruntime._conversion.stages import FloatModel, Read, Stage
+from qruntime._conversion.stages import CalibrationStage, FloatModel, Read
 from qruntime._model.targets import Target
 
 # A chunk is one stage, or without error propagation as many stages as have this many bytes of Hessians.
@@ -35,8 +35,8 @@ class ErrorPropagation(NamedTuple):
     note: Callable[[str], None]
 
 
-def _chunks(stages: list[Stage], with_hessian: set[str]) -> Iterator[list[Stage]]:
-    chunk: list[Stage] = []
+def _chunks(stages: list[CalibrationStage], with_hessian: set[str]) -> Iterator[list[CalibrationStage]]:
+    chunk: list[CalibrationStage] = []
     total = 0
     for stage in stages:
         shapes = [t.arrangement.stored_shape(t.weight.shape) for t in stage.targets if t.name in with_hessian]
@@ -50,7 +50,7 @@ def _chunks(stages: list[Stage], with_hessian: set[str]) -> Iterator[list[Stage]
 
 
 class _Calibrator:
-    def __init__(self, runner: Runner, recorder: Recorder, propagation: ErrorPropagation | None) -> None:
+    def __init__(self, runner: StageRunner, recorder: Recorder, propagation: ErrorPropagation | None) -> None:
         self.runner, self.recorder, self.propagation = runner, recorder, propagation
         self.residuals = Residuals(propagation.targets if propagation else [])
         self.exact: list[OutputCache] = []
@@ -58,7 +58,7 @@ class _Calibrator:
         """Each stream has a cache for each sample, or none if it is not in use."""
 
     def chunks(
-        self, stages: list[Stage], recorded: list[Target], with_hessian: set[str]
+        self, stages: list[CalibrationStage], recorded: list[Target], with_hessian: set[str]
     ) -> Iterator[dict[str, list[InputStats]]]:
         runner, order = self.runner, []
         if self.propagation and self.residuals.of(lambda: runner.run(0)):
@@ -148,6 +148,6 @@ def gather_statistics(
         for owner in (owner for head in heads if head.name not in rotations for owner in head.owners):
             if isinstance(owner.module, nn.Linear):  # Logits are large and slow to make, and nothing comes after them.
                 owner.module.register_forward_pre_hook(stop)
-        calibrator = _Calibrator(Runner(model.module, stages, samples, model.read), recorder, propagation)
+        calibrator = _Calibrator(StageRunner(model.module, stages, samples, model.read), recorder, propagation)
         for stats in calibrator.chunks(stages, recorded, with_hessian):
             consume(stats)

@@ -12,7 +12,7 @@ from qruntime._conversion.batch_norms import estimated_inputs
 from qruntime._conversion.calibration import Consume, ErrorPropagation, gather_statistics
 from qruntime._conversion.damage import DamageCheck
 from qruntime._conversion.failures import ModelError, first_line
-from qruntime._conversion.planning import Plan
+from qruntime._conversion.planning import SchemePlan
 from qruntime._conversion.probes import Probe, made_up_inputs, random_token_samples
 from qruntime._conversion.recording import can_record
 from qruntime._conversion.reporting import (
@@ -51,7 +51,7 @@ class _Conversion:
         has_values = read is not None or not any(target.weight.is_meta for target in self.chosen)
         if recipe.calibration is not None and not has_values:
             raise ValueError("calibration needs the model's weights, but they are on the meta device")
-        self.plan = Plan(self.chosen, recipe, self.notes.append)
+        self.plan = SchemePlan(self.chosen, recipe, self.notes.append)
         self.estimates = estimated_inputs(model, self.chosen) if has_values else {}
         if recipe.method != "round" and recipe.bits_per_weight is None:
             self.plan.spare_delicate_layers(self.estimates)

@@ -33,7 +33,7 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or is_gpt2_conv(module))
 
 
-class Plan:
+class SchemePlan:
     """`schemes` starts from the recipe's, and each method refines it."""
 
     def __init__(self, targets: list[Target], recipe: Recipe, note: Callable[[str], None]) -> None:

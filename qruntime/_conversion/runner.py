@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from qruntime._conversion.failures import ModelError
 from qruntime._conversion.samples import Call, tensors_in
-from qruntime._conversion.stages import Read, Stage, call_model
+from qruntime._conversion.stages import CalibrationStage, Read, call_model
 from qruntime._torch_internals import tree_map_only
 
-OutputCache = list[tuple[Stage, Any]]
+OutputCache = list[tuple[CalibrationStage, Any]]
 """The first stages that a sample calls, with their outputs. Only the last keeps its values."""
 
 
@@ -32,18 +32,18 @@ def _placeholder(tensor: Tensor) -> Tensor:
     return tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
 
 
-class Runner:
+class StageRunner:
     """Runs the model on one sample at a time, and answers its calls of the stages."""
 
-    def __init__(self, model: nn.Module, stages: list[Stage], samples: list[Call], read: Read) -> None:
+    def __init__(self, model: nn.Module, stages: list[CalibrationStage], samples: list[Call], read: Read) -> None:
         self.model, self.samples, self.read = model, samples, read
-        self.covered: set[Stage] = set()
+        self.covered: set[CalibrationStage] = set()
         """The stages of this chunk and of earlier ones, which are the ones to remember."""
-        self.beyond: set[Stage] = set()
+        self.beyond: set[CalibrationStage] = set()
         """The stages that come after this chunk, and so end a run."""
-        self.called: list[Stage] = []
+        self.called: list[CalibrationStage] = []
         self._cache: OutputCache | None = None
-        self._latest: tuple[Stage, dict[str, Tensor]] | None = None
+        self._latest: tuple[CalibrationStage, dict[str, Tensor]] | None = None
         for stage in stages:
             stage.intercept(self._answer)
 
@@ -72,13 +72,13 @@ class Runner:
             self.read = own
             self.drop_weights()
 
-    def _weights(self, stage: Stage) -> dict[str, Tensor]:
+    def _weights(self, stage: CalibrationStage) -> dict[str, Tensor]:
         if self._latest is None or self._latest[0] is not stage:
             self.drop_weights()
             self._latest = stage, stage.fetch(self.read)
         return self._latest[1]
 
-    def _answer(self, stage: Stage, call: Call) -> Any:
+    def _answer(self, stage: CalibrationStage, call: Call) -> Any:
         if stage in self.beyond:
             raise _Stop
         position, cache = len(self.called), self._cache

@@ -49,7 +49,7 @@ class _Inner(nn.Module):
             return original(*call.args, **call.kwargs)
 
 
-class Stage:
+class CalibrationStage:
     """A module with weights to convert. The model's own calls of it go to `intercept`."""
 
     def __init__(self, module: nn.Module, targets: list[Target]) -> None:
@@ -58,7 +58,7 @@ class Stage:
         self.has_fp32_layers = any(target.weight.dtype == torch.float32 for target in targets)
         self.forward = module.forward
 
-    def intercept(self, handler: Callable[["Stage", Call], Any]) -> None:
+    def intercept(self, handler: Callable[["CalibrationStage", Call], Any]) -> None:
         self.forward = self.module.forward  # It may have been wrapped since.
 
         @functools.wraps(self.forward)  # Models read their own signatures.
@@ -87,14 +87,14 @@ class Stage:
         return y if self.has_fp32_layers and narrow.isinf().any() else narrow
 
 
-def _find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
+def _find_stages(model: nn.Module, targets: list[Target]) -> list[CalibrationStage]:
     """The outermost items of the model's lists, and each layer that is in none. Stages do not nest."""
     owned: dict[int, list[Target]] = {}
     for target in targets:
         for owner in target.owners:
             owned.setdefault(id(owner.layer), []).append(target)
     limit = max(_LARGE_STAGE, sum(target.weight.numel() for target in targets) // 3)
-    stages: dict[int, Stage] = {}
+    stages: dict[int, CalibrationStage] = {}
 
     def visit(module: nn.Module, is_item: bool) -> None:
         inside = list({t.name: t for part in module.modules() for t in owned.get(id(part), ())}.values())
@@ -103,7 +103,7 @@ def _find_stages(model: nn.Module, targets: list[Target]) -> list[Stage]:
         is_callable = type(module).forward is not nn.Module.forward
         is_block = is_item and is_callable and sum(target.weight.numel() for target in inside) <= limit
         if is_block or id(module) in owned:
-            stages.setdefault(id(module), Stage(module, inside))
+            stages.setdefault(id(module), CalibrationStage(module, inside))
             return
         for child in module.children():
             visit(child, isinstance(module, _CONTAINERS))
@@ -179,7 +179,7 @@ class FloatModel:
     read: Read
 
     @contextlib.contextmanager
-    def in_stages(self) -> Iterator[list[Stage]]:
+    def in_stages(self) -> Iterator[list[CalibrationStage]]:
         """Borrows the module. Each stage has to be intercepted before it runs."""
         with borrowed(self.module):
             staged = []
@@ -192,7 +192,7 @@ class FloatModel:
             self._widen_tied_head(stages)
             yield stages
 
-    def _widen_tied_head(self, stages: list[Stage]) -> None:
+    def _widen_tied_head(self, stages: list[CalibrationStage]) -> None:
         """A head that is tied to an embedding is in no stage, and would run in 16 bits."""
         model: Any = self.module
         head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qruntime._engine.runner import Runner, Step
+from qruntime._engine.runner import ModelRunner, StepOutput
 from qruntime._engine.sampling import argmax_rows
 from qruntime._engine.sequence import Sequence
 from qruntime._optimize.language_model import LanguageModel
@@ -54,7 +54,7 @@ class DraftModel:
 
     def __init__(self, model: LanguageModel, vocabulary: int, context: int) -> None:
         """`vocabulary` is the target's, which may be padded otherwise."""
-        self.runner, self._vocabulary, self._context = Runner(model), vocabulary, context
+        self.runner, self._vocabulary, self._context = ModelRunner(model), vocabulary, context
 
     def resumed(self, past: Past | None, length: int) -> Past | None:
         """From the past of another sequence, which has the same first `length` tokens."""
@@ -86,7 +86,7 @@ class DraftModel:
             draft.guessed.append(token)
         return list(zip(best, confidences, strict=True))
 
-    def _run(self, drafts: list[Draft], spans: list[Span], tokens: list[int]) -> Step:
+    def _run(self, drafts: list[Draft], spans: list[Span], tokens: list[int]) -> StepOutput:
         known = [min(token, self.runner.model.vocabulary - 1) for token in tokens]
         return self.runner.run(spans, known, [self._rope_length(draft.sequence) for draft in drafts])
 
@@ -134,7 +134,7 @@ class MtpHead(DraftModel):
     def can_extend(self, draft: Draft) -> bool:
         return bool(draft.sequence.unread_hidden) and super().can_extend(draft)
 
-    def _run(self, drafts: list[Draft], spans: list[Span], tokens: list[int]) -> Step:
+    def _run(self, drafts: list[Draft], spans: list[Span], tokens: list[int]) -> StepOutput:
         hidden = torch.cat([self._unread_hidden(d.sequence) if d.hidden is None else d.hidden for d in drafts])
         lengths = [self._rope_length(draft.sequence) for draft in drafts]
         step = self.runner.run(spans, self._joined(tokens, hidden), lengths, with_hidden=True)

@@ -11,7 +11,7 @@ from qruntime._engine.draft_models import DraftModel
 from qruntime._engine.drafting import Drafter
 from qruntime._engine.fallback import Fallback, needs_generate
 from qruntime._engine.request import Request
-from qruntime._engine.runner import Runner
+from qruntime._engine.runner import ModelRunner
 from qruntime._engine.scheduler import Scheduler
 from qruntime._errors import PromptTooLong
 from qruntime._model.hf_libraries import context_length
@@ -54,7 +54,7 @@ class Engine:
         self.vocabulary, self._holder = model.get_input_embeddings().weight.shape[0], _CONTEXT
         if program is not None:
             budget = budget or default_budget(program.device)
-            self.scheduler = Scheduler(Runner(program), Drafter(draft_model) if drafts else None, budget)
+            self.scheduler = Scheduler(ModelRunner(program), Drafter(draft_model) if drafts else None, budget)
             if self.scheduler.capacity < self.context:
                 self.context, self._holder = self.scheduler.capacity, f"a cache size of {format_bytes(budget)}"
         self._fallback = Fallback(model, keeps_cache=program is None and "generate" not in vars(model))

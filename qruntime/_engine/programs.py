@@ -10,7 +10,7 @@ from torch import nn
 from qruntime._checkpoints.mtp import load_mtp_layer
 from qruntime._conversion.driver import convert_model
 from qruntime._engine.draft_models import MtpHead
-from qruntime._engine.runner import Runner
+from qruntime._engine.runner import ModelRunner
 from qruntime._errors import CheckpointError
 from qruntime._families import family_of
 from qruntime._lowering.family import Decoder
@@ -57,7 +57,7 @@ def text_program(model: Any) -> LanguageModel:
     base = decoder_of(model)
     checked, program = language_model_of(base), _with_head(base, model.get_output_embeddings())
     program.state_dtypes = checked.state_dtypes
-    runner = Runner(program)
+    runner = ModelRunner(program)
     ours = runner.run([Span(runner.store.empty, len(_PROBE), len(_PROBE))], _PROBE, [0]).logits
     own = model(input_ids=torch.tensor([_PROBE], device=program.device)).logits[0].float()
     if ours.shape != own.shape or not (ours - own).norm() <= _MOST_PROBE_ERROR * own.norm():

@@ -13,7 +13,7 @@ from qruntime._optimize.lowered import RESULT, hidden_name
 from qruntime._program import PAGE, Past, Span
 
 
-class Step(NamedTuple):
+class StepOutput(NamedTuple):
     logits: Tensor
     """fp32, for the kept rows."""
     pasts: list[Past]
@@ -32,7 +32,7 @@ def _adaptive_rope(config: Any) -> tuple[str, int] | None:
     return None
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: LanguageModel) -> None:
         self.model, self.store = model, model.new_store()
         self._rope = _adaptive_rope(model.config)
@@ -66,7 +66,7 @@ class Runner:
         inputs: list[int] | Tensor,
         rope_lengths: Sequence[int],
         with_hidden: bool = False,
-    ) -> Step:
+    ) -> StepOutput:
         """`inputs` are the new tokens of all spans, end to end, or their embeddings."""
         model = self.model
         places = [at for span in spans for at in range(span.past.length, span.past.length + span.tokens)]
@@ -83,7 +83,7 @@ class Runner:
         logits = outputs[RESULT]
         if model.dtype is not torch.float32:  # `generate` sees them rounded, and breaks its ties accordingly.
             logits = logits.to(model.dtype).float()
-        return Step(logits, pasts, outputs[hidden_name(last[0])] if last else None)
+        return StepOutput(logits, pasts, outputs[hidden_name(last[0])] if last else None)
 
     def _column(self, values: list[int]) -> Tensor:
         column = torch.from_numpy(np.array(values, np.int64).reshape(-1, 1))

@@ -12,7 +12,7 @@ from qruntime._engine.draft_models import Draft
 from qruntime._engine.drafting import MAX_DRAFT, Drafter
 from qruntime._engine.prefix_cache import PrefixCache, shared_length
 from qruntime._engine.request import Request
-from qruntime._engine.runner import Runner
+from qruntime._engine.runner import ModelRunner
 from qruntime._engine.sampling import argmax_rows
 from qruntime._engine.sequence import Sequence
 from qruntime._program import PAGE, Past, Span
@@ -41,7 +41,7 @@ class _Work:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, drafter: Drafter | None, budget: int) -> None:
+    def __init__(self, runner: ModelRunner, drafter: Drafter | None, budget: int) -> None:
         """`budget` is in bytes, for all KV pages and recurrent states, those of the prefix cache too."""
         self.runner, self.drafter, self.budget = runner, drafter, budget
         self._draft_model = drafter.model if drafter else None

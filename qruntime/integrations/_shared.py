@@ -81,7 +81,7 @@ class Options:
         return (config, unused) if return_unused_kwargs else config
 
 
-class Quantizing:
+class QuantizedOnArrival:
     """Supplies quantized weights from float ones: each as it arrives, or with a `stream`, all of them at the end."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
@@ -126,7 +126,7 @@ class Quantizing:
         return quantize_weight(target, arrived.to(device), self.recipe.scheme_for(target), self.recipe.method)
 
 
-class Reading:
+class StoredWeights:
     """Supplies quantized weights from our files. The library reads their records, which only mark their turn."""
 
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:

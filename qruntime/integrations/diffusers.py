@@ -20,8 +20,8 @@ from qruntime._model.install import restore_floats, set_weight
 from qruntime.integrations import _group_offload, _methods  # noqa: F401
 from qruntime.integrations._shared import (
     Options,
-    Quantizing,
-    Reading,
+    QuantizedOnArrival,
+    StoredWeights,
     finish_loading,
     open_native,
     refuse_disk,
@@ -48,7 +48,7 @@ class _Quantizer(DiffusersQuantizer):
     supports_parallel_loading = False
     use_keep_in_fp32_modules = True
     _checkpoint: Checkpoint | None = None
-    _supply: Quantizing | Reading | None = None
+    _supply: QuantizedOnArrival | StoredWeights | None = None
     _slots: dict[str, Slot] | None = None
     _being_saved: Any = None
     """The model, since diffusers shows us only its state dict."""
@@ -66,9 +66,9 @@ class _Quantizer(DiffusersQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self._slots = find_slots(model)
         if self._checkpoint is not None:
-            self._supply = Reading(model, self._checkpoint)
+            self._supply = StoredWeights(model, self._checkpoint)
         elif self.quantization_config.saved is None:  # `from_single_file` calls every checkpoint pre-quantized.
-            self._supply = Quantizing(model, self.quantization_config.recipe())
+            self._supply = QuantizedOnArrival(model, self.quantization_config.recipe())
 
     def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *arguments: Any, **options: Any) -> bool:
         return self._supply is not None and name in self._supply.formats
@@ -83,7 +83,7 @@ class _Quantizer(DiffusersQuantizer):
         set_weight(self._slots[name].owners.values(), self._supply.weight(name, value, device))
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
-        if isinstance(self._supply, Quantizing):
+        if isinstance(self._supply, QuantizedOnArrival):
             self._supply.warn_if_worse()
         finish_loading(model)
         self._checkpoint = self._supply = self._slots = None

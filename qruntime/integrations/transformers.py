@@ -21,8 +21,8 @@ from qruntime.integrations import _methods
 from qruntime.integrations._device_map import spell_out, take_over_experts
 from qruntime.integrations._shared import (
     Options,
-    Quantizing,
-    Reading,
+    QuantizedOnArrival,
+    StoredWeights,
     finish_loading,
     open_native,
     refuse_disk,
@@ -40,7 +40,7 @@ class QRuntimeConfig(Options, QuantizationConfigMixin):
 
 
 class _Supply(ConversionOps):
-    def __init__(self, supply: Quantizing | Reading) -> None:
+    def __init__(self, supply: QuantizedOnArrival | StoredWeights) -> None:
         self.supply = supply
 
     def convert(self, input_dict: dict[str, Any], **context: Any) -> dict[str, Tensor]:
@@ -66,7 +66,7 @@ class _Quantizer(HfQuantizer):
     is_compileable = True
     pre_quantized: bool
     quantization_config: QRuntimeConfig
-    _supply: Quantizing | Reading | None = None
+    _supply: QuantizedOnArrival | StoredWeights | None = None
     _has_one_device = True
 
     def is_serializable(self) -> bool:
@@ -80,7 +80,7 @@ class _Quantizer(HfQuantizer):
         """Called before the model is built, and again once a device map such as "auto" has been worked out."""
         refuse_disk(device_map)
         self._has_one_device = not isinstance(device_map, dict) or len(set(device_map.values())) == 1
-        if not self._has_one_device and isinstance(self._supply, Quantizing):
+        if not self._has_one_device and isinstance(self._supply, QuantizedOnArrival):
             self._supply.stream = None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **options: Any) -> None:
@@ -92,7 +92,7 @@ class _Quantizer(HfQuantizer):
             remember_origin(model, Path(checkpoint_files[0]).parent)
         if not self.pre_quantized:
             recipe = self.quantization_config.recipe()
-            self._supply = Quantizing(model, recipe)
+            self._supply = QuantizedOnArrival(model, recipe)
             if recipe.method != "round" and self._has_one_device and checkpoint_files:
                 self._supply.try_streaming(checkpoint_files[0])
             return
@@ -101,13 +101,13 @@ class _Quantizer(HfQuantizer):
         if (checkpoint := open_native(checkpoint_files[0])) is None:
             return
         with torch.device("cpu"):  # transformers calls this with the meta device as the default.
-            self._supply = Reading(model, checkpoint)
+            self._supply = StoredWeights(model, checkpoint)
         if suffixes := {name.rpartition(".")[2] for name in checkpoint.part_names}:
             ignore_keys(model, rf"\.({'|'.join(map(re.escape, sorted(suffixes)))})$")
         self.pre_quantized = False  # Only then is the op below asked for each weight.
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        return [] if isinstance(self._supply, Reading) else weight_conversions
+        return [] if isinstance(self._supply, StoredWeights) else weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         return self._supply is not None and param_name in self._supply.formats
@@ -122,9 +122,9 @@ class _Quantizer(HfQuantizer):
         return _Supply(self._supply)
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
-        if isinstance(self._supply, Quantizing) and self._supply.stream is not None:
+        if isinstance(self._supply, QuantizedOnArrival) and self._supply.stream is not None:
             self._supply.stream.convert(self._supply.device)
-        elif isinstance(self._supply, Quantizing):
+        elif isinstance(self._supply, QuantizedOnArrival):
             self._supply.warn_if_worse()
         take_over_experts(model)
         finish_loading(model)

@@ -10,7 +10,7 @@ from qruntime._checkpoints.gguf.bit_planes import Array, Planes, read_planes, sp
 from qruntime._quant.format import Format
 
 
-class Blocks(NamedTuple):
+class BlockFields(NamedTuple):
     """Arrays with a row for each block. A value is `d * s * code + m * t`, where a missing s or t counts as 1."""
 
     codes: Array
@@ -47,7 +47,7 @@ def _write_six_bit_pairs(numbers: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     """A type that can be read and written."""
 
     format: str
@@ -63,18 +63,18 @@ class Layout:
         least, _ = self.sub_scale_range or (0, 0)
         return 0 if least == -128 else least
 
-    def read(self, data: Array) -> Blocks:
+    def read(self, data: Array) -> BlockFields:
         records, format = data.view(self.fields)[:, 0], Format.parse(self.format)
         codes, has_offsets = read_planes(records, self.codes, format.bits), format.kind == "uint"
         if self.sub_scale_range is None:
-            return Blocks(codes, records["d"], records["m"] if has_offsets else None)
+            return BlockFields(codes, records["d"], records["m"] if has_offsets else None)
         stored = read_planes(records, self.sub_scales, 8) if self.sub_scales else _read_six_bit_pairs(records["pairs"])
         numbers = stored.view(np.int8) + self._least_stored
         if has_offsets:  # These types subtract theirs.
-            return Blocks(codes, records["d"], -records["m"], *np.hsplit(numbers, 2))
-        return Blocks(codes, records["d"], s=numbers)
+            return BlockFields(codes, records["d"], -records["m"], *np.hsplit(numbers, 2))
+        return BlockFields(codes, records["d"], s=numbers)
 
-    def write(self, blocks: Blocks) -> Array:
+    def write(self, blocks: BlockFields) -> Array:
         records = np.empty(len(blocks.codes), self.fields)
         write_planes(records, self.codes, blocks.codes)
         records["d"] = blocks.d
@@ -93,71 +93,71 @@ class Layout:
 _FOUR, _FIVE = {"low": (4, 16)}, {"low": (4, 16), "high": (1, 1)}
 
 LAYOUTS = {
-    "Q4_0": Layout("int4-g32", fields(d=HALF, low=16), _FOUR),
-    "Q4_1": Layout("uint4-g32", fields(d=HALF, m=HALF, low=16), _FOUR),
-    "Q5_0": Layout("int5-g32", fields(d=HALF, high=4, low=16), _FIVE),
-    "Q5_1": Layout("uint5-g32", fields(d=HALF, m=HALF, high=4, low=16), _FIVE),
-    "Q8_0": Layout("int8-g32", fields(d=HALF, low=32), {"low": (8, 32)}),
-    "IQ4_NL": Layout("iq4", fields(d=HALF, low=16), _FOUR),
-    "MXFP4": Layout("mxfp4", fields(d=1, low=16), _FOUR),
-    "Q2_K": Layout("uint2-g16", fields(st=16, low=64, d=HALF, m=HALF), {"low": (2, 32)}, (0, 15), {"st": (4, 16)}),
-    "Q3_K": Layout(
+    "Q4_0": BlockLayout("int4-g32", fields(d=HALF, low=16), _FOUR),
+    "Q4_1": BlockLayout("uint4-g32", fields(d=HALF, m=HALF, low=16), _FOUR),
+    "Q5_0": BlockLayout("int5-g32", fields(d=HALF, high=4, low=16), _FIVE),
+    "Q5_1": BlockLayout("uint5-g32", fields(d=HALF, m=HALF, high=4, low=16), _FIVE),
+    "Q8_0": BlockLayout("int8-g32", fields(d=HALF, low=32), {"low": (8, 32)}),
+    "IQ4_NL": BlockLayout("iq4", fields(d=HALF, low=16), _FOUR),
+    "MXFP4": BlockLayout("mxfp4", fields(d=1, low=16), _FOUR),
+    "Q2_K": BlockLayout("uint2-g16", fields(st=16, low=64, d=HALF, m=HALF), {"low": (2, 32)}, (0, 15), {"st": (4, 16)}),
+    "Q3_K": BlockLayout(
         "int3-g16",
         fields(high=32, low=64, s_low=8, s_high=4, d=HALF),
         {"low": (2, 32), "high": (1, 32)},
         (-32, 31),
         {"s_low": (4, 8), "s_high": (2, 4)},
     ),
-    "Q4_K": Layout("uint4-g32", fields(d=HALF, m=HALF, pairs=12, low=128), {"low": (4, 32)}, (0, 63)),
-    "Q5_K": Layout(
+    "Q4_K": BlockLayout("uint4-g32", fields(d=HALF, m=HALF, pairs=12, low=128), {"low": (4, 32)}, (0, 63)),
+    "Q5_K": BlockLayout(
         "uint5-g32", fields(d=HALF, m=HALF, pairs=12, high=32, low=128), {"low": (4, 32), "high": (1, 32)}, (0, 63)
     ),
-    "Q6_K": Layout(
+    "Q6_K": BlockLayout(
         "int6-g16",
         fields(low=128, high=64, s=16, d=HALF),
         {"low": (4, 64), "high": (2, 32)},
         (-128, 127),
         {"s": (8, 16)},
     ),
-    "IQ4_XS": Layout(
+    "IQ4_XS": BlockLayout(
         "iq4", fields(d=HALF, s_high=2, s_low=4, low=128), _FOUR, (-32, 31), {"s_low": (4, 1), "s_high": (2, 1)}
     ),
 }
 
 
-def _read_mxfp4(data: Array) -> Blocks:
+def _read_mxfp4(data: Array) -> BlockFields:
     """Our -0 is ggml's second +0. Adding 7 to a nibble's magnitude sets the sign's bit, unless the magnitude is 0."""
     blocks = LAYOUTS["MXFP4"].read(data)
     return blocks._replace(codes=blocks.codes & ((blocks.codes & 0x77) + 0x77 | 0x77))
 
 
-def _read_nvfp4(data: Array) -> Blocks:
+def _read_nvfp4(data: Array) -> BlockFields:
     """Four groups, whose scales are fp8 with no sign. Where fp8 has NaN, these have zero."""
     codes, scales = split_bits(data[:, 4:], 4, 8), data[:, :4]
-    return Blocks(codes * (codes != 8), (scales & 127) * (scales != 127))
+    return BlockFields(codes * (codes != 8), (scales & 127) * (scales != 127))
 
 
-def _ternary(codes: Array, d: Array) -> Blocks:
+def _ternary(codes: Array, d: Array) -> BlockFields:
     d = np.ascontiguousarray(d).view("<f2")
-    return Blocks(codes, d, -d)
+    return BlockFields(codes, d, -d)
 
 
-def _read_tq1(data: Array) -> Blocks:
+def _read_tq1(data: Array) -> BlockFields:
     """A byte is a fraction of 256, whose first digits in base 3 are codes."""
     pieces = (data[:, :32], 5), (data[:, 32:48], 5), (data[:, 48:52], 4)
     fractions = np.hstack([piece * np.uint8(3**digit) for piece, digits in pieces for digit in range(digits)])
     return _ternary((fractions.astype(np.uint16) * 3 >> 8).astype(np.uint8), data[:, 52:])
 
 
-def _read_q1(data: Array) -> Blocks:
+def _read_q1(data: Array) -> BlockFields:
     d = np.ascontiguousarray(data[:, :2]).view("<f2").astype(np.float32)
-    return Blocks(split_bits(data[:, 2:], 1, 1), 2 * d, -d)
+    return BlockFields(split_bits(data[:, 2:], 1, 1), 2 * d, -d)
 
 
-Reading = tuple[str, Callable[[Array], Blocks]]
+BlockReader = tuple[str, Callable[[Array], BlockFields]]
 """Our format for a type, and the function that reads its blocks from uint8 `[blocks, bytes]`."""
 
-READINGS: dict[str, Reading] = {
+READERS: dict[str, BlockReader] = {
     **{name: (layout.format, layout.read) for name, layout in LAYOUTS.items()},
     "MXFP4": ("mxfp4", _read_mxfp4),
     "NVFP4": ("nvfp4", _read_nvfp4),

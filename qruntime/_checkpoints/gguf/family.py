@@ -11,7 +11,7 @@ import gguf
 
 from qruntime._checkpoints.gguf.generation import token_ids
 from qruntime._checkpoints.gguf.places import PLUS_ONE, Place
-from qruntime._checkpoints.gguf.settings import Config, File, Output, Setting
+from qruntime._checkpoints.gguf.settings import Config, File, Setting, Written
 from qruntime._quant.packed import Shape
 
 Places = Mapping[str, Place | str | None]
@@ -75,9 +75,9 @@ class Family:
         values = token_ids(file.metadata, config.vocab_size) | vars(config)
         return self.nest(values) | {"architectures": [self.model_class]}
 
-    def write_config(self, model: Any, origin: Path | None) -> Output:
+    def write_config(self, model: Any, origin: Path | None) -> Written:
         """Raises ValueError for a model that llama.cpp would run as another."""
-        out = Output(model, origin)
+        out = Written(model, origin)
         try:
             for setting in self.settings:
                 setting.write(model.config.get_text_config(), out)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qruntime._checkpoints.gguf.blocks import LAYOUTS, Blocks
+from qruntime._checkpoints.gguf.blocks import LAYOUTS, BlockFields
 from qruntime._checkpoints.gguf.container import block_size
 from qruntime._checkpoints.gguf.unpacking import CHUNK_VALUES
 from qruntime._quant.bits import unpack_bits
@@ -84,7 +84,7 @@ def _chunks(packed: Packed) -> Iterator[Packed]:
         yield Packed(packed.encoding, (len(parts[0]), columns), parts)
 
 
-def _blocks(packed: Packed, type: str) -> Blocks:
+def _blocks(packed: Packed, type: str) -> BlockFields:
     layout, values, (rows, columns) = LAYOUTS[type], packed.to_quantized(), packed.shape
     own, count = Format.parse(layout.format), rows * columns // block_size(type)[0]
 
@@ -106,7 +106,7 @@ def _blocks(packed: Packed, type: str) -> Blocks:
         fields["d"] = regrouped(values.scale.view(torch.uint8) if type == "MXFP4" else values.scale.half())
         fields |= {} if values.offset is None else {"m": regrouped(values.offset.half())}
     arrays: dict[str, Any] = {name: field.reshape(count, -1).numpy() for name, field in fields.items()}
-    return Blocks(**arrays)
+    return BlockFields(**arrays)
 
 
 def pack(packed: Packed, type: str) -> np.ndarray:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qruntime._checkpoints.gguf.container import GgufTensor, Metadata
-from qruntime._checkpoints.gguf.settings import FULL, SLIDING, Config, File, Output, Setting, head_size
+from qruntime._checkpoints.gguf.settings import FULL, SLIDING, Config, File, Setting, Written, head_size
 
 _FACTOR_TENSORS = _ALL, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _UNROTATED = 1e30
@@ -172,10 +172,10 @@ class Rope(Setting):
         else:
             raise file.metadata.error(_ALL, "is missing from the tensors")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         self._write(config.rope_parameters, config, out)
 
-    def _write(self, rope: Mapping[str, Any], config: Config, out: Output) -> None:
+    def _write(self, rope: Mapping[str, Any], config: Config, out: Written) -> None:
         size = self._size(rope, self.head_size(config))
         if self.is_proportional:
             out.tensors[_ALL], rope = _write_proportional(rope, size), {"rope_theta": rope["rope_theta"]}
@@ -203,7 +203,7 @@ class TwoRopes(Rope):
         _, share = self._read_size(keys, "dimension_count_swa", config.head_dim, self._size(full, config.head_dim))
         config.rope_parameters = {FULL: full, SLIDING: {"rope_type": "default", "rope_theta": base, **share}}
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         full, sliding = config.rope_parameters.get(FULL), config.rope_parameters.get(SLIDING)
         self._write(full or sliding, config, out)
         if sliding and SLIDING in config.layer_types:
@@ -230,7 +230,7 @@ class Sections(Setting):
     def read(self, file: File, config: Config) -> None:
         config.rope_parameters |= {"mrope_section": self._read(file), "mrope_interleaved": True}
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         sections = config.rope_parameters.get("mrope_section") or getattr(config, "mrope_section", self.default)
         out.keys["rope.dimension_sections"] = np.int32([*sections[:3], 0])
 

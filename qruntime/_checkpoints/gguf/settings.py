@@ -39,7 +39,7 @@ class File:
 
 
 @dataclass
-class Output:
+class Written:
     """What is being written."""
 
     model: Any
@@ -57,7 +57,7 @@ class Setting:
     def read(self, file: File, config: Config) -> None:
         """Sets attributes of the config."""
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         """Raises ValueError if llama.cpp would run another model. The message follows "llama.cpp's ARCHITECTURE"."""
 
     def entries(self, file: File, model: Any) -> list[Entry]:
@@ -82,7 +82,7 @@ class Count(Setting):
     def read(self, file: File, config: Config) -> None:
         setattr(config, self.name, file.keys.count(self.key, _value(self.default, config), self.least))
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if (value := getattr(config, self.name, None)) is not None:
             out.keys[self.key] = int(value)
 
@@ -99,7 +99,7 @@ class Number(Setting):
         is_given = self.default is REQUIRED or file.keys.number(self.key, 0)
         setattr(config, self.name, file.keys.number(self.key) if is_given else _value(self.default, config))
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[self.key] = float(getattr(config, self.name) or 0)
 
 
@@ -111,7 +111,7 @@ class Flag(Setting):
     def read(self, file: File, config: Config) -> None:
         setattr(config, self.name, file.keys.flag(self.key, False))
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[self.key] = bool(getattr(config, self.name))
 
 
@@ -129,7 +129,7 @@ class Derived(Setting):
         if found != value:
             raise keys.error(self.key, f"is {found}, and only {value} is supported")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if self.is_written:
             out.keys[self.key] = _value(self.value, config)
 
@@ -159,7 +159,7 @@ class Implied(Setting):
 class Assumed(Implied):
     """Attributes for which a file has no key, with the values that llama.cpp takes for granted."""
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         for name, each in self.values.items():
             assumed = _value(each, config)
             value = getattr(config, name, assumed)
@@ -207,7 +207,7 @@ class Needs(Setting):
     holds: Callable[[Config], object]
     what: str
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if not self.holds(config):
             raise ValueError(f"needs {self.what}")
 

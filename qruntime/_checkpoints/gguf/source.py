@@ -15,7 +15,7 @@ from qruntime._checkpoints.files.gguf_paths import split_names
 from qruntime._checkpoints.files.source import Source
 from qruntime._checkpoints.gguf.architectures import family_of_file
 from qruntime._checkpoints.gguf.architectures.embedding import dense_entries
-from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
+from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READERS
 from qruntime._checkpoints.gguf.container import PLAIN_DTYPES, GgufTensor, Metadata, read_header
 from qruntime._checkpoints.gguf.diffusion import diffusion_entries
 from qruntime._checkpoints.gguf.entries import family_entries
@@ -73,7 +73,7 @@ class GgufSource(Source):
         return None
 
     def _warn_of_widening(self) -> None:
-        if widened := [tensor for tensor in self.gguf_tensors.values() if tensor.type in CODEBOOK_READINGS]:
+        if widened := [tensor for tensor in self.gguf_tensors.values() if tensor.type in CODEBOOK_READERS]:
             before = sum(tensor.nbytes for tensor in widened)
             after = sum(widened_bytes(tensor.type, math.prod(tensor.value_shape)) for tensor in widened)
             types = ", ".join(sorted({tensor.type for tensor in widened}))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qruntime._checkpoints.files.tensor_files import StoredTensor
-from qruntime._checkpoints.gguf.blocks import LAYOUTS, READINGS
-from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
+from qruntime._checkpoints.gguf.blocks import LAYOUTS, READERS
+from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READERS
 from qruntime._checkpoints.gguf.container import block_size
 from qruntime._quant.bits import pack_bits
 from qruntime._quant.format import Format
@@ -18,7 +18,7 @@ from qruntime._quant.packed import Encoding, Packed, Shape, from_parts
 from qruntime._quant.sub_scales import SUPER_COLUMNS, pack_levels
 from qruntime._quant.values import Quantized, code_values, widen
 
-READABLE = READINGS | CODEBOOK_READINGS
+READABLE = READERS | CODEBOOK_READERS
 # So many codes have a byte each at a time, which keeps them in the cache.
 CHUNK_VALUES = 1 << 20
 # The kernel has its own small buffer, so it takes this many chunks at once.
@@ -38,7 +38,7 @@ def _chunks(raw: Tensor | StoredTensor, size: int, step: int) -> Iterable[Tensor
 
 
 def _read_chunk(type: str, blocks: Tensor) -> list[Tensor | None]:
-    """The fields of `Blocks`, with the codes as bit streams."""
+    """The fields of `BlockFields`, with the codes as bit streams."""
     with np.errstate(invalid="ignore"):  # A scale that is NaN stays so.
         arrays = READABLE[type][1](blocks.numpy())
     codes, *others = (None if array is None else torch.from_numpy(np.ascontiguousarray(array)) for array in arrays)

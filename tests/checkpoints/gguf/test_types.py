@@ -11,7 +11,7 @@ import qruntime as qr
 from qruntime._checkpoints.gguf import unpacking
 from qruntime._checkpoints.gguf.bit_planes import read_in_numpy
 from qruntime._checkpoints.gguf.blocks import LAYOUTS
-from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READINGS
+from qruntime._checkpoints.gguf.codebooks import CODEBOOK_READERS
 from qruntime._checkpoints.gguf.packing import choose_type, pack
 from qruntime._tensor.qtensor import canonical
 from qruntime_cpu import _native
@@ -85,7 +85,7 @@ def test_a_type_takes_little_more_than_its_bytes_and_is_written_back_as_it_was(t
     assert type == "MXFP4" or np.array_equal(written, data)  # That type has two codes for zero.
 
 
-@pytest.mark.parametrize("type", CODEBOOK_READINGS)
+@pytest.mark.parametrize("type", CODEBOOK_READERS)
 def test_loading_says_how_far_a_codebook_type_widens(type, tmp_path):
     tensor = random_blocks(type, shape := (32, 1024))
     with pytest.warns(UserWarning, match=rf"{type} are widened.* \d\.\dx") as caught:

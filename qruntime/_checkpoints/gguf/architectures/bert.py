@@ -17,7 +17,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
 from qruntime._checkpoints.gguf.architectures.embedding import Pooling
 from qruntime._checkpoints.gguf.family import Family
 from qruntime._checkpoints.gguf.rope import Rope, TwoRopes
-from qruntime._checkpoints.gguf.settings import Config, Derived, File, Number, Output, Setting, Spare
+from qruntime._checkpoints.gguf.settings import Config, Derived, File, Number, Setting, Spare, Written
 from qruntime._checkpoints.gguf.weights import zeros_entry
 
 _TYPE_COUNT, _ACTIVATION = "tokenizer.ggml.token_type_count", "classifier.activation"
@@ -39,7 +39,7 @@ class TokenTypes(Setting):
             else [zeros_entry(name, file.metadata.file, (1, model.config.hidden_size))]
         )
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.other_keys[_TYPE_COUNT] = config.type_vocab_size
 
 
@@ -65,7 +65,7 @@ class Activation(Setting):
     def read(self, file: File, config: Config) -> None:
         config.hidden_activation = file.keys.text("hidden_activation", "gelu")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if config.hidden_activation not in ("gelu", "silu"):
             raise ValueError(f"has no hidden_activation {config.hidden_activation!r}")
         out.keys["hidden_activation"] = config.hidden_activation

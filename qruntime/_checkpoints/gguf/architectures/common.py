@@ -18,9 +18,9 @@ from qruntime._checkpoints.gguf.settings import (
     Implied,
     Needs,
     Number,
-    Output,
     Setting,
     Valid,
+    Written,
     head_size,
     only_one,
     per_layer,
@@ -43,18 +43,18 @@ class Layers(Setting):
         skipped = tuple(f"blk.{index}." for index in range(blocks - drafting, blocks))
         file.spare.update(name for name in file.tensors if name.startswith(skipped))
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["block_count"] = config.num_hidden_layers
 
 
-class Vocabulary(Setting):
+class VocabularySize(Setting):
     def read(self, file: File, config: Config) -> None:
         embedding = file.tensors.get("token_embd.weight")
         if embedding is None or len(embedding.value_shape) != 2 or not embedding.nbytes:
             raise file.metadata.error("token_embd.weight", "is missing from the tensors, or is no matrix")
         config.vocab_size, config.tie_word_embeddings = embedding.value_shape[0], "output.weight" not in file.tensors
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["vocab_size"] = config.vocab_size
 
 
@@ -66,7 +66,7 @@ class HeadSize(Setting):
         if file.keys.count("attention.value_length", size) != size:
             raise file.keys.error("attention.value_length", "differs from the keys' length, which is not supported")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["attention.key_length"] = out.keys["attention.value_length"] = head_size(config)
 
 
@@ -96,7 +96,7 @@ class Windows(Setting):
         if window:
             setattr(config, self.name, window)
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         slides = [each == SLIDING for each in config.layer_types]
         if not (any(slides) or self.is_optional):  # llama.cpp would abort.
             raise ValueError("needs a layer with a sliding window")
@@ -111,7 +111,7 @@ class IgnoredWindow(Setting):
     def read(self, file: File, config: Config) -> None:
         config.sliding_window = file.keys.count(WINDOW, 0, least=0) or None
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if (window := config.sliding_window) and window < config.max_position_embeddings:
             out.keys[WINDOW] = window
             out.notes.append(f"llama.cpp ignores the sliding window, and so differs after {window} tokens")
@@ -139,7 +139,7 @@ class Hybrid(Setting):
         config.num_key_value_heads = only_one(file, KV_HEADS, heads, config.num_attention_heads)
         GROUPED_QUERIES.read(file, config)
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[KV_HEADS] = np.int32(
             [config.num_key_value_heads * (each in (FULL, SLIDING)) for each in config.layer_types]
         )
@@ -166,7 +166,7 @@ class ExpertGroups(Setting):
         if config.n_routed_experts % groups or config.n_routed_experts < 2 * groups or config.topk_group > groups:
             raise file.keys.error("expert_group_count", f"is {groups}, which does not fit the experts and those used")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if config.topk_group < config.n_group:
             out.keys |= {"expert_group_count": config.n_group, "expert_group_used_count": config.topk_group}
 
@@ -178,7 +178,7 @@ class LeadingDense(Setting):
         dense = file.keys.count("leading_dense_block_count", 0, least=0)
         config.mlp_layer_types = ["dense" if index < dense else "sparse" for index in range(config.num_hidden_layers)]
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["leading_dense_block_count"] = dense = config.mlp_layer_types.count("dense")
         if "dense" in config.mlp_layer_types[dense:]:
             raise ValueError("needs the dense layers of mlp_layer_types to come first")
@@ -193,7 +193,7 @@ ATTENTION_BIAS = (*(f"{name}.bias" for name in QKV), "attn_output.bias")
 
 SIZES = (
     Layers(),
-    Vocabulary(),
+    VocabularySize(),
     Count("context_length", "max_position_embeddings"),
     Count("embedding_length", "hidden_size"),
 )

@@ -17,7 +17,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Place
 from qruntime._checkpoints.gguf.rope import Rope
-from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Derived, File, Output, Setting, Unused
+from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Derived, File, Setting, Unused, Written
 
 _LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 _GLM_VOCABULARY = 154880
@@ -38,7 +38,7 @@ class LatentHeads(Setting):
         config.qk_nope_head_dim = size - config.qk_rope_head_dim
         config.q_lora_rank = keys.count("attention.q_lora_rank") if file.has("attn_q_a.weight") else None
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if config.q_lora_rank and config.num_hidden_layers in (26, 27):
             raise ValueError("takes a model of 26 or 27 layers to have no q_lora_rank")
         out.keys |= {
@@ -60,7 +60,7 @@ class LatentRope(Rope):
         if strength and config.rope_parameters["rope_type"] == "yarn":
             config.rope_parameters |= {"mscale": strength, "mscale_all_dim": strength}
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         super().write(config, out)
         rope = config.rope_parameters
         if rope["rope_type"] == "default":

@@ -9,7 +9,7 @@ from qruntime._checkpoints.files.entries import Entry
 from qruntime._checkpoints.files.text import read_json
 from qruntime._checkpoints.gguf.entries import Tensors
 from qruntime._checkpoints.gguf.places import Place
-from qruntime._checkpoints.gguf.settings import Config, File, Output, Setting
+from qruntime._checkpoints.gguf.settings import Config, File, Setting, Written
 
 _POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
 _POOLING_FLAGS = {
@@ -37,7 +37,7 @@ class Pooling(Setting):
         if is_pooled(file):
             config.pooling_mode = _POOLINGS[file.keys.count("pooling_type")]
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         mode = getattr(config, "pooling_mode", None) or _pooling_of(out.origin)
         out.keys["pooling_type"] = next((number for number, name in _POOLINGS.items() if name == mode), 0)
         if not out.keys["pooling_type"]:
@@ -57,7 +57,7 @@ class DenseLayers(Setting):
                 "load_into(nn.Sequential(*(nn.Linear(*each, bias=False) for each in config.dense_layers)), file)"
             )
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         """Those of the model's own GGUF file are copied."""
         origin = out.origin or Path(os.devnull)
         if not origin.is_file() and (hasattr(config, "dense_layers") or (origin / "2_Dense").exists()):

@@ -7,14 +7,14 @@ from qruntime._checkpoints.gguf.architectures.embedding import DenseLayers, Pool
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Change, Place
 from qruntime._checkpoints.gguf.rope import TwoRopes
-from qruntime._checkpoints.gguf.settings import Assumed, Config, Implied, Number, Output
+from qruntime._checkpoints.gguf.settings import Assumed, Config, Implied, Number, Written
 
 GEMMA = (*SIZES, RMS_NORM, Assumed(hidden_activation="gelu_pytorch_tanh"))
 _GEMMA3 = (*GEMMA, *ATTENTION, MLP, TwoRopes(), Assumed(attn_logit_softcapping=None))
 
 
-class LogitCap(Number):
-    def write(self, config: Config, out: Output) -> None:
+class TextOnlyLogitCap(Number):
+    def write(self, config: Config, out: Written) -> None:
         """The class that sees images does not apply its language model's."""
         out.keys[self.key] = float(getattr(out.model.config, self.name, None) or 0)
 
@@ -35,7 +35,7 @@ _DECODER = (
     *_GEMMA3,
     CAUSAL,
     Windows(6, is_optional=True),
-    LogitCap("final_logit_softcapping", "final_logit_softcapping", None),
+    TextOnlyLogitCap("final_logit_softcapping", "final_logit_softcapping", None),
     Assumed(use_bidirectional_attention=False),
     Implied(query_pre_attn_scalar=_query_scalar),
 )

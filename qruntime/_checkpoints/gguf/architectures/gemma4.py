@@ -25,9 +25,9 @@ from qruntime._checkpoints.gguf.settings import (
     Implied,
     Needs,
     Number,
-    Output,
     Setting,
     Valid,
+    Written,
     only_one,
     per_layer,
 )
@@ -49,7 +49,7 @@ def _heads_of(config: Config, kind: str) -> tuple[int, int]:
     return found.pop()
 
 
-class Heads(Setting):
+class HeadsByLayerType(Setting):
     def read(self, file: File, config: Config) -> None:
         counts, sizes = per_layer(file, KV_HEADS, config, config.num_attention_heads), {}
         for kind, suffix in _SUFFIXES.items():
@@ -72,7 +72,7 @@ class Heads(Setting):
                 name for name in file.tensors if name.startswith((f"blk.{index}.attn_k", f"blk.{index}.attn_v"))
             )
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         heads = {kind: _heads_of(config, kind) for kind in _SUFFIXES}
         out.keys[KV_HEADS] = np.int32([heads[each][1] for each in config.layer_types])
         for kind, suffix in _SUFFIXES.items():
@@ -93,7 +93,7 @@ class Widths(Setting):
         if widths != self._widths(config):
             raise file.keys.error("feed_forward_length", "may only double, in the layers that share a KV cache")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["feed_forward_length"] = np.int32(self._widths(config))
 
 
@@ -103,7 +103,7 @@ class LogitCap(Number):
 
 
 class PerLayerInputs(Count):
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[self.key] = width = getattr(config, self.name, 0) or 0
         if width and config.vocab_size_per_layer_input != config.vocab_size:
             raise ValueError("needs a vocab_size_per_layer_input that is the vocab_size")
@@ -125,7 +125,7 @@ _SETTINGS = (
         lambda c: not c.num_kv_shared_layers or _unshared(c)[-2:] == [SLIDING, FULL],
         "a sliding layer and then a full one just before the num_kv_shared_layers",
     ),
-    Heads(),
+    HeadsByLayerType(),
     Widths(),
     TwoRopes(is_proportional=True, head_size=_full_head_size),
     PerLayerInputs("embedding_length_per_layer_input", "hidden_size_per_layer_input", 0, least=0),

@@ -3,11 +3,11 @@
 from qruntime._checkpoints.gguf.architectures.common import CAUSAL, HEADS, SIZES
 from qruntime._checkpoints.gguf.family import Family
 from qruntime._checkpoints.gguf.places import Place
-from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Number, Output
+from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Number, Written
 
 
-class Width(Count):
-    def write(self, config: Config, out: Output) -> None:
+class Gpt2Width(Count):
+    def write(self, config: Config, out: Written) -> None:
         out.keys[self.key] = config.n_inner or 4 * config.hidden_size
 
 
@@ -15,7 +15,7 @@ _SETTINGS = (
     *SIZES,
     CAUSAL,
     HEADS,
-    Width("feed_forward_length", "n_inner"),
+    Gpt2Width("feed_forward_length", "n_inner"),
     Number("attention.layer_norm_epsilon", "layer_norm_epsilon"),
     Assumed(activation_function="gelu_new", add_cross_attention=False),
     Assumed(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False),

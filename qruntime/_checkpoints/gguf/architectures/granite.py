@@ -32,10 +32,10 @@ from qruntime._checkpoints.gguf.settings import (
     File,
     Implied,
     Number,
-    Output,
     Present,
     Setting,
     Valid,
+    Written,
 )
 
 _MULTIPLIERS = (
@@ -52,7 +52,7 @@ class Positions(Setting):
     def read(self, file: File, config: Config) -> None:
         config.position_embedding_type = "rope" if file.keys.flag(_HAS_ROPE, True) else "nope"
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[_HAS_ROPE] = config.position_embedding_type == "rope"
 
 

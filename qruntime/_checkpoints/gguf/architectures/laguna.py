@@ -26,13 +26,13 @@ from qruntime._checkpoints.gguf.settings import (
     Derived,
     File,
     Number,
-    Output,
     Setting,
+    Written,
     per_layer,
 )
 
 
-class Heads(Setting):
+class HeadsByLayer(Setting):
     def read(self, file: File, config: Config) -> None:
         heads = config.num_attention_heads_per_layer = per_layer(file, HEADS.key, config)
         config.num_attention_heads, config.num_key_value_heads = heads[0], file.keys.count(KV_HEADS)
@@ -41,14 +41,14 @@ class Heads(Setting):
         gate = file.tensors.get("blk.0.attn_gate.weight")
         config.gating = "per-head" if gate and gate.value_shape[:1] == (heads[0],) else "per-element"
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys |= {HEADS.key: np.int32(config.num_attention_heads_per_layer), KV_HEADS: config.num_key_value_heads}
 
 
 _SETTINGS = (
     *SIZES,
     CAUSAL,
-    Heads(),
+    HeadsByLayer(),
     HeadSize(),
     RMS_NORM,
     MLP,

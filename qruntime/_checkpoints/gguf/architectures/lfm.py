@@ -17,11 +17,11 @@ from qruntime._checkpoints.gguf.architectures.common import (
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Place
 from qruntime._checkpoints.gguf.rope import Rope, TwoRopes
-from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Derived, Implied, Number, Output, Present
+from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, Derived, Implied, Number, Present, Written
 
 
-class Width(Count):
-    def write(self, config: Config, out: Output) -> None:
+class LfmWidth(Count):
+    def write(self, config: Config, out: Written) -> None:
         """LFM2 may work its MLP's width out from several settings."""
         out.keys[self.key] = out.model.get_decoder().layers[0].feed_forward.w1.out_features
 
@@ -49,7 +49,7 @@ _LFM = (
     Assumed(conv_bias=False),
 )
 _LFM2 = (*_LFM, Hybrid("conv"), Rope(), HEADS_FILL_WIDTH, Derived(WINDOW, 0, is_written=False))
-_DENSE = (*_LFM2, Width("feed_forward_length", "intermediate_size"), Implied(block_auto_adjust_ff_dim=False))
+_DENSE = (*_LFM2, LfmWidth("feed_forward_length", "intermediate_size"), Implied(block_auto_adjust_ff_dim=False))
 _SPARSE = (
     *_LFM2,
     MLP,

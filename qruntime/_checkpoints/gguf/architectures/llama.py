@@ -15,7 +15,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
 )
 from qruntime._checkpoints.gguf.family import Family
 from qruntime._checkpoints.gguf.rope import Rope
-from qruntime._checkpoints.gguf.settings import Assumed, Config, File, Output, Present, Setting
+from qruntime._checkpoints.gguf.settings import Assumed, Config, File, Present, Setting, Written
 
 BIASES = (*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 # Where only some of a group's layers have a bias, it is added to those.
@@ -43,7 +43,7 @@ class Temperature(Setting):
             _ORIGINAL: file.keys.count("rope.scaling.original_context_length", config.max_position_embeddings),
         }
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["attention.temperature_scale"] = float(config.rope_parameters["llama_4_scaling_beta"])
         out.keys["rope.scaling.original_context_length"] = config.rope_parameters[_ORIGINAL]
 

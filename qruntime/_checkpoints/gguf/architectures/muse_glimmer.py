@@ -17,7 +17,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
 )
 from qruntime._checkpoints.gguf.family import Family, other_modalities
 from qruntime._checkpoints.gguf.rope import Rope
-from qruntime._checkpoints.gguf.settings import SLIDING, Assumed, Config, File, Needs, Number, Output, Setting, Valid
+from qruntime._checkpoints.gguf.settings import SLIDING, Assumed, Config, File, Needs, Number, Setting, Valid, Written
 from qruntime._checkpoints.gguf.weights import zeros_entry
 
 # transformers has a head for this language model only in the class that sees images. A file has no vision tower, so
@@ -54,7 +54,7 @@ class QueryScale(Setting):
     def read(self, file: File, config: Config) -> None:
         config.qk_scale_factor = math.prod(self._read(file, self._names(config, head)) for head in "qk")
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         for head, value in ("q", config.qk_scale_factor), ("k", 1.0):
             vector = torch.full((config.head_dim,), value, dtype=torch.float32, device="cpu")
             out.tensors |= dict.fromkeys(self._names(config, head), vector)

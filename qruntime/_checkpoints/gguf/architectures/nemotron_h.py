@@ -22,17 +22,17 @@ from qruntime._checkpoints.gguf.settings import (
     Count,
     File,
     Number,
-    Output,
     Present,
     Setting,
     Valid,
+    Written,
     only_one,
     per_layer,
 )
 
 
 @dataclass
-class Blocks(Setting):
+class LayerTypes(Setting):
     """A layer with no KV heads is Mamba-2 if its MLP has no width either."""
 
     feed_forward: str
@@ -46,7 +46,7 @@ class Blocks(Setting):
         ]
         setattr(config, self.width, only_one(file, "feed_forward_length", widths, 1))
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if {"mlp", "moe"} <= set(config.layer_types):
             raise ValueError("needs either mlp or moe in layers_block_type, and not both")
         Hybrid(LINEAR).write(config, out)
@@ -58,7 +58,7 @@ class InnerSize(Setting):
     def read(self, file: File, config: Config) -> None:
         config.mamba_head_dim = file.keys.count("ssm.inner_size") // config.mamba_num_heads
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys["ssm.inner_size"] = config.mamba_num_heads * config.mamba_head_dim
 
 
@@ -68,7 +68,7 @@ class Epsilon(Number):
     def read(self, file: File, config: Config) -> None:
         config.layer_norm_epsilon = file.keys.number(RMS_NORM.key if RMS_NORM.key in file.keys else self.key)
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[self.key] = out.keys[RMS_NORM.key] = float(config.layer_norm_epsilon)
 
 
@@ -91,7 +91,7 @@ _SETTINGS = (
 )
 _SPARSE = (
     *_SETTINGS,
-    Blocks("moe", "moe_intermediate_size"),
+    LayerTypes("moe", "moe_intermediate_size"),
     *BIASED_ROUTER,
     Count("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"),
     Count("moe_latent_size", "moe_latent_size", None),
@@ -99,7 +99,7 @@ _SPARSE = (
 _DENSE = Family(
     "nemotron_h",
     "NemotronHForCausalLM",
-    (*_SETTINGS, Blocks("mlp", "intermediate_size")),
+    (*_SETTINGS, LayerTypes("mlp", "intermediate_size")),
     lambda config: mamba_places(config.n_groups, config.conv_kernel),
     ("ssm_conv1d", "ffn_up", "ffn_down"),
     base_model="backbone.",

@@ -14,7 +14,7 @@ from qruntime._checkpoints.gguf.architectures.embedding import Pooling, is_poole
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Place
 from qruntime._checkpoints.gguf.rope import KeptSections, Rope
-from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, File, Output, Present, Setting, Spare
+from qruntime._checkpoints.gguf.settings import Assumed, Config, Count, File, Present, Setting, Spare, Written
 
 SHARED_EXPERT = Count("expert_shared_feed_forward_length", "shared_expert_intermediate_size")
 SHARED_EXPERT_GATE: Places = {"shared_expert_gate": Place(reshaped=(-1,))}
@@ -27,7 +27,7 @@ class Deepstack(Setting):
     def read(self, file: File, config: Config) -> None:
         config.num_deepstack_layers = file.keys.count("n_deepstack_layers", 0, least=0)
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         vision = getattr(out.model.config, "vision_config", None)
         count = len(vision.deepstack_visual_indexes) if vision else getattr(config, "num_deepstack_layers", 0)
         out.keys["n_deepstack_layers"] = count

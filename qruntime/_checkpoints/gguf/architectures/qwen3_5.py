@@ -24,9 +24,9 @@ from qruntime._checkpoints.gguf.settings import (
     Count,
     Derived,
     File,
-    Output,
     Setting,
     Valid,
+    Written,
     per_layer,
 )
 
@@ -38,7 +38,7 @@ class DeltaLayers(Setting):
         is_linear = per_layer(file, _RECURRENT, config) if _RECURRENT in file.keys else is_linear
         config.layer_types = [LINEAR if each else FULL for each in is_linear]
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         is_linear = [each == LINEAR for each in config.layer_types]
         out.keys[_RECURRENT] = np.array(is_linear)
         # Older builds of llama.cpp know only this.

@@ -18,9 +18,9 @@ from qruntime._checkpoints.gguf.settings import (
     Count,
     File,
     Needs,
-    Output,
     Setting,
     Valid,
+    Written,
     only_one,
     per_layer,
 )
@@ -82,7 +82,7 @@ class NGrams(Setting):
 
         return [entry(name, len(buffer), key) for name, buffer, key in _buffers(model)]
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         if len(config.ple_layer_ids) > 1:
             raise ValueError("needs at most one layer in ple_layer_ids")
         if not config.ple_layer_ids:
@@ -103,7 +103,7 @@ class Compression(Setting):
     def read(self, file: File, config: Config) -> None:
         config.indexer_compress_ratio = only_one(file, _RATIOS, per_layer(file, _RATIOS, config), 1)
 
-    def write(self, config: Config, out: Output) -> None:
+    def write(self, config: Config, out: Written) -> None:
         out.keys[_RATIOS] = np.int32([config.indexer_compress_ratio * (each != LINEAR) for each in config.layer_types])
 
 
