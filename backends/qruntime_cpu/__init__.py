@@ -14,7 +14,7 @@ def qruntime_backend() -> Backend | Unavailable:
         from qruntime_cpu.search import register_search
     except ImportError as error:
         reason = (
-            f"the native CPU kernels did not load ({error}), so products run on the much slower reference. "
+            f"the native CPU kernels did not load ({error}), so matmuls run on the much slower reference. "
             "They need GCC or Clang as the compiler; reinstall qruntime with QRUNTIME_REQUIRE_NATIVE=1 to see the error"
         )
         return Unavailable("cpu", reason, device_type="cpu")

@@ -1,4 +1,4 @@
-"""Convolutions of int8 inputs, on the integer product kernels."""
+"""Convolutions of int8 inputs, on the integer matmul kernels."""
 
 import functools
 import math

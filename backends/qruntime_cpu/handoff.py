@@ -1,4 +1,4 @@
-"""Where the processor multiplies bf16 itself, torch's product of many rows beats any fp32 kernel. This feeds it."""
+"""Where the processor multiplies bf16 itself, torch's matmul of many rows beats any fp32 kernel. This feeds it."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from qruntime_cpu.describe import CPU, dtype_number, encoding_fields
 from qruntime_cpu.kernels import NativeMatmul
 from qruntime_cpu.layout import PANEL_ROWS
 
-# With fewer rows or weights, dequantizing costs more than the faster product saves.
+# With fewer rows or weights, dequantizing costs more than the faster matmul saves.
 MIN_ROWS = 32
 _MIN_WEIGHTS = 1 << 16
 # Dequantized at a time: few enough to be still in cache when torch reads them.
@@ -22,7 +22,7 @@ def processor_multiplies_bf16() -> bool:
 
 
 class Bf16Linear(NativeMatmul):
-    """A weight-only product of bf16 inputs. From `MIN_ROWS` on, the weights are rounded to bf16 too."""
+    """A weight-only matmul of bf16 inputs. From `MIN_ROWS` on, the weights are rounded to bf16 too."""
 
     def __init__(self, isa: str, kernels: "_native.Kernels") -> None:
         super().__init__("linear", isa, kernels)

@@ -74,7 +74,7 @@ class NativeMatmul(NativeKernel):
             dtype_number(dtype),
             problem.group_list_type,
         )
-        product, empty_like = _native.product, torch.empty_like
+        matmul, empty_like = _native.product, torch.empty_like
         # Allocating is the largest part of a small call, and copying a description is the cheapest way to do it.
         one_row = functools.cache(lambda rank: torch.empty((1,) * (rank - 1) + (width,), dtype=dtype, device=CPU))
 
@@ -83,7 +83,7 @@ class NativeMatmul(NativeKernel):
         ) -> Tensor:
             rows = x.numel() // depth
             out = empty_like(one_row(x.dim())) if rows == 1 else x.new_empty(*x.shape[:-1], width, dtype=dtype)
-            product(plan, rows, x, w.parts, bias, input_scale, group_list, out)
+            matmul(plan, rows, x, w.parts, bias, input_scale, group_list, out)
             return out
 
         return run

@@ -34,7 +34,7 @@ def _sysctl(name: str) -> bytes:
 
 
 def performance_cores() -> int:
-    """Of a Mac. Every stage of a product would wait for the last task of an efficiency core. 0 if it does not say."""
+    """Of a Mac. Every stage of a matmul would wait for the last task of an efficiency core. 0 if it does not say."""
     levels = (f"hw.perflevel{level}" for level in range(int.from_bytes(_sysctl("hw.nperflevels"), "little")))
     fast = (level for level in levels if not _sysctl(f"{level}.name").startswith(b"Efficiency"))
     return sum(int.from_bytes(_sysctl(f"{level}.logicalcpu"), "little") for level in fast)

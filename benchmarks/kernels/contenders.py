@@ -9,10 +9,10 @@ import torch.nn.functional as F
 Pass = Callable[[], torch.Tensor]
 
 
-def over(weights: list, product: Callable[..., torch.Tensor]) -> Pass:
+def over(weights: list, matmul: Callable[..., torch.Tensor]) -> Pass:
     def run() -> torch.Tensor:
         for weight in weights:
-            y = product(weight)
+            y = matmul(weight)
         return y
 
     return run

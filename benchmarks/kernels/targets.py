@@ -4,7 +4,7 @@
 
 Needs the `bench` extra; a contender that is missing is named and left out.
 Cases of up to 32 rows read their weights from memory, not from cache, as a real model does.
-`error` is the relative L2 distance from the float32 product of the unquantized weight.
+`error` is the relative L2 distance from the float32 matmul of the unquantized weight.
 """
 
 import math

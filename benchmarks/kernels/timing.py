@@ -1,4 +1,4 @@
-"""Time several contenders on one product, in turns within one process."""
+"""Time several contenders on one matmul, in turns within one process."""
 
 import math
 import time
@@ -58,7 +58,7 @@ def fastest_of(calls: dict[str, Callable], rounds: int = 7) -> dict[str, float]:
 
 @torch.inference_mode()
 def measure(case: Case, rounds: int = 7) -> tuple[dict[str, Result], float]:
-    """Each contender's time for one product, and the time to merely read the weights it needs."""
+    """Each contender's time for one matmul, and the time to merely read the weights it needs."""
     torch.manual_seed(0)
     x = torch.randn(case.rows, case.k)
     if case.experts:

@@ -33,12 +33,12 @@ class Transposed(api.Layout):
         return [codes.T.contiguous(), scale.unsqueeze(1)]
 
 
-def product(x: Tensor, codes: Tensor, sum_dtype: type) -> Tensor:
+def matmul(x: Tensor, codes: Tensor, sum_dtype: type) -> Tensor:
     """`x [M, K] @ codes [K, N]`, as fp32."""
     return torch.from_numpy(np.einsum("mk,kn->mn", x.numpy(force=True), codes.numpy(), dtype=sum_dtype)).float()
 
 
-def finish(sums: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def epilogue(sums: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     y = sums * scale.float()
     return (y if bias is None else y + bias.float()).to(dtype).contiguous()
 
@@ -58,7 +58,7 @@ class FloatInputs(api.Kernel):
     def bind(self, problem: api.Problem) -> api.Run:
         def run(x: Tensor, w: api.Packed, bias: Tensor | None, input_scale: None) -> Tensor:
             codes, scale = w.parts
-            return finish(product(x.float(), codes, np.float32), scale, bias, problem.out_dtype)
+            return epilogue(matmul(x.float(), codes, np.float32), scale, bias, problem.out_dtype)
 
         return run
 
@@ -85,7 +85,7 @@ class Int8Inputs(api.Kernel):
             codes, scale = w.parts
             x_scale = x.float().abs().amax(1, keepdim=True) / 127
             x_codes = api.nearest_codes(x.float() / x_scale, INT8)  # A row of zeros gives NaN here, whose code is 0.
-            return finish(product(x_codes, codes, np.int32) * x_scale, scale, bias, problem.out_dtype)
+            return epilogue(matmul(x_codes, codes, np.int32) * x_scale, scale, bias, problem.out_dtype)
 
         return run
 
@@ -99,5 +99,5 @@ def qruntime_backend() -> api.Backend:
         kernels=[Int8Inputs(), FloatInputs()],
         layouts=[Transposed()],
         priority=10,  # Above the built-in CPU backend, which still runs whatever this one declines.
-        note="an example: int8 products in NumPy",
+        note="an example: int8 matmuls in NumPy",
     )

@@ -1,4 +1,4 @@
-"""Time quantized products beside torch's float one, on random weights. Downloads nothing."""
+"""Time quantized matmuls beside torch's float one, on random weights. Downloads nothing."""
 
 import argparse
 import math
@@ -18,7 +18,7 @@ from qruntime._quant.elements import dtype_name
 
 _SCHEMES = ("w4a8", "w4a16", "w8a8", "w8a16")
 _ROUNDS = 5
-# Decoding reads its weights from memory, so few-row products rotate through more bytes than a cache holds.
+# Decoding reads its weights from memory, so few-row matmuls rotate through more bytes than a cache holds.
 _COLD_BYTES = 192 << 20
 _DECODE_ROWS = 32
 _MAX_COPIES = 64
@@ -34,14 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_arguments(parser)
 
 
-def _milliseconds(product: Callable[[torch.Tensor], torch.Tensor], w: torch.Tensor, rows: int) -> float:
+def _milliseconds(matmul: Callable[[torch.Tensor], torch.Tensor], w: torch.Tensor, rows: int) -> float:
     copies = min(math.ceil(_COLD_BYTES / w.nbytes), _MAX_COPIES) if rows <= _DECODE_ROWS else 1
     weights = [w.clone() for _ in range(copies)]
     best = math.inf
     for _ in range(_ROUNDS):
         start = time.perf_counter()
         for weight in weights:
-            y = product(weight)
+            y = matmul(weight)
         y[0, 0].item()  # Waits for the device.
         best = min(best, time.perf_counter() - start)
     return best / copies * 1e3
@@ -62,8 +62,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         x = torch.randn(rows, k, generator=generator).to(device, dtype)
         exact, float_ms = F.linear(x, w).float(), _milliseconds(partial(F.linear, x), w, rows)
         for name, q in quantized.items():
-            product = partial(qr.linear, x, input_format=schemes[name].inputs)
-            chosen, ms = qr.explain(x, q, input_format=schemes[name].inputs), _milliseconds(product, q, rows)
+            matmul = partial(qr.linear, x, input_format=schemes[name].inputs)
+            chosen, ms = qr.explain(x, q, input_format=schemes[name].inputs), _milliseconds(matmul, q, rows)
             results.append(
                 {
                     "scheme": name,
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
                     "float_ms": float_ms,
                     "speedup": float_ms / ms,
                     "weight_gb_per_second": q.nbytes / ms / 1e6,
-                    "error": ((product(q).float() - exact).norm() / exact.norm()).item(),
+                    "error": ((matmul(q).float() - exact).norm() / exact.norm()).item(),
                 }
             )
     setting = {"device": str(device), "dtype": dtype_name(dtype), "threads": torch.get_num_threads()}

@@ -1,4 +1,4 @@
-"""Show which backends can run here and why the others cannot, and try each on a small product."""
+"""Show which backends can run here and why the others cannot, and try each on a small matmul."""
 
 import argparse
 import dataclasses
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _try_out(backend: BackendStatus) -> tuple[bool, str]:
     device = backend.device_type or "cpu"
     try:
-        # Small whole numbers, so that the product is exact in any arithmetic.
+        # Small whole numbers, so that the matmul is exact in any arithmetic.
         codes = (torch.arange(32 * 64).view(32, 64) % 7 - 3).to(torch.int8)
         x, scale = torch.ones(1, 64, dtype=torch.bfloat16, device=device), torch.ones(32, device=device)
         with qr.use_backend(backend.name), warnings.catch_warnings(action="ignore"):

@@ -32,7 +32,7 @@ class Convolution:
 
 
 class Finish(NamedTuple):
-    """What follows a convolution in the same pass: `activation(batch_norm(y) + residual)`."""
+    """The epilogue of a convolution, which runs in the same pass: `activation(batch_norm(y) + residual)`."""
 
     channels_last: bool
     """How the result lies in memory."""

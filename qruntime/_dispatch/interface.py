@@ -94,7 +94,7 @@ class Kernel(ABC):
     quantize's `scale` has the encoding's dtype and full shape; `input_scale` is fp32 of
     `input_format.scale_shape((M, K))`. `group_list` and `ids` are int64; `weights` and quant_gmm's scales are fp32.
     A `group_list` has been validated only on the CPU: elsewhere, clamp it as `group_ends` does.
-    moe applies `input_format` to the inputs of both of its products.
+    moe applies `input_format` to the inputs of both of its matmuls.
     """
 
     name: str

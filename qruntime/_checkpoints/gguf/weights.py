@@ -18,7 +18,7 @@ from qruntime._quant.joining import join
 from qruntime._quant.packed import Packed, Shape
 from qruntime._quant.transform import NO_TRANSFORM, Transform
 
-# llama.cpp rounds the inputs of a quantized product to Q8_0, or to the coarser Q8_K.
+# llama.cpp rounds the inputs of a quantized matmul to Q8_0, or to the coarser Q8_K.
 INPUT_FORMAT = Format.parse("int8-g32")
 
 
