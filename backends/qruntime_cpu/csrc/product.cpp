@@ -121,6 +121,9 @@ void multiply(const Kernels& kernels, const Product* products, int count, const 
   };
   const bool keeps_width = blocks[0].count <= 2;  // Memory sets the pace, and wide strips give it more streams.
   while (too_few() && !keeps_width && width > kernels.tile_columns) width /= 2;
+  // A router has a few hundred rows, which would leave most of a large machine idle.
+  const bool may_split_tiles = count == 1 && !products->plan->weight.in_panels && blocks[0].count <= 4;
+  while (may_split_tiles && width > kPanelRows && int64_t(blocks.size()) * count_strips() < threads) width /= 2;
   while (too_few() && height > kStripRows / 4) blocks = cut_into_blocks(groups, height /= 2);
 
   const int64_t strips = count_strips();

@@ -5,7 +5,9 @@
 #endif
 
 #include <atomic>
+#include <chrono>
 #include <exception>
+#include <memory>
 #include <thread>
 #include <utility>
 
@@ -144,6 +146,25 @@ class Team {
 
 thread_local Team* led_team = nullptr;
 
+struct JobLog {
+  std::vector<JobRecord> jobs;
+  double estimate = 0;
+};
+thread_local JobLog* job_log = nullptr;
+
+void run_job(int threads, int64_t tasks, void (*run)(const void*, int64_t, int), const void* state) {
+  if (threads <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) run(state, task, 0);
+    return;
+  }
+  if (Team* team = led_team) return team->lead({nullptr, threads, run, state}, tasks);
+  const Buffer<Queue> queues(threads);
+  Job job = {queues.get(), threads, run, state};
+  job.deal(tasks);
+  // Any one worker finishes every queue, so a pool that fails only costs time.
+  if (pool.parallel_for(0, threads, 1, work, &job) != 0) work(0, 1, &job);
+}
+
 }  // namespace
 
 void use_thread_pool(ThreadPool chosen, int limit) {
@@ -155,6 +176,7 @@ void use_thread_pool(ThreadPool chosen, int limit) {
 }
 
 int threads_for(double nanoseconds) {
+  if (job_log) job_log->estimate = nanoseconds;
   if (const Team* team = led_team) return std::clamp<double>(nanoseconds / kNanosecondsPerMember, 1, team->size());
   const double wanted = nanoseconds / kNanosecondsPerThread;
   uint32_t available = 1;
@@ -164,16 +186,17 @@ int threads_for(double nanoseconds) {
 
 void run_tasks(int threads, int64_t tasks, void (*run)(const void*, int64_t, int), const void* state) {
   threads = std::min<int64_t>(threads, tasks);
-  if (threads <= 1) {
-    for (int64_t task = 0; task < tasks; ++task) run(state, task, 0);
-    return;
-  }
-  if (Team* team = led_team) return team->lead({nullptr, threads, run, state}, tasks);
-  const Buffer<Queue> queues(threads);
-  Job job = {queues.get(), threads, run, state};
-  job.deal(tasks);
-  // Any one worker finishes every queue, so a pool that fails only costs time.
-  if (pool.parallel_for(0, threads, 1, work, &job) != 0) work(0, 1, &job);
+  if (!job_log) return run_job(threads, tasks, run, state);
+  const double estimate = job_log->estimate;
+  const auto start = std::chrono::steady_clock::now();
+  run_job(threads, tasks, run, state);
+  const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
+  job_log->jobs.push_back({threads, tasks, estimate, time.count()});
+}
+
+std::vector<JobRecord> record_jobs(bool is_on) {
+  const std::unique_ptr<JobLog> log(std::exchange(job_log, is_on ? new JobLog : nullptr));
+  return log ? log->jobs : std::vector<JobRecord>{};
 }
 
 void read_ahead(const Stretch* stretches, int count) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace qruntime {
 
@@ -30,6 +31,16 @@ void parallel_for(int threads, int64_t tasks, const Function& function) {
   };
   run_tasks(threads, tasks, run, &function);
 }
+
+// One call of `parallel_for`, for benchmarks/scaling.py.
+struct JobRecord {
+  int threads;
+  int64_t tasks;
+  double estimate, nanoseconds;  // What `threads_for` was last told, and what the job then took.
+};
+
+// Gives the calling thread's jobs since its last call, and says whether to record those that follow.
+std::vector<JobRecord> record_jobs(bool is_on);
 
 // Memory that a job will stream through, one stretch after another.
 struct Stretch {

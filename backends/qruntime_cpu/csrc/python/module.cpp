@@ -40,6 +40,16 @@ PyObject* py_use_openmp(Arguments& a) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* py_record_jobs(Arguments& a) {
+  const std::vector<JobRecord> jobs = record_jobs(a.number<bool>());
+  PyObject* list = PyList_New(jobs.size());
+  for (size_t i = 0; list && i < jobs.size(); ++i) {
+    const auto& [threads, tasks, estimate, nanoseconds] = jobs[i];
+    PyList_SetItem(list, i, Py_BuildValue("iLdd", threads, static_cast<long long>(tasks), estimate, nanoseconds));
+  }
+  return list;
+}
+
 PyObject* py_choose_kernels(Arguments& a) {
   const Kernels& kernels = choose_kernels(a.text());
   return Py_BuildValue("sN", kernels.name, PyCapsule_New(const_cast<Kernels*>(&kernels), "kernels", nullptr));
@@ -228,6 +238,7 @@ PyObject* call(PyObject*, PyObject* const* items, Py_ssize_t count) {
 PyMethodDef methods[] = {
     METHOD(use_threads),
     METHOD(use_openmp),
+    METHOD(record_jobs),
     METHOD(choose_kernels),
     METHOD(plan_product),
     METHOD(product),
