@@ -40,7 +40,7 @@ set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/backends/qruntime_cpu/csrc)
 include_directories(${csrc})
 
 # Where objects share an inline function, the linker keeps the first. So they are listed from the plainest up.
-set(drivers bit_planes conv isa layout moe openmp plan processor product projection quant_gmm quantize search threads
+set(drivers bit_planes conv isa layout matmul moe openmp plan processor projection quant_gmm quantize search threads
             trial executor/attention executor/cross_attention executor/executor executor/matmuls executor/recurrent
             executor/row_ops executor/select_blocks executor/images dense_conv)
 list(TRANSFORM drivers REPLACE ".+" "${csrc}/\\0.cpp")

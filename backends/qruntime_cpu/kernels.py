@@ -66,7 +66,7 @@ class NativeMatmul(NativeKernel):
 
     def bind(self, problem: Problem) -> Run:
         (width, depth), dtype = problem.shape[-2:], problem.out_dtype
-        plan = _native.plan_product(
+        plan = _native.plan_matmul(
             self.kernels,
             encoding_fields(problem.encoding, problem.shape),
             input_fields(problem.x_dtype, problem.input_format, depth, problem.rotation),
@@ -74,7 +74,7 @@ class NativeMatmul(NativeKernel):
             dtype_number(dtype),
             problem.group_list_type,
         )
-        matmul, empty_like = _native.product, torch.empty_like
+        matmul, empty_like = _native.matmul, torch.empty_like
         # Allocating is the largest part of a small call, and copying a description is the cheapest way to do it.
         one_row = functools.cache(lambda rank: torch.empty((1,) * (rank - 1) + (width,), dtype=dtype, device=CPU))
 

@@ -1,4 +1,4 @@
-// Convolutions as products whose rows of x are pointers to pixels, so the input is never unfolded.
+// Convolutions as matmuls whose rows of x are pointers to pixels, so the input is never unfolded.
 #pragma once
 
 #include "image_kernels.h"

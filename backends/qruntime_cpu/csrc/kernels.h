@@ -101,7 +101,7 @@ struct Convolved {
   int64_t pixels, first_row;
 };
 
-// One thread's piece of a product: some rows of x, times the rows of one matrix that give `columns` outputs.
+// One thread's piece of a matmul: some rows of x, times the rows of one matrix that give `columns` outputs.
 struct Strip {
   const Plan* plan;
   Weight matrix;

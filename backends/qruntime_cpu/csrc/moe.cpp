@@ -5,8 +5,8 @@
 namespace qruntime {
 namespace {
 
-// Routed rows go through both products a wave at a time, so that the values between them stay in cache.
-constexpr int64_t kWaveRows = 2 * kStripRows;
+// Routed rows go through both matmuls a pass at a time, so that the values between them stay in cache.
+constexpr int64_t kPassRows = 2 * kStripRows;
 
 struct Routes {
   std::vector<int64_t> slots;  // Indices into `ids`, by expert and then by token.
@@ -38,7 +38,7 @@ Routes sort_by_expert(const int64_t* borrowed_ids, int64_t count, int64_t expert
 class Layer {
  public:
   Layer(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,
-        const MoeCall& call, int64_t wave_rows, int64_t most_rows)
+        const MoeCall& call, int64_t pass_rows, int64_t most_rows)
       : kernels_(kernels),
         gate_(gate),
         call_(call),
@@ -47,24 +47,24 @@ class Layer {
         wide_size_(gate_up.outputs()),
         token_bytes_(call.x_stride ? call.x_stride : hidden_size_ * size_of(gate_up.plan.input.source)),
         shares_tokens_(gate_up.prepares_rows_alone()),
-        inputs_(kernels, &gate_up, 1, shares_tokens_ ? call.tokens : wave_rows, most_rows),
-        gated_(kernels, &down, 1, wave_rows, most_rows),
-        owners_(2 * wave_rows),
-        products_(wave_rows * std::max(wide_size_, hidden_size_)) {
+        inputs_(kernels, &gate_up, 1, shares_tokens_ ? call.tokens : pass_rows, most_rows),
+        gated_(kernels, &down, 1, pass_rows, most_rows),
+        owners_(2 * pass_rows),
+        outputs_(pass_rows * std::max(wide_size_, hidden_size_)) {
     if (shares_tokens_) inputs_.fill(call.tokens, 0, nullptr, [&](int64_t row, float*) { return token(row); });
   }
 
   // Adds the weighted outputs of these slots, whose groups count rows from the first of them.
-  void add_wave(const int64_t* slots, int64_t rows, const std::vector<RowGroup>& groups, float* sums) {
+  void add_pass(const int64_t* slots, int64_t rows, const std::vector<RowGroup>& groups, float* sums) {
     int64_t *tokens = owners_.get(), *experts = tokens + rows;
     for (int64_t row = 0; row < rows; ++row) tokens[row] = slots[row] / call_.top_k;
     for (const RowGroup& group : groups) std::fill_n(experts + group.first, group.count, group.matrix);
     if (!shares_tokens_) inputs_.fill(rows, 0, experts, [&](int64_t row, float*) { return token(tokens[row]); });
-    inputs_.multiply(groups, shares_tokens_ ? tokens : nullptr, products_.get());
+    inputs_.multiply(groups, shares_tokens_ ? tokens : nullptr, outputs_.get());
     gated_.fill(rows, 0.7 * inner_size_, experts, [&](int64_t row, float* scratch) {
-      return gate_.apply(kernels_, &products_[row * wide_size_], inner_size_, scratch);
+      return gate_.apply(kernels_, &outputs_[row * wide_size_], inner_size_, scratch);
     });
-    gated_.multiply(groups, nullptr, products_.get());
+    gated_.multiply(groups, nullptr, outputs_.get());
 
     // Threads share out the tokens, so each token's terms are added in the order of its experts.
     const int threads = std::min<int64_t>(call_.tokens, threads_for(0.2 * rows * hidden_size_));
@@ -72,7 +72,7 @@ class Layer {
       for (int64_t row = 0; row < rows; ++row) {
         if (tokens[row] % threads != share) continue;
         float* sum = sums + tokens[row] * hidden_size_;
-        kernels_.add_scaled(sum, &products_[row * hidden_size_], call_.weights[slots[row]], sum, hidden_size_);
+        kernels_.add_scaled(sum, &outputs_[row * hidden_size_], call_.weights[slots[row]], sum, hidden_size_);
       }
     });
   }
@@ -87,7 +87,7 @@ class Layer {
   const bool shares_tokens_;  // Whether each token is prepared once, for all its experts.
   Operand inputs_, gated_;
   Buffer<int64_t> owners_;  // Each row's token, and then each row's expert.
-  Buffer<float> products_;
+  Buffer<float> outputs_;
 };
 
 }  // namespace
@@ -114,10 +114,10 @@ void moe(const Kernels& kernels, const Projection& gate_up, const Gate& gate, co
   float* sums = in_place ? static_cast<float*>(call.out) : wide.get();
   std::memset(sums, 0, outputs * sizeof(float));
 
-  Layer layer(kernels, gate_up, gate, down, call, std::min<int64_t>(routes.slots.size(), kWaveRows),
+  Layer layer(kernels, gate_up, gate, down, call, std::min<int64_t>(routes.slots.size(), kPassRows),
               most_rows_in(routes.groups));
-  for_each_wave(routes.groups, kWaveRows, [&](int64_t first, int64_t rows, const std::vector<RowGroup>& groups) {
-    layer.add_wave(&routes.slots[first], rows, groups, sums);
+  for_each_pass(routes.groups, kPassRows, [&](int64_t first, int64_t rows, const std::vector<RowGroup>& groups) {
+    layer.add_pass(&routes.slots[first], rows, groups, sums);
   });
   if (!in_place) kernels.narrow(sums, call.out, call.out_type, outputs);
 }

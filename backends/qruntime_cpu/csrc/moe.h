@@ -31,7 +31,7 @@ struct MoeCall {
   int64_t x_stride = 0;  // In bytes, if x is not dense.
 };
 
-// `down` takes fp32. A scale that spans rows spans those of one wave.
+// `down` takes fp32. A scale that spans rows spans those of one pass.
 void moe(const Kernels& kernels, const Projection& gate_up, const Gate& gate, const Projection& down,
          const MoeCall& call);
 

@@ -96,7 +96,7 @@ void Operand::finish_rows(int64_t rows) const {
   }
 }
 
-Product Operand::matmul(int index, Destination to) const {
+Matmul Operand::matmul(int index, Destination to) const {
   const Projection& p = projections_[index];
   return {&plan_of(p), p.weight(), form_for(p)->prepared.rows(), {to.values, DType::kFloat32, to.stride, p.bias}};
 }
@@ -111,10 +111,10 @@ void Operand::multiply(const std::vector<RowGroup>& groups, const int64_t* picks
   const Destination to = {out, projections_->outputs()};
   const int64_t rows = picks ? rows_in(groups) : 0;
   const Buffer<const uint8_t*> picked(rows);
-  Product product = matmul(0, to);
-  for (int64_t row = 0; row < rows; ++row) picked[row] = product.x[picks[row]];
-  if (picks) product.x = picked.get();
-  qruntime::multiply(kernels_, &product, 1, groups);
+  Matmul part = matmul(0, to);
+  for (int64_t row = 0; row < rows; ++row) picked[row] = part.x[picks[row]];
+  if (picks) part.x = picked.get();
+  qruntime::multiply(kernels_, &part, 1, groups);
   finish_outputs(0, groups, to);
 }
 
@@ -122,7 +122,7 @@ void Operand::add_low_rank(const Projection& projection, const std::vector<RowGr
   const Projection &down = projection.low_rank[0], &up = projection.low_rank[1];
   const int64_t rows = rows_in(groups), rank = down.outputs(), width = up.outputs();
   const Buffer<float> narrow(rows * rank), wide(rows * width);
-  const Product first = {
+  const Matmul first = {
       &down.plan, down.weight(), form_for(down)->prepared.rows(), {narrow.get(), DType::kFloat32, rank, {}}};
   qruntime::multiply(kernels_, &first, 1, groups);
   grouped_gemm(kernels_, up.plan, up.weight(), narrow.get(), rows, nullptr, groups,

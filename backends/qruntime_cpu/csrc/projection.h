@@ -1,15 +1,15 @@
-// A whole linear layer: a product, with what may come before and after it.
+// A whole linear layer: a matmul, with what may come before and after it.
 #pragma once
 
 #include <optional>
 
+#include "matmul.h"
 #include "plan.h"
-#include "product.h"
 #include "threads.h"
 
 namespace qruntime {
 
-// A trip through a format that the product kernels do not apply themselves, or whose scales span several rows.
+// A trip through a format that the matmul kernels do not apply themselves, or whose scales span several rows.
 struct Rounding {
   Encoding encoding;  // Of a canonical matrix as tall as any: `round_rows` fits it to the rows at hand.
   int64_t rotation;   // Applied first, where the plan cannot do so after the rounding.
@@ -66,7 +66,7 @@ class Operand {
   }
 
   // The matmul of one projection. Once it has been multiplied, call `finish_outputs`.
-  Product matmul(int index, Destination to) const;
+  Matmul matmul(int index, Destination to) const;
   void finish_outputs(int index, const std::vector<RowGroup>& groups, Destination to) const;
 
   // Both steps for the first projection. Row i of `out` comes from row `picks[i]`, or row i if `picks` is null.

@@ -1,7 +1,7 @@
 // act((x @ weight + bias) * scale * token_scale) on int8 values, by groups of rows.
 #pragma once
 
-#include "product.h"
+#include "matmul.h"
 
 namespace qruntime {
 

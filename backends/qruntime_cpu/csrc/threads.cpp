@@ -101,10 +101,10 @@ class Team {
     }
   }
 
-  void hint(const Stretch* stretches, int count) {
-    for (int i = 0; i < kMostStretches; ++i) {
-      ahead_[i].memory.store(i < count ? stretches[i].memory : nullptr, std::memory_order_relaxed);
-      ahead_[i].bytes.store(i < count ? stretches[i].bytes : 0, std::memory_order_relaxed);
+  void hint(const MemoryRange* ranges, int count) {
+    for (int i = 0; i < kMostRanges; ++i) {
+      ahead_[i].memory.store(i < count ? ranges[i].memory : nullptr, std::memory_order_relaxed);
+      ahead_[i].bytes.store(i < count ? ranges[i].bytes : 0, std::memory_order_relaxed);
     }
     hints_.store(hints_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   }
@@ -117,11 +117,11 @@ class Team {
   void fetch_share(int thread, Condition is_called) const {
     constexpr int64_t kMostBytes = 256 << 10, kTurnBytes = 16 * kLineBytes;
     int64_t total = 0;
-    for (const auto& stretch : ahead_) total += stretch.bytes.load(std::memory_order_relaxed);
+    for (const auto& range : ahead_) total += range.bytes.load(std::memory_order_relaxed);
     int64_t skipped = total * thread / size_, left = std::min(total / size_, kMostBytes);
-    for (const auto& stretch : ahead_) {
-      const char* memory = static_cast<const char*>(stretch.memory.load(std::memory_order_relaxed));
-      const int64_t bytes = stretch.bytes.load(std::memory_order_relaxed);
+    for (const auto& range : ahead_) {
+      const char* memory = static_cast<const char*>(range.memory.load(std::memory_order_relaxed));
+      const int64_t bytes = range.bytes.load(std::memory_order_relaxed);
       for (; skipped < bytes && left > 0 && !is_called(); skipped += kTurnBytes, left -= kTurnBytes) {
         for (int64_t i = 0; i < kTurnBytes; i += kLineBytes) __builtin_prefetch(memory + skipped + i, 0, 2);
       }
@@ -141,7 +141,7 @@ class Team {
   struct {
     std::atomic<const void*> memory{nullptr};
     std::atomic<int64_t> bytes{0};
-  } ahead_[kMostStretches];
+  } ahead_[kMostRanges];
 };
 
 thread_local Team* led_team = nullptr;
@@ -199,8 +199,8 @@ std::vector<JobRecord> record_jobs(bool is_on) {
   return log ? log->jobs : std::vector<JobRecord>{};
 }
 
-void read_ahead(const Stretch* stretches, int count) {
-  if (Team* team = led_team) team->hint(stretches, count);
+void read_ahead(const MemoryRange* ranges, int count) {
+  if (Team* team = led_team) team->hint(ranges, count);
 }
 
 void run_with_team(int threads, void (*run)(const void*), const void* state) {

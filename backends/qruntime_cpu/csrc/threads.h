@@ -42,15 +42,15 @@ struct JobRecord {
 // Gives the calling thread's jobs since its last call, and says whether to record those that follow.
 std::vector<JobRecord> record_jobs(bool is_on);
 
-// Memory that a job will stream through, one stretch after another.
-struct Stretch {
+// Memory that a job will stream through, one range after another.
+struct MemoryRange {
   const void* memory;
   int64_t bytes;
 };
-constexpr int kMostStretches = 3;
+constexpr int kMostRanges = 3;
 
 // Has a team's members fetch the start of their shares of it, for as long as they have nothing else to do.
-void read_ahead(const Stretch* stretches, int count);
+void read_ahead(const MemoryRange* ranges, int count);
 
 void run_with_team(int threads, void (*run)(const void* state), const void* state);
 

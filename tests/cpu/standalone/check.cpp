@@ -72,7 +72,7 @@ void check_quantize(const Kernels& kernels) {
   require(found == expected, "the result differs from the scalar kernels'");
 }
 
-void check_product(const Kernels& kernels) {
+void check_matmul(const Kernels& kernels) {
   const bool extreme = draw(0, 4) == 0, tall = draw(0, 30) == 0;
   const int64_t rows = tall              ? pick({kStripRows, 4 * kStripRows}) + draw(0, 20)
                        : for_matrix_unit ? draw(12, 50)
@@ -209,7 +209,7 @@ struct Check {
   int per_matrix_round = 0;  // A matrix unit shares all other kernels with the instruction set below it.
 };
 
-constexpr Check kChecks[] = {{"product", check_product, 8, 2},    {"dequantize", check_dequantize, 1},
+constexpr Check kChecks[] = {{"matmul", check_matmul, 8, 2},      {"dequantize", check_dequantize, 1},
                              {"quantize", check_quantize, 1},     {"moe", check_moe, 1},
                              {"quant_gmm", check_quant_gmm, 1},   {"conv", check_conv, 1, 1},
                              {"attention", check_attention, 1},   {"rotation", check_rotation, 1},

@@ -232,7 +232,7 @@ inline double nearest(float scaled, DType code) {
   return std::nearbyint(scaled / step) * step;
 }
 
-// The values that a product must use for x. `scales` are static, or empty.
+// The values that a matmul must use for x. `scales` are static, or empty.
 inline std::vector<double> rounded_input(const Bytes& x, int64_t columns, const InputFormat& format,
                                          std::vector<float> scales) {
   std::vector<double> values(x.size() / size_of(format.source));

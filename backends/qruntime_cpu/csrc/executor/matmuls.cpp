@@ -13,14 +13,14 @@ void MatmulStage::run(const Step& step, const Prologue& prologue) const {
       }
     }
   };
-  Stretch weights[kMostStretches];
+  MemoryRange weights[kMostRanges];
   int count = 0;
   for_each_projection([&](int i, int j, Destination) {
     const Projection& p = inputs[i].projections[j];
-    if (count < kMostStretches) weights[count] = {p.data, p.plan.weight.matrix_bytes()};
+    if (count < kMostRanges) weights[count] = {p.data, p.plan.weight.matrix_bytes()};
     ++count;
   });
-  read_ahead(weights, std::min(count, kMostStretches));
+  read_ahead(weights, std::min(count, kMostRanges));
 
   std::vector<Operand> operands;
   operands.reserve(inputs.size());
@@ -35,8 +35,8 @@ void MatmulStage::run(const Step& step, const Prologue& prologue) const {
   for (const Operand& operand : operands) operand.finish_rows(rows);
 
   const std::vector<RowGroup> all = {{0, 0, rows}};
-  const Buffer<Product> matmuls(count);
-  Product* next = matmuls.get();
+  const Buffer<Matmul> matmuls(count);
+  Matmul* next = matmuls.get();
   for_each_projection([&](int i, int j, Destination to) { *next++ = operands[i].matmul(j, to); });
   multiply(step.kernels, matmuls.get(), count, all);
   for_each_projection([&](int i, int j, Destination to) { operands[i].finish_outputs(j, all, to); });

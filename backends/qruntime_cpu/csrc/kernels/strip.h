@@ -1,4 +1,4 @@
-// One strip of a product, from prepared inputs to finished outputs.
+// One strip of a matmul, from prepared inputs to finished outputs.
 #pragma once
 
 #include "kernels/direct_rows.h"

@@ -58,7 +58,7 @@ PyObject* py_choose_kernels(Arguments& a) {
 // glibc maps allocations of this size anew each time, so every page of them has yet to be faulted in.
 constexpr int64_t kAlwaysFreshBytes = 32 << 20;
 
-struct BoundProduct {
+struct BoundMatmul {
   const Kernels& kernels;
   Plan plan;
   DType bias_type, out_type;
@@ -66,14 +66,14 @@ struct BoundProduct {
   std::optional<Plan> in_digits = make_digit_plan(kernels, plan);
 };
 
-PyObject* py_plan_product(Arguments& a) {
+PyObject* py_plan_matmul(Arguments& a) {
   const Kernels& kernels = a.kernels();
-  return owning_capsule(BoundProduct{kernels, a.plan(kernels), a.number<DType>(), a.number<DType>(), a.number<bool>()},
-                        "product");
+  return owning_capsule(BoundMatmul{kernels, a.plan(kernels), a.number<DType>(), a.number<DType>(), a.number<bool>()},
+                        "matmul");
 }
 
-PyObject* py_product(Arguments& a) {
-  const auto& bound = a.capsule<BoundProduct>("product");
+PyObject* py_matmul(Arguments& a) {
+  const auto& bound = a.capsule<BoundMatmul>("matmul");
   const int64_t rows = a.number();
   const void* x = a.memory();
   const Weight weight = a.parts(bound.plan.weight);
@@ -240,8 +240,8 @@ PyMethodDef methods[] = {
     METHOD(use_openmp),
     METHOD(record_jobs),
     METHOD(choose_kernels),
-    METHOD(plan_product),
-    METHOD(product),
+    METHOD(plan_matmul),
+    METHOD(matmul),
     METHOD(plan_moe),
     METHOD(moe),
     METHOD(load_plan),

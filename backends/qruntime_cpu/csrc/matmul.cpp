@@ -1,4 +1,4 @@
-#include "product.h"
+#include "matmul.h"
 
 #include <cmath>
 #include <cstring>
@@ -11,7 +11,7 @@ namespace {
 // Enough for threads that run at different speeds to finish together.
 constexpr int64_t kTasksPerThread = 8;
 
-constexpr int64_t kWaveRows = 4 * kStripRows;
+constexpr int64_t kPassRows = 4 * kStripRows;
 
 int64_t scales_in_row(const Plan& plan) {
   return plan.input.one_scale ? 0 : ceil_div(plan.weight.columns, plan.input.group);
@@ -101,16 +101,16 @@ void PreparedRows::fill(const Kernels& kernels, const void* x, int64_t count, co
   });
 }
 
-void multiply(const Kernels& kernels, const Product* products, int count, const std::vector<RowGroup>& groups) {
+void multiply(const Kernels& kernels, const Matmul* matmuls, int count, const std::vector<RowGroup>& groups) {
   double time = 0;
-  for (int i = 0; i < count; ++i) time += nanoseconds(*products[i].plan, groups);
+  for (int i = 0; i < count; ++i) time += nanoseconds(*matmuls[i].plan, groups);
   const int threads = threads_for(time);
 
   // Large strips are the most efficient. They get narrower, and then shorter, until every thread has several.
   int64_t width = kStripColumns, height = kStripRows;
-  for (int i = 0; i < count; ++i) height = products[i].plan->digit_rows ? kStripRows / kDigits : height;
+  for (int i = 0; i < count; ++i) height = matmuls[i].plan->digit_rows ? kStripRows / kDigits : height;
   std::vector<RowBlock> blocks = cut_into_blocks(groups, height);
-  const auto strips_of = [&](int product) { return ceil_div(products[product].plan->weight.rows, width); };
+  const auto strips_of = [&](int which) { return ceil_div(matmuls[which].plan->weight.rows, width); };
   const auto count_strips = [&] {
     int64_t strips = 0;
     for (int i = 0; i < count; ++i) strips += strips_of(i);
@@ -122,7 +122,7 @@ void multiply(const Kernels& kernels, const Product* products, int count, const 
   const bool keeps_width = blocks[0].count <= 2;  // Memory sets the pace, and wide strips give it more streams.
   while (too_few() && !keeps_width && width > kernels.tile_columns) width /= 2;
   // A router has a few hundred rows, which would leave most of a large machine idle.
-  const bool may_split_tiles = count == 1 && !products->plan->weight.in_panels && blocks[0].count <= 4;
+  const bool may_split_tiles = count == 1 && !matmuls->plan->weight.in_panels && blocks[0].count <= 4;
   while (may_split_tiles && width > kPanelRows && int64_t(blocks.size()) * count_strips() < threads) width /= 2;
   while (too_few() && height > kStripRows / 4) blocks = cut_into_blocks(groups, height /= 2);
 
@@ -132,7 +132,7 @@ void multiply(const Kernels& kernels, const Product* products, int count, const 
     int64_t strip = task % strips, which = 0;
     while (strip >= strips_of(which)) strip -= strips_of(which++);
     const RowBlock& block = blocks[index];
-    const auto& [plan, weight, x, output] = products[which];
+    const auto& [plan, weight, x, output] = matmuls[which];
     const Encoding& e = plan->weight;
     const Weight matrix = weight.matrix(block.matrix);
     const int64_t column = strip * width;
@@ -141,9 +141,9 @@ void multiply(const Kernels& kernels, const Product* products, int count, const 
     if (strip + 1 < strips_of(which)) {
       next += strip_bytes;
     } else if (which + 1 < count) {
-      next = products[which + 1].weight.matrix(block.matrix).data;
+      next = matmuls[which + 1].weight.matrix(block.matrix).data;
     } else if (index + 1 < blocks.size()) {
-      next = products[0].weight.matrix(blocks[index + 1].matrix).data;
+      next = matmuls[0].weight.matrix(blocks[index + 1].matrix).data;
     }
     kernels.multiply_strip({plan, matrix, x + block.first, block.count, column, std::min(width, e.rows - column),
                             block.group_rows * (plan->digit_rows ? kDigits : 1) <= plan->direct_rows, next,
@@ -167,13 +167,13 @@ void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight
     shared_scale = tensor_scale(kernels, plan, source, rows);  // Unused rows count too.
     input_scales = &shared_scale;
   }
-  PreparedRows prepared(plan, std::min(used, kWaveRows));
-  for_each_wave(groups, kWaveRows, [&](int64_t first, int64_t count, const std::vector<RowGroup>& wave) {
+  PreparedRows prepared(plan, std::min(used, kPassRows));
+  for_each_pass(groups, kPassRows, [&](int64_t first, int64_t count, const std::vector<RowGroup>& pass) {
     prepared.fill(kernels, source + first * plan.weight.columns * size_of(input.source), count,
                   input_scales ? input_scales + first * scales_in_row(plan) : nullptr);
-    Product part = {&plan, weight, prepared.rows(), output};
+    Matmul part = {&plan, weight, prepared.rows(), output};
     part.output.values = static_cast<uint8_t*>(output.values) + first * out_bytes;
-    multiply(kernels, &part, 1, wave);
+    multiply(kernels, &part, 1, pass);
   });
 }
 

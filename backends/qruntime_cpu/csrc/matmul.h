@@ -27,24 +27,24 @@ inline int64_t most_rows_in(const std::vector<RowGroup>& groups) {
 std::vector<RowGroup> read_group_list(const int64_t* list, int64_t matrices, bool counts, int64_t rows);
 
 // Calls function(first, rows, groups) for stretches of up to `limit` rows, whose groups count from their first.
-// Taking many rows in such waves bounds the scratch memory, and keeps it in cache.
+// Taking many rows in such passes bounds the scratch memory, and keeps it in cache.
 template <class Function>
-void for_each_wave(const std::vector<RowGroup>& groups, int64_t limit, Function function) {
-  std::vector<RowGroup> wave;
+void for_each_pass(const std::vector<RowGroup>& groups, int64_t limit, Function function) {
+  std::vector<RowGroup> pass;
   int64_t first = 0, rows = 0;
   for (const RowGroup& group : groups) {
     for (int64_t i = 0, pieces = ceil_div(group.count, limit); i < pieces; ++i) {
       const int64_t count = group.count * (i + 1) / pieces - group.count * i / pieces;
       if (rows + count > limit) {
-        function(first, rows, wave);
+        function(first, rows, pass);
         first += rows, rows = 0;
-        wave.clear();
+        pass.clear();
       }
-      wave.push_back({group.matrix, rows, count});
+      pass.push_back({group.matrix, rows, count});
       rows += count;
     }
   }
-  if (rows) function(first, rows, wave);
+  if (rows) function(first, rows, pass);
 }
 
 // Rows of x in the form that a plan's kernels take.
@@ -72,15 +72,15 @@ struct Output {
   Values bias;  // [matrices, N]
 };
 
-struct Product {
+struct Matmul {
   const Plan* plan;
   Weight weight;
   const uint8_t* const* x;  // Prepared rows.
   Output output;
 };
 
-// Writes the rows of each output that the groups cover. The threads share out all the products at once.
-void multiply(const Kernels& kernels, const Product* products, int count, const std::vector<RowGroup>& groups);
+// Writes the rows of each output that the groups cover. The threads share out all the matmuls at once.
+void multiply(const Kernels& kernels, const Matmul* matmuls, int count, const std::vector<RowGroup>& groups);
 
 // The output is dense, and its rows past the last group are zero. linear is the case of one group.
 void grouped_gemm(const Kernels& kernels, const Plan& plan, const Weight& weight, const void* x, int64_t rows,
