@@ -23,10 +23,7 @@ class Embedder:
     def __init__(self, model: Any, tokenizer: Any, pooling: str) -> None:
         self._model, self._tokenizer, self._pooling = model.base_model, tokenizer, pooling
         self._vocabulary, self._width = model.get_input_embeddings().weight.shape[0], model.config.hidden_size
-        # RoBERTa and its kin count their positions from after the padding token's id.
-        table = getattr(getattr(self._model, "embeddings", None), "position_embeddings", None)
-        skipped = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
-        self.context = (context_length(model) or _USUAL_CONTEXT) - skipped
+        self.context = context_length(model) or _USUAL_CONTEXT
 
     def encode(self, body: EmbeddingBody) -> list[list[int]]:
         if (body.dimensions or 0) > self._width:

@@ -15,6 +15,7 @@ from PIL import Image
 import qruntime as qr
 from qruntime._checkpoints.pooling import read_pooling
 from qruntime._server import images
+from qruntime._server.embeddings import Embedder
 from tests.optimize.families import SIZES
 from tests.server.servers import byte_tokenizer, saved, serving
 
@@ -51,6 +52,12 @@ def test_embeddings(tmp_path):
                 embed(bad)
         with pytest.raises(openai.BadRequestError, match="writes no text"):
             served.chat()
+
+
+def test_roberta_embeds_as_many_tokens_as_it_has_positions_for():
+    model = tf.RobertaModel(tf.RobertaConfig(vocab_size=257, max_position_embeddings=34, **ENCODER)).eval()
+    embedder = Embedder(model, byte_tokenizer(), "mean")
+    assert embedder.context == 32 and embedder.embed([[5] * 32]).shape == (1, 64)
 
 
 def test_a_pooling_that_cannot_be_followed_is_refused(tmp_path):
