@@ -1,4 +1,7 @@
-"""The functions that take or give a whole model. They join the layers below, and attach the integrations."""
+"""The functions that take or give a whole model. They join the layers below, and attach the integrations.
+
+`_conversion` is imported where it is used, since a process that only loads a quantized model needs none of it.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -14,9 +17,6 @@ from qruntime._checkpoints.opening import find_origin, open_checkpoint, open_mod
 from qruntime._checkpoints.origin import remember_origin
 from qruntime._checkpoints.saving import choose_format, parse_size, refuse_disk_offload, save_model
 from qruntime._checkpoints.tokenizers import load_processor
-from qruntime._conversion.adapters import has_adapters, merge_adapter, merged_copy, merged_copy_in_int8
-from qruntime._conversion.driver import convert_model
-from qruntime._conversion.streaming import Stream
 from qruntime._engine.generate_batch import attach_generate_batch
 from qruntime._model.heap import trim_heap
 from qruntime._model.hf_libraries import as_module
@@ -81,6 +81,8 @@ def quantize_model(
         rotate: Rotate the inputs of linear layers and experts in blocks before they are rounded, and their weights to
             match. That spreads outliers, and so removes most of the loss of 8-bit inputs.
     """
+    from qruntime._conversion.driver import convert_model
+
     module = as_module(model, "quantize_model")
     if module is not model and calibration is not None:
         raise ValueError("calibration takes the inputs of one model: quantize the pipeline's components one at a time")
@@ -177,6 +179,8 @@ class StoredModel:
 
     def load_converting(self, recipe: Recipe) -> Report:
         """Quantize a float checkpoint as it is read. The float model is never whole in memory."""
+        from qruntime._conversion.streaming import Stream
+
         stream = Stream(self.loader, recipe)
         self.loader.load(self.device, leave=stream.targets)
         report = stream.convert(self.device)
@@ -185,6 +189,9 @@ class StoredModel:
 
     def load_with_adapter(self, folder: Path, recipe: Recipe) -> Report:
         """Merge one of peft's adapters into the whole float model, and quantize the result."""
+        from qruntime._conversion.adapters import merge_adapter
+        from qruntime._conversion.driver import convert_model
+
         self.load()
         merge_adapter(dequantize_model(self.model), folder)
         report = convert_model(self.model, recipe)
@@ -243,6 +250,9 @@ def save(
     Raises:
         FileExistsError: The save would replace float weights with quantized ones, or a file that no save wrote.
     """
+    from qruntime._conversion.adapters import has_adapters, merged_copy, merged_copy_in_int8
+    from qruntime._conversion.driver import convert_model
+
     model, path = unwrapped(model), Path(folder).expanduser()
     format, limit = choose_format(path, format), None if max_shard_size is None else parse_size(max_shard_size)
     refuse_disk_offload(model)

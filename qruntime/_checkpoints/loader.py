@@ -29,7 +29,6 @@ from qruntime._checkpoints.files.entries import (
     read_plain,
 )
 from qruntime._checkpoints.files.source import Source
-from qruntime._checkpoints.foreign.detect import find_reader
 from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._checkpoints.tables import may_be_large, read_table
 from qruntime._errors import CheckpointError
@@ -69,6 +68,8 @@ class Checkpoint:
     def of(source: Source) -> "Checkpoint":
         if own_format.is_ours(source):
             return Checkpoint(source, list(own_format.read_entries(source)), True)
+        from qruntime._checkpoints.foreign.detect import find_reader  # Deferred: it imports every reader.
+
         return Checkpoint(source, list((find_reader(source) or read_plain)(source)), False)
 
     @property

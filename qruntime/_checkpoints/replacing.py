@@ -16,7 +16,6 @@ from qruntime._checkpoints import own_format
 from qruntime._checkpoints.files.source import INDEX_SUFFIX, NUMBERED_SHARD, Source, read_weight_map
 from qruntime._checkpoints.files.tensor_files import read_header
 from qruntime._checkpoints.files.text import parse_json, read_json
-from qruntime._checkpoints.foreign.detect import find_reader
 from qruntime._checkpoints.tokenizers import (
     CONFIG_FILES,
     MORE_TEMPLATES,
@@ -65,6 +64,8 @@ def _quant_method(folder: Path) -> object:
 
 
 def _is_foreign_quantized(file: Path) -> bool:
+    from qruntime._checkpoints.foreign.detect import find_reader  # Deferred: it imports every reader.
+
     try:
         return find_reader(Source(file)) is not None
     except CheckpointError as error:

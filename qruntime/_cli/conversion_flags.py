@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from qruntime._cli.common import positive_int
-from qruntime._conversion.media import media_files, media_inputs, reads_media
-from qruntime._conversion.self_calibration import check_can_write
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._frontend import StoredModel
 from qruntime._model.hf_libraries import library_of
@@ -76,6 +74,9 @@ def _measures_inputs(arguments: argparse.Namespace) -> bool:
 
 
 def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any] | str | None:
+    from qruntime._conversion.media import media_files, media_inputs, reads_media  # Deferred: only to convert.
+    from qruntime._conversion.self_calibration import check_can_write
+
     if arguments.calibration in (None, OWN_TEXT) and "--calibration-windows" in given_flags(arguments):
         raise ValueError("--calibration-windows needs --calibration with a file to take them from")
     if arguments.calibration is None:

@@ -9,7 +9,6 @@ from qruntime._checkpoints.saving import parse_size
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import add_conversion_arguments
 
-DEFAULT_SCHEME = "w4a8"
 _ALL_LAYERS = sys.maxsize
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
@@ -39,7 +38,7 @@ def _size(text: str) -> int:
 def add_generation_arguments(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file, float or already quantized")
-    add("--scheme", help=f"a preset or a format for a float model (default: {DEFAULT_SCHEME})")
+    add("--scheme", help="for a float model: a preset such as w4a8, or a format such as int4-g128 (default: auto)")
     add("--system", metavar="TEXT", help="a system prompt")
     limit = f"(default: that of the model's generation config, or else {max_new_tokens or 'what the context holds'})"
     add("--max-new-tokens", type=common.positive_int, metavar="N", help=limit)

@@ -10,7 +10,7 @@ import torch
 
 from qruntime._cli import common
 from qruntime._cli.conversion_flags import conversion_options, given_flags, refuse_conversion_flags
-from qruntime._cli.generation_flags import DEFAULT_SCHEME, sampling_settings
+from qruntime._cli.generation_flags import sampling_settings
 from qruntime._cli.terminal import notice, status
 from qruntime._engine.draft_models import DraftModel
 from qruntime._engine.engine import Engine
@@ -21,7 +21,7 @@ from qruntime._lowering.weights import Unsupported
 from qruntime._model.hf_libraries import context_length, generation_defaults
 from qruntime._model.offload import find_experts, layer_of
 from qruntime._model.recipe import Recipe
-from qruntime._model.schemes import parse_scheme
+from qruntime._model.schemes import AUTO, parse_scheme
 from qruntime._optimize.optimizing import Optimization
 from qruntime._text.templates import start_worker
 
@@ -39,7 +39,7 @@ class ModelLoader:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, (self.device, self.dtype) = arguments, common.device_and_dtype(arguments)
-        self.scheme, self._settings = arguments.scheme or DEFAULT_SCHEME, sampling_settings(arguments)
+        self.scheme, self._settings = arguments.scheme or AUTO, sampling_settings(arguments)
         parse_scheme(self.scheme)
         self._compiles = getattr(arguments, "compile", False)
         if arguments.no_optimize and (arguments.cache_format or self._compiles):
@@ -49,7 +49,7 @@ class ModelLoader:
         common.require_transformers()
         if not getattr(arguments, "raw", False):
             start_worker()
-        with status(f"opening {arguments.model}"):
+        with status(f"opening {arguments.model}"), common.without_garbage_collection():
             self.stored = stored = StoredModel(arguments.model, self.dtype, self.device)
         if stored.is_quantized:
             refuse_conversion_flags(arguments)

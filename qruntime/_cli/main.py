@@ -1,7 +1,9 @@
 """Parse the command line, run one subcommand, and print its result as text or JSON."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -48,7 +50,11 @@ def _printable_diagnostics() -> Iterator[None]:
             record.msg, record.args = printable(record.getMessage()), None
         return record
 
-    warnings.formatwarning = lambda *arguments, **options: printable(format_warning(*arguments, **options))
+    def short_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+        """A file and a line of source mean nothing to someone who ran a command."""
+        return f"qruntime: warning: {printable(str(message))}\n"
+
+    warnings.formatwarning = short_warning
     logging.setLogRecordFactory(printable_record)
     try:
         yield
@@ -61,7 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """A subcommand's `run` returns a JSON-ready dict; `"ok": False` in it makes the exit status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe a code page, which lacks most characters.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        argv = sys.argv[1:]
+        atexit.register(gc.freeze)  # Python's last collections would walk all of torch and transformers.
     arguments = _parser(argv).parse_args(argv)
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), _printable_diagnostics():

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from qruntime._checkpoints.mtp import load_mtp_layer
-from qruntime._conversion.driver import convert_model
 from qruntime._engine.draft_models import MtpHead
 from qruntime._engine.runner import ModelRunner
 from qruntime._errors import CheckpointError
@@ -69,6 +68,8 @@ def _quantize_like(layer: nn.Module, example: nn.Module) -> None:
     """In the format of the example's largest weight. Plain rounding is quick, and errors here change no answer."""
     weights = [weight for weight in example.parameters() if isinstance(weight, QTensor)]
     if weights:
+        from qruntime._conversion.driver import convert_model  # Deferred: few checkpoints have such a head.
+
         largest = max(weights, key=lambda weight: weight.numel())
         convert_model(layer, Recipe(largest.format, input_format=largest.input_format, method="round"))
     adapt_layers(layer)

@@ -1,31 +1,31 @@
-"""What the transformers and diffusers hooks have in common."""
+"""What the transformers and diffusers hooks have in common.
+
+Loading any quantized model imports this, so what only a conversion needs is imported where it is used.
+"""
 
 import contextlib
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from qruntime._accuracy.fit import is_searchable
 from qruntime._checkpoints import own_format
 from qruntime._checkpoints.added_biases import make_room
 from qruntime._checkpoints.files.entries import read_plain
 from qruntime._checkpoints.files.source import NUMBERED_SHARD, Source, rival_index, warn_of_rival
 from qruntime._checkpoints.loader import Checkpoint, Loader, install_extras
-from qruntime._conversion.batch_norms import has_batch_norms
-from qruntime._conversion.reporting import warn_of_convolutions
-from qruntime._conversion.samples import can_probe
-from qruntime._conversion.streaming import Stream
-from qruntime._conversion.weights import quantize_weight
 from qruntime._errors import CheckpointError
 from qruntime._model.experts import adopt_experts, is_transformers_experts
 from qruntime._model.install import adapt_layers, release_memory
 from qruntime._model.recipe import Recipe
 from qruntime._quant.format import Format
 from qruntime._tensor.qtensor import QTensor
+
+if TYPE_CHECKING:
+    from qruntime._conversion.streaming import Stream
 
 
 class Options:
@@ -94,6 +94,8 @@ class QuantizedOnArrival:
 
     def try_streaming(self, first_file: str) -> None:
         """Possible if the files hold each weight once, under names that we can follow."""
+        from qruntime._conversion.streaming import Stream
+
         with contextlib.suppress(CheckpointError), torch.device("cpu"):
             source = Source(first_file)
             loader = Loader(
@@ -104,6 +106,11 @@ class QuantizedOnArrival:
 
     def warn_if_worse(self) -> None:
         """Without a stream the model is never run, neither to guide the search nor to check the result."""
+        from qruntime._accuracy.fit import is_searchable
+        from qruntime._conversion.batch_norms import has_batch_norms
+        from qruntime._conversion.reporting import warn_of_convolutions
+        from qruntime._conversion.samples import can_probe
+
         warn_of_convolutions(list({target.name: target for target in self.targets.values()}.values()), self.recipe)
         is_guided = can_probe(self.model) and any(map(is_searchable, self.formats.values()))
         if self.recipe.method != "round" and (is_guided or has_batch_norms(self.model)):
@@ -114,6 +121,8 @@ class QuantizedOnArrival:
             )
 
     def weight(self, name: str, arrived: Tensor, device: torch.device) -> Tensor:
+        from qruntime._conversion.weights import quantize_weight
+
         target = self.targets[name]
         if self.stream is not None:
             self.device = device

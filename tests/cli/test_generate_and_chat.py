@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import string
+import subprocess
 import sys
 import warnings
 
@@ -48,6 +49,23 @@ def run(capsys, monkeypatch, model):
         return err if status else json.loads(out) if as_json else out
 
     return run
+
+
+def test_a_quantized_model_starts_without_the_code_that_converts(model):
+    unused = ("qruntime._accuracy", "qruntime._conversion.driver", "qruntime._checkpoints.foreign.detect")
+    unused += ("qruntime._checkpoints.gguf", "qruntime._server", "prompt_toolkit", "diffusers", "peft")
+    program = f"""
+import gc, sys
+from qruntime._cli.main import main
+assert main() == 0 and gc.isenabled()
+assert not (found := set({unused}) & set(sys.modules)), found
+"""
+    subprocess.run([sys.executable, "-c", program, "generate", model, "--prompt=a", "--max-new-tokens=1"], check=True)
+
+
+def test_a_float_model_gets_the_scheme_auto(run, model, tmp_path):
+    qr.save(qr.dequantize_model(qr.load(model)), tmp_path)
+    assert run("generate", "--prompt", "a", folder=str(tmp_path))["scheme"] == "auto"
 
 
 def test_a_piped_prompt_is_read_as_people_save_it(run):
@@ -168,7 +186,7 @@ def test_nor_do_those_in_warnings_and_logs(monkeypatch, caplog):
     monkeypatch.setattr(doctor, "show", lambda result: seen.append(result["warning"]) or "")
     seen = []
     assert main(["doctor"]) == 0
-    assert r"\x1b[2J" in seen[0] and caplog.messages == [r"the key \x1b[2J"]
+    assert seen == ["qruntime: warning: \\x1b[2J\n"] and caplog.messages == [r"the key \x1b[2J"]
     assert str(qr.CheckpointError("\x1b[2J")) == r"\x1b[2J"
 
 
