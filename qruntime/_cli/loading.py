@@ -14,7 +14,6 @@ from qruntime._cli.generation_flags import sampling_settings
 from qruntime._cli.terminal import notice, status
 from qruntime._engine.draft_models import DraftModel
 from qruntime._engine.engine import Engine
-from qruntime._engine.programs import mtp_head, mtp_program, text_program
 from qruntime._frontend import StoredModel, offload_experts, optimize
 from qruntime._generation import TextGenerator
 from qruntime._lowering.weights import Unsupported
@@ -94,6 +93,8 @@ class ModelLoader:
 
     def start_engine(self, generator: TextGenerator) -> None:
         """Loads the model, and any draft model."""
+        from qruntime._engine.programs import mtp_head, mtp_program, text_program  # Deferred: it imports transformers.
+
         arguments, model = self.arguments, self.stored.model
         small = None if arguments.draft in ("auto", "none") else self._open_draft_model(generator.tokenizer)
         self.load()
@@ -122,6 +123,8 @@ class ModelLoader:
         return stored
 
     def _load_draft_model(self, stored: StoredModel, vocabulary: int) -> DraftModel:
+        from qruntime._engine.programs import text_program
+
         with status(f"loading {self.arguments.draft}"):
             stored.load() if stored.is_quantized else stored.load_converting(Recipe(_DRAFT_SCHEME, method="search"))
             report = optimize(stored.model, cache_format=self.arguments.cache_format)

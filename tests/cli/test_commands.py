@@ -66,7 +66,12 @@ def test_errors_take_one_line(arguments, message, capsys):
     assert message in line
 
 
-def test_importing_qruntime_loads_nothing_heavy():
-    heavy = "transformers diffusers triton torch_npu torch._dynamo qruntime_cpu safetensors"
-    program = f"import sys, qruntime; assert not (found := set({heavy!r}.split()) & set(sys.modules)), found"
+def test_importing_qruntime_and_asking_for_help_load_nothing_heavy():
+    heavy = "transformers diffusers triton torch_npu torch._dynamo qruntime_cpu safetensors tokenizers psutil fastapi"
+    program = f"""
+import sys
+from qruntime._cli.main import _parser
+_parser().format_help()
+assert not (found := set({heavy!r}.split()) & set(sys.modules)), found
+"""
     subprocess.run([sys.executable, "-c", program], check=True)
