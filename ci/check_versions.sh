@@ -23,7 +23,7 @@ fi
 "${install[@]}" --requirement pyproject.toml "${requirements[@]}"
 "${install[@]}" scikit-build-core pip
 "${install[@]}" --reinstall --no-deps --no-build-isolation --config-setting "build-dir=$folder-cmake" --editable .
-"$tools/bin/uv" pip freeze --quiet --python "$folder" | grep -E '^(torch|transformers|accelerate|numpy|pluggy|tqdm)=='
+"$tools/bin/uv" pip freeze --quiet --python "$folder" | grep -E '^(torch|transformers|accelerate|numpy|pluggy|tqdm|jinja2|psutil)=='
 
 export PATH=$folder/bin:$PATH
 qruntime doctor

@@ -34,7 +34,7 @@ jobs:
       - run: .ci/run
 
   # What takes too long for .ci/run. check-macos compiles with Clang and libc++, for Arm and x86-64.
-  hosts:
+  platforms:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:
