@@ -9,6 +9,7 @@ from typing import Any
 
 from qruntime._checkpoints.files.gguf_paths import splits_of
 from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.pooling import record_pooling
 from qruntime._checkpoints.saving import FORMATS, check_save, choose_format, parse_size, save_with
 from qruntime._checkpoints.tokenizers import has_tokenizer
 from qruntime._cli.common import DTYPES, device_and_dtype
@@ -77,6 +78,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     source = stored.source
     _spare_the_model(output, source, is_gguf=format == "gguf")
     tokenizer = adapter if adapter and has_tokenizer(adapter) else source.origin
+    if getattr(stored.model, "main_input_name", None) == "input_ids" and not stored.model.can_generate():
+        record_pooling(path, source.origin, stored.model.config)
     report = Report((), 0, 0)
     if stored.is_quantized and not adapter:
         refuse_conversion_flags(arguments)

@@ -53,7 +53,9 @@ def _embedder(loader: ModelLoader) -> "Embedder":
     arguments, model = loader.arguments, loader.stored.model
     if getattr(model, "main_input_name", None) != "input_ids" or model.config.is_encoder_decoder:
         raise ValueError(f"{arguments.model} is a {type(model).__name__}, neither a language model nor a text encoder")
-    pooling = arguments.pooling or read_pooling(arguments.model, loader.stored.source.folder)
+    pooling = POOLINGS.get(arguments.pooling) or read_pooling(
+        arguments.model, loader.stored.source.origin, model.config
+    )
     if pooling is None:
         notice("The checkpoint names no pooling, so an embedding is the mean of its tokens; see --pooling.")
     tokenizer = loader.stored.tokenizer()

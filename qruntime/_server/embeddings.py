@@ -58,7 +58,7 @@ class Embedder:
         return torch.stack([self._pool(rows[: len(text)]) for rows, text in zip(hidden, texts, strict=True)])
 
     def _pool(self, rows: Tensor) -> Tensor:
-        if self._pooling in ("cls", "last"):
+        if self._pooling in ("cls", "lasttoken"):
             return rows[0 if self._pooling == "cls" else -1]
         return rows.amax(0) if self._pooling == "max" else rows.mean(0)
 

@@ -14,8 +14,11 @@ from PIL import Image
 
 import qruntime as qr
 from qruntime._checkpoints.pooling import read_pooling
+from qruntime._cli.main import main
 from qruntime._server import images
 from qruntime._server.embeddings import Embedder
+from tests.checkpoints.gguf.models import tiny_encoder
+from tests.checkpoints.gguf.models import tokenizer as gguf_tokenizer
 from tests.optimize.families import SIZES
 from tests.server.servers import byte_tokenizer, saved, serving
 
@@ -60,10 +63,23 @@ def test_roberta_embeds_as_many_tokens_as_it_has_positions_for():
     assert embedder.context == 32 and embedder.embed([[5] * 32]).shape == (1, 64)
 
 
+@pytest.mark.parametrize("output", ["folder", "model.gguf"])
+def test_a_quantized_copy_is_served_with_the_pooling_of_its_source(output, tmp_path):
+    model, source = tiny_encoder("modernbert"), tmp_path / "source"
+    qr.save(model, source, tokenizer=gguf_tokenizer())
+    write_pooling(source, pooling_mode="lasttoken")
+    assert main(["quantize", str(source), "--scheme", "w8a16", "-o", str(tmp_path / output)]) == 0
+    with serving(tmp_path / output) as served:
+        (found,) = served.client.embeddings.create(model=served.name, input=[[5, 9, 7, 11]]).data
+    right = model(torch.tensor([[5, 9, 7, 11]])).last_hidden_state[0]
+    last, mean = (F.cosine_similarity(torch.tensor(found.embedding), each, 0) for each in (right[-1], right.mean(0)))
+    assert last > 0.99 > mean
+
+
 def test_a_pooling_that_cannot_be_followed_is_refused(tmp_path):
     assert read_pooling(str(tmp_path), tmp_path) is None
     write_pooling(tmp_path, pooling_mode="lasttoken")
-    assert read_pooling(str(tmp_path), tmp_path) == "last"
+    assert read_pooling(str(tmp_path), tmp_path) == "lasttoken"
     write_pooling(tmp_path, pooling_mode_weightedmean_tokens=True)
     with pytest.raises(qr.CheckpointError, match="weightedmean"):
         read_pooling(str(tmp_path), tmp_path)

@@ -6,28 +6,17 @@ from pathlib import Path
 from torch import nn
 
 from qruntime._checkpoints.files.entries import Entry
-from qruntime._checkpoints.files.text import read_json
 from qruntime._checkpoints.gguf.entries import Tensors
 from qruntime._checkpoints.gguf.places import Place
 from qruntime._checkpoints.gguf.settings import Config, File, Setting, Written
+from qruntime._checkpoints.pooling import pooling_modes
 
 _POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
-_POOLING_FLAGS = {
-    "mean": "pooling_mode_mean_tokens",
-    "cls": "pooling_mode_cls_token",
-    "lasttoken": "pooling_mode_lasttoken",
-}
 DENSE_LAYERS = ("dense_2.weight", "dense_3.weight")
 
 
 def is_pooled(file: File) -> bool:
     return file.keys.count("pooling_type", 0, least=0) in _POOLINGS
-
-
-def _pooling_of(origin: Path | None) -> object:
-    """As sentence-transformers records it, in its newer way or its older one."""
-    config = (origin and origin.is_dir() and read_json(origin / "1_Pooling/config.json")) or {}
-    return config.get("pooling_mode") or next((mode for mode, flag in _POOLING_FLAGS.items() if config.get(flag)), None)
 
 
 class Pooling(Setting):
@@ -38,7 +27,8 @@ class Pooling(Setting):
             config.pooling_mode = _POOLINGS[file.keys.count("pooling_type")]
 
     def write(self, config: Config, out: Written) -> None:
-        mode = getattr(config, "pooling_mode", None) or _pooling_of(out.origin)
+        stored = pooling_modes(out.origin) if out.origin and out.origin.is_dir() else []
+        mode = getattr(config, "pooling_mode", None) or " and ".join(stored)
         out.keys["pooling_type"] = next((number for number, name in _POOLINGS.items() if name == mode), 0)
         if not out.keys["pooling_type"]:
             modes = ", ".join(_POOLINGS.values())
