@@ -22,8 +22,8 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(shell find backend
 	$(PYTHON) -m pip install --quiet -c constraints.txt --no-build-isolation --editable '.[dev]'
 	touch $@
 
-demo: setup ## Quantize a small language model to w4a8 and ask it a question
-	$(BIN)/qruntime generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme w4a8 --prompt "What is the capital of France?"
+demo: setup ## Quantize a small language model and ask it a question
+	$(BIN)/qruntime generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "What is the capital of France?"
 
 test: setup ## Run the tests, a sample of each area
 	$(PYTHON) -m pytest -q
