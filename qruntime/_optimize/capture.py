@@ -4,6 +4,7 @@ Dynamo follows the Python: it guards what the forward reads, and replays what th
 shapes. For each, the graph is recorded as ATen operators and lowered.
 """
 
+import builtins
 import itertools
 import re
 import threading
@@ -58,7 +59,7 @@ def _compiled(backend: Callable[..., Any], options: dict[str, Any] | None = None
     """Dynamo counts its graphs and remembers shapes for each piece of code, so each capture gets its own."""
     code = _forward.__code__.replace(co_name=f"captured_forward_{next(_numbers)}")
     function = torch.compile(
-        types.FunctionType(code, {"__name__": __name__}), backend=backend, fullgraph=True, options=options
+        types.FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)}), backend=backend, fullgraph=True, options=options
     )
 
     def call(*arguments: Any) -> Any:
