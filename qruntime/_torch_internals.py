@@ -218,6 +218,11 @@ def is_weight_norm(parametrization: nn.Module) -> bool:
     return type(parametrization) is nn.utils.parametrizations._WeightNorm
 
 
+def has_torchs_conv_forward(conv: Any) -> bool:
+    """False for a subclass that changes what `forward` calls."""
+    return any(type(conv)._conv_forward is cls._conv_forward for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d))
+
+
 def conv_padding(conv: Any) -> list[int]:
     """As `F.pad` takes it."""
     return list(conv._reversed_padding_repeated_twice)

@@ -27,6 +27,7 @@ class StaticInputs:
     input_scale: Tensor
     input_error: float
     weight_error: float
+    zero_point: Tensor | None = None
 
     @property
     def is_tolerable(self) -> bool:
@@ -51,6 +52,17 @@ def _weight_noise(weight: Tensor, format: Format, squares: Tensor) -> Tensor:
 def _floored(sizes: Tensor) -> Tensor:
     """A channel that was quiet in the calibration may not stay so."""
     return sizes.clamp(min=sizes[sizes > 0].median() / 2)
+
+
+def static_range(weight: Tensor, stats: InputStats) -> StaticInputs | None:
+    """For a convolution's matrix: int8 with a zero point, since after a ReLU half of a symmetric range goes unused."""
+    if stats.extent is None or stats.clipped_squares is None or not stats.extent.any():
+        return None
+    below, above = stats.extent.amax(1)
+    scale, column_squares = (below + above) / 255, weight.float().square().sum(0)
+    signal = (column_squares @ stats.clipped_squares / stats.rows).clamp(min=1e-37)
+    error = scale.square() / 12 * column_squares.sum() / signal
+    return StaticInputs(None, scale, float(error), 0, (below / scale).round() - 128)
 
 
 def static_inputs(

@@ -27,7 +27,7 @@ class InputStats:
 
     def __init__(self) -> None:
         self.rows = 0
-        self.absmax: Tensor | None = None  # [K]
+        self.extent: Tensor | None = None  # [2, K]: how far each column reaches below zero, and above it.
         self.squares: Tensor | None = None  # [K]
         self.sequences = 0
         self.first_tokens: Tensor | None = None  # [K]: the sum of each sequence's first row.
@@ -37,10 +37,15 @@ class InputStats:
         self.hessian: Tensor | None = None  # [K, K]: X.T @ X, of which only the lower triangle counts.
         self.residual_error: Tensor | None = None  # [N, K]: E.T @ X, for the error E in the residual stream.
 
+    @property
+    def absmax(self) -> Tensor | None:
+        return None if self.extent is None else self.extent.amax(0)
+
     @staticmethod
     def of(x: Tensor, with_hessian: bool) -> "InputStats":
         stats, rows = InputStats(), clip_outlier_rows(x)
-        stats.rows, stats.absmax, stats.squares = len(x), x.abs().amax(0), x.square().sum(0)
+        stats.rows, stats.squares = len(x), x.square().sum(0)
+        stats.extent = torch.stack([-x.amin(0), x.amax(0)]).clamp_(min=0)
         stats.sums, stats.clipped_squares = rows.sum(0), rows.square().sum(0)
         stats.hessian = _lower_hessian(rows) if with_hessian else None
         return stats
@@ -56,8 +61,8 @@ class InputStats:
     def add(self, other: "InputStats") -> None:
         """Take in the rows of another, which stays as it is."""
         self.rows += other.rows
-        for name in ("absmax", "sums", "squares", "clipped_squares", "hessian"):
-            own, new, join = getattr(self, name), getattr(other, name), torch.maximum if name == "absmax" else torch.add
+        for name in ("extent", "sums", "squares", "clipped_squares", "hessian"):
+            own, new, join = getattr(self, name), getattr(other, name), torch.maximum if name == "extent" else torch.add
             if new is not None:
                 setattr(self, name, new.clone() if own is None else join(own, new, out=own))
 
@@ -69,7 +74,7 @@ class InputStats:
     def scaled(self, factors: Tensor) -> "InputStats":
         """Those of the rows times positive factors `[K]`."""
         result = copy.copy(self)
-        powers = {"absmax": 1, "sums": 1, "first_tokens": 1, "residual_error": 1, "squares": 2, "clipped_squares": 2}
+        powers = {"extent": 1, "sums": 1, "first_tokens": 1, "residual_error": 1, "squares": 2, "clipped_squares": 2}
         for name, power in powers.items():
             if (own := getattr(self, name)) is not None:
                 setattr(result, name, own * factors**power)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qruntime._ops.conv import is_channels_last, packed_conv
-from qruntime._ops.registration import as_arguments
+from qruntime._ops.conv import is_channels_last, packed_conv, static_codes, static_values
+from qruntime._ops.registration import as_arguments, composite_op
 from qruntime._quant.values import FLOAT_DTYPES
 from qruntime._tensor.arrangement import BY_TAPS
 from qruntime._tensor.aten import HANDLERS
 from qruntime._tensor.float_view import WRAPPERS, plain_values
 from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import is_exporting_to_onnx, tree_map_only
+from qruntime._torch_internals import is_any_autocast_enabled, is_exporting_to_onnx, needs_grad, tree_map_only
 
 aten = torch.ops.aten
 
@@ -38,15 +38,43 @@ def _convolution(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
+    *static: Tensor,
 ) -> Tensor | NotImplementedType:
     if transposed or not is_integer_convolution(w) or x.dtype != w.dtype or x.dtype not in FLOAT_DTYPES:
         return NotImplemented
     x, bias = tree_map_only(WRAPPERS, plain_values, (x, bias))
     stride, padding, dilation = (list(n) * (w.dim() - 2) if len(n) == 1 else n for n in (stride, padding, dilation))
-    weight = as_arguments(w._contents.packed)
-    return packed_conv(
-        x, *weight, bias, w.input_format.name, w.shape[2:], stride, padding, dilation, groups, is_channels_last(x)
-    )
+    operands = (x, *as_arguments(w._contents.packed), bias, w.input_format.name)
+    return packed_conv(*operands, w.shape[2:], stride, padding, dilation, groups, is_channels_last(x), *static)
+
+
+@composite_op(
+    "static_conv(Tensor x, Tensor w, Tensor? bias, int[] stride, int[] padding, int[] dilation, int groups, "
+    "Tensor input_scale, Tensor input_zero_point) -> Tensor"
+)
+def _static_conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    *static: Tensor,
+) -> Tensor:
+    geometry = (stride, padding, dilation, False, [0] * len(stride), groups)
+    if not (needs_grad(x, w, bias) or is_exporting_to_onnx() or is_any_autocast_enabled()):
+        y = _convolution(x, w, bias, *geometry, *static)
+        if isinstance(y, Tensor):
+            return y
+    rounded = static_values(static_codes(x.detach(), *static), *static).to(x.dtype)
+    return torch.convolution(x - x.detach() + rounded if needs_grad(x) else rounded, w.dequantize(), bias, *geometry)
+
+
+def static_conv(*arguments: Any) -> Tensor:
+    """A convolution of a batch that is rounded to int8 at one scale and zero point. Gradients pass straight through."""
+    y: Tensor = (torch.ops.qruntime.static_conv if torch.compiler.is_compiling() else _static_conv)(*arguments)
+    return y
 
 
 def _whole_convolution(

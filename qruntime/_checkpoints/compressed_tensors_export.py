@@ -211,7 +211,8 @@ def _stays_quantized(slot: Slot) -> bool:
     is_layer = is_layer and not (slot.target and forward_adapter_of(slot.target.owners[0].layer))
     # A weight with static scales does not stand alone, so it is exported with them or refused.
     extras = getattr(slot.owners[slot.name].module, "extras", None)
-    return isinstance(slot.tensor, QTensor) and (is_layer or (isinstance(extras, Extras) and rounds_statically(extras)))
+    is_static = isinstance(extras, Extras) and rounds_statically(extras) and extras.input_zero_point is None
+    return isinstance(slot.tensor, QTensor) and (is_layer or is_static)
 
 
 def _quantization_config(groups: dict[str, list[str]], heads: set[str], ignored: list[str]) -> dict[str, Any]:

@@ -84,7 +84,13 @@ def check_transform(transform: Transform, expected: Expected) -> None:
 
 def fitted_extras(extras: Extras | None, owner: Owner, weight: QuantizedWeight) -> Extras | None:
     """What the layer gets as its `extras`. Raises ValueError now, so that a bad file cannot fail when it runs."""
-    if extras is None or not takes_static_scales(owner.module, owner.attribute):
+    if extras is not None and (zero := extras.input_zero_point) is not None:
+        pair = [each for each in (extras.input_scale, zero) if each is not None and each.numel() == 1]
+        if [each.dtype for each in pair] != [torch.float32] * 2 or not (pair[0] > 0) & (pair[0] + zero).isfinite():
+            raise ValueError("its input_scale and input_zero_point are not a positive and a finite fp32 number")
+        if takes_static_scales(owner.module, owner.attribute, extras):
+            return extras
+    if extras is None or not takes_static_scales(owner.module, owner.attribute, extras):
         extras = Extras()  # Such a layer measures its inputs on each call.
     rows, columns = (1, *weight.packed.shape)[-2:]
     sides = ("input", extras.input_scale, weight.input_format), ("output", extras.output_scale, extras.output_format)

@@ -107,11 +107,12 @@ class _Conversion:
                 self.notes.append(f"for {listed([target.name for target in targets], 1)}, {what}")
 
         static = [target for target in self.chosen if self.recipe.scheme_for(target).static_inputs]
+        static = [target for target in static if converted[target.name].weight.input_format]
         if uneven := [target.name for target in static if converted[target.name].is_too_uneven]:
             self.notes.append(f"for {', '.join(uneven)}, input scales stay dynamic, as one scale would lose too much")
         note(
             [target for target in static if converted[target.name].input_scale is None and target.name not in uneven],
-            "input scales stay dynamic, as static ones are for plain linear layers that the calibration reached",
+            "input scales stay dynamic, as static ones are for plain layers that the calibration reached",
         )
         if self.recipe.rotate:
             note([t for t in self.chosen if t.role == "conv"], "nothing is rotated, as convolutions cannot be")

@@ -17,6 +17,7 @@ from qruntime._conversion.recording import is_down_projection
 from qruntime._conversion.samples import Call, excerpts
 from qruntime._conversion.sensitivity import fisher_information
 from qruntime._conversion.stages import FloatModel, Read, device_of
+from qruntime._model.extras import is_plain_convolution
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import listed
 from qruntime._model.schemes import Scheme
@@ -28,9 +29,10 @@ _SEQUENCES, _LENGTH = 8, 128
 _NO_INPUTS = "there is no calibration"
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
+def _is_plain(module: nn.Module) -> bool:
     """Static scales replace a layer's `forward`, so it must be one that does nothing more."""
-    return "forward" not in vars(module) and (type(module).forward is nn.Linear.forward or is_gpt2_conv(module))
+    is_linear = type(module).forward is nn.Linear.forward or is_gpt2_conv(module)
+    return "forward" not in vars(module) and (is_linear or is_plain_convolution(module))
 
 
 class SchemePlan:
@@ -44,7 +46,7 @@ class SchemePlan:
 
     def _scheme(self, target: Target) -> Scheme:
         scheme = self.recipe.scheme_for(target)
-        is_plain = target.role != "projection" and all(_is_plain_linear(owner.module) for owner in target.owners)
+        is_plain = target.role != "projection" and all(_is_plain(owner.module) for owner in target.owners)
         return scheme if is_plain else replace(scheme, static_inputs=False)
 
     def spare_delicate_layers(self, estimates: dict[str, InputStats]) -> None:

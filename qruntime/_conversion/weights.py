@@ -8,7 +8,7 @@ from torch import Tensor
 from qruntime._accuracy.balance import balanced
 from qruntime._accuracy.fit import fit, is_searchable
 from qruntime._accuracy.grid import Grid
-from qruntime._accuracy.static_inputs import static_inputs
+from qruntime._accuracy.static_inputs import static_inputs, static_range
 from qruntime._accuracy.statistics import InputStats, OutputHessian
 from qruntime._accuracy.zero_points import WithZeroPoints
 from qruntime._conversion.recording import is_down_projection
@@ -33,6 +33,7 @@ class Converted:
     is_too_uneven: bool = False
     """Whether its inputs were to have a static scale, and kept dynamic ones because that would cost too much."""
     has_outliers: bool = False
+    input_zero_point: Tensor | None = None
 
 
 def checked(target: Target, weight: Tensor) -> Tensor:
@@ -67,8 +68,16 @@ def convert_weight(
     is_searched = method != "round" and not weight.is_meta and (is_searchable(scheme.weights) or has_outliers)
     may_transform, static = scheme.may_transform and not scheme.rotation, None
     if scheme.static_inputs and inputs and stats:
-        static = static_inputs(stored, scheme.weights, inputs, stats[0], may_transform)
-    if static and inputs and stats and static.is_tolerable:
+        is_conv = target.role == "conv"
+        static = (
+            static_range(stored, stats[0])
+            if is_conv
+            else static_inputs(stored, scheme.weights, inputs, stats[0], may_transform)
+        )
+    zero_point = None
+    if static and static.zero_point is not None:  # The weight keeps its input format, for use outside of its layer.
+        input_scale, zero_point = (static.input_scale, static.zero_point) if static.is_tolerable else (None, None)
+    elif static and inputs and stats and static.is_tolerable:
         inputs, input_scale = Format(inputs.element, "tensor"), static.input_scale
         if static.channel_scale is not None:
             transform, stats = Transform(static.channel_scale), [stats[0].scaled(static.channel_scale)]
@@ -92,14 +101,17 @@ def convert_weight(
     if target.role == "conv" and stats and stats[0].rows and method != "round" and "gptq" not in methods:
         packed = balanced(packed, stored, *stats[0].mean_and_variance()) if format.kind in ("int", "uint") else packed
     q = target.wrap(packed, weight.dtype, inputs, transform)
-    return Converted(q, methods, input_scale, static is not None and input_scale is None, scheme.has_outliers)
+    return Converted(
+        q, methods, input_scale, static is not None and input_scale is None, scheme.has_outliers, zero_point
+    )
 
 
 def install(target: Target, converted: Converted) -> None:
     set_weight(target.owners, converted.weight)
     if converted.input_scale is not None:
         for owner in target.owners:
-            set_extras(owner.module, Extras(input_scale=converted.input_scale.clone()))
+            zero_point = None if converted.input_zero_point is None else converted.input_zero_point.clone()
+            set_extras(owner.module, Extras(input_scale=converted.input_scale.clone(), input_zero_point=zero_point))
 
 
 def without_autocast(device: torch.device) -> torch.autocast:

@@ -141,7 +141,7 @@ def _max_pool(
 def _average_pool(
     g: Partition, node: fx.Node, x: Any, kernel: Any, stride: Any = (), padding: Any = (0,), *rest: Any
 ) -> None:
-    rounds_up, counts_padding, divisor = (*rest, *(False, True, None)[len(rest) :])
+    rounds_up, counts_padding, divisor = [*rest, *[False, True, None][len(rest) :]]
     window = _window(node, x, 2, kernel, stride or kernel, padding, (1,))
     covers_all = all(taps >= size for taps, size in zip(window.kernel, window.size, strict=True))
     if covers_all and window.out_size == (1, 1) and not any(padding) and divisor is None:
@@ -212,7 +212,8 @@ def _clamp(g: Partition, node: fx.Node, x: Any, low: float | None = None, high: 
 @_rule(aten.leaky_relu.default)
 def _leaky_relu(g: Partition, node: fx.Node, x: Any, slope: float = 0.01) -> None:
     rows, axis = _open_rows(g, x)
-    g.place(node, p.AddOp(*g.op(p.AffineOp(rows, slope)), *g.op(p.ActivationOp(rows, "relu")), 1 - slope), axis)
+    (scaled,), (positive,) = g.op(p.AffineOp(rows, slope)), g.op(p.ActivationOp(rows, "relu"))
+    g.place(node, p.AddOp(scaled, positive, 1 - slope), axis)
 
 
 @_rule(aten.clone.default)

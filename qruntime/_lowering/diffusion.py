@@ -28,7 +28,7 @@ class Modulation(NamedTuple):
     factor: Expr
     """One more than the model's `scale`."""
     gate: Expr
-    index: Expr | None = None
+    choice: Expr | None = None
     """Which of its sequence's rows each token takes, if not the one at its own place or the last."""
 
     def before(self, normed: Expr) -> Expr:
@@ -38,14 +38,15 @@ class Modulation(NamedTuple):
         return x + branch * self._beside(branch, self.gate)
 
     def _beside(self, x: Expr, values: Expr) -> Expr:
-        return x.graph.op(GatherRowsOp, values, x.value.rows, self.index)
+        return x.graph.op(GatherRowsOp, values, x.value.rows, self.choice)
 
 
 def modulations(g: Graph, values: Expr, width: int, index: Expr | None = None) -> list[Modulation]:
     """From a shift, a scale and a gate for each branch, side by side."""
     ones = torch.tensor([0.0, 1.0, 0.0], dtype=torch.float32, device=g.weights.device).repeat_interleave(width)
     branches = values.width // len(ones)
-    return [Modulation(*part.chunk(3), index) for part in values.plus(ones.repeat(branches)).chunk(branches)]  # type: ignore[misc]
+    parts = (part.chunk(3) for part in values.plus(ones.repeat(branches)).chunk(branches))
+    return [Modulation(shift, factor, gate, index) for shift, factor, gate in parts]
 
 
 def stream_width(config: Any) -> int:

@@ -108,7 +108,7 @@ class Target:
         if self.role == "table":
             return Scheme(_INT8)
         if self.role == "conv" and self._runs_in_integers(requested):
-            return Scheme(requested.weights, requested.inputs)
+            return Scheme(requested.weights, requested.inputs, requested.static_inputs)
         return Scheme(requested.weights) if self.role in ("conv", "embedding") else requested
 
     def _runs_in_integers(self, scheme: Scheme) -> bool:

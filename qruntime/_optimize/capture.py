@@ -30,8 +30,8 @@ from qruntime._torch_internals import dynamo_errors, floats_as_constants
 _FIRST_SHAPES, _CALLS_FOR_A_SHAPE, _MOST_SHAPES = 4, 16, 16
 
 _LAYER = r"(L\['module'\]|module)(\._modules\['[^']*'\])*"
-_OWN_TENSOR = re.compile(r"L_module(_modules_\w+)?_(parameters|buffers)_")
-_REGISTER = re.compile(_LAYER + r"(\._modules|\._(parameters|buffers)(\['[^']*'\].*)?|\._\w+_hooks)?")
+_OWN_TENSOR = re.compile(r"L_module(_dict)?(_modules_\w+)?_(parameters|buffers)_")
+_REGISTER = re.compile(_LAYER + r"(\._modules|\._(parameters|buffers)(\['[^']*'\].*)?|\._\w+_hooks(_with_kwargs)?)?")
 _ATTRIBUTE = re.compile(_LAYER + r"\.(\w+)(\[\d+\])?")
 _numbers = itertools.count()
 
@@ -59,7 +59,10 @@ def _compiled(backend: Callable[..., Any], options: dict[str, Any] | None = None
     """Dynamo counts its graphs and remembers shapes for each piece of code, so each capture gets its own."""
     code = _forward.__code__.replace(co_name=f"captured_forward_{next(_numbers)}")
     function = torch.compile(
-        types.FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)}), backend=backend, fullgraph=True, options=options
+        types.FunctionType(code, {"__name__": __name__, "__builtins__": vars(builtins)}),
+        backend=backend,
+        fullgraph=True,
+        options=options,
     )
 
     def call(*arguments: Any) -> Any:
@@ -91,11 +94,12 @@ def _unguarded(module: nn.Module, guards: Sequence[Any]) -> list[bool]:
     """Which of Dynamo's guards look at something that `Guards` does not. The thousands of others take a millisecond."""
 
     def is_covered(guard: Any) -> bool:
-        if guard.guard_type == "DUPLICATE_INPUT" or _REGISTER.fullmatch(guard.name):
+        name = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", guard.name)  # As diffusers' models look things up.
+        if guard.guard_type == "DUPLICATE_INPUT" or _REGISTER.fullmatch(name):
             return bool(guard.guard_type != "DUPLICATE_INPUT")
-        if not (match := _ATTRIBUTE.fullmatch(guard.name)):
+        if not (match := _ATTRIBUTE.fullmatch(name)):
             return False
-        layer = module.get_submodule(".".join(re.findall(r"_modules\['([^']*)'\]", guard.name)))
+        layer = module.get_submodule(".".join(re.findall(r"_modules\['([^']*)'\]", name)))
         value = vars(layer).get(match[3], layer)
         return type(layer) not in CONTAINERS and all(
             isinstance(each, PLAIN_VALUES) for each in (value if type(value) is tuple else [value])
@@ -146,7 +150,7 @@ class Capture:
         # Dynamo keeps its backends for good, so they must lead to nothing that holds weights.
         current = self._current = threading.local()
         self._function = _compiled(
-            lambda graph, examples, **_: _graph_runner(graph, current),
+            lambda graph, examples, **_: _graph_runner(graph, examples, current),
             {"guard_filter_fn": lambda guards: _unguarded(current.module(), guards)},
         )
 
@@ -155,13 +159,17 @@ class Capture:
         return self._function(module, arguments, options)
 
 
-def _graph_runner(graph: fx.GraphModule, current: threading.local) -> Callable[..., Any]:
+def _graph_runner(graph: fx.GraphModule, first: Sequence[Any], current: threading.local) -> Callable[..., Any]:
     """The module's own tensors become constants of the programs. All other arguments are their inputs, or sizes."""
     examples = [node.meta.get("example_value") for node in graph.graph.nodes]
     if any(isinstance(each, Tensor) and each.grad_fn is not None for each in examples):
         return graph.forward
     placeholders = graph.graph.find_nodes(op="placeholder")
-    others = [index for index, node in enumerate(placeholders) if not _OWN_TENSOR.match(str(node.target))]
+    others = [
+        index
+        for index, node in enumerate(placeholders)
+        if not (_OWN_TENSOR.match(str(node.target)) and id(first[index]) in current.plans().tensors)
+    ]
     inputs = [index for index in others if isinstance(placeholders[index].meta["example_value"], Tensor)]
     number = next(_numbers)
 

@@ -150,8 +150,8 @@ class ConvOp(ProgramOp):
         if self.input_scale is not None and self.input_zero_point is not None:
             x = static_values(x.float(), self.input_scale, self.input_zero_point)
         elif isinstance(w, Packed) and self.input_format:
-            geometry = (c.kernel, c.stride, c.padding, c.dilation, c.groups)
-            y = packed_conv(self.window.padded(x), *as_arguments(w), self.bias, self.input_format.name, *geometry, True)
+            operands = (self.window.padded(x), *as_arguments(w), self.bias, self.input_format.name)
+            y = packed_conv(*operands, c.kernel, c.stride, c.padding, c.dilation, c.groups, True)
             return _as_rows(y)
         w = dequantize_packed(w, torch.float32) if isinstance(w, Packed) else w
         weight, bias = w.view(len(w), *c.kernel, -1).movedim(-1, 1), None if self.bias is None else self.bias.float()

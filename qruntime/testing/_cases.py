@@ -217,6 +217,23 @@ def _programs(draw: random.Random, full: bool) -> Iterator[Case]:
         yield from (case(f"random{more}", draw.choice(pairs)[0]) for more in ("", "+float", "+transforms") * 2)
 
 
+IMAGE_OPS = ("static_conv", "conv", "float_conv", "depthwise", "pool", "upsample", "mean", "group_norm", "scale")
+"""The methods of `ImageMaker`."""
+
+
+def _image_programs(draw: random.Random, full: bool) -> Iterator[Case]:
+    """`k` is the number of input channels, `n` that of outputs, and `rows` the input's width."""
+
+    def case(op: str, format: str = "int8", k: int = 0) -> Case:
+        n, k = draw.choice((5, 48, 64, 147)), k or draw.choice((3, 20, 64, 100))
+        return Case("program", format, draw.choice((7, 20, 75)), n, k, draw.choice(_DTYPES), program=f"{op}+images")
+
+    for _ in range(12 if full else 1):
+        yield from (case(op) for op in IMAGE_OPS[2:] * 2)
+        yield from (case("static_conv", format, k) for format in ("int8", "int7") for k in (16, 48, 64, 128))
+        yield from (case(op, format, 32) for op in ("static_conv", "conv") for format in ("uint4-g64", "int4", "int8"))
+
+
 def cases(full: bool = False) -> list[Case]:
     """A representative sample, or with `full` every element at every granularity. Always the same list."""
     draw = random.Random(0)
@@ -230,5 +247,6 @@ def cases(full: bool = False) -> list[Case]:
         *_programs(random.Random(0), full),
         *_convolutions(draw, full),
         *_sub_scaled(draw, full),
+        *_image_programs(random.Random(0), full),
     ]
     return list(dict.fromkeys(found))

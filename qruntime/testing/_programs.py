@@ -7,10 +7,11 @@ from torch import Tensor
 
 from qruntime._dispatch.interface import Backend
 from qruntime._dispatch.registry import get_backend, use_backend
-from qruntime._program import Context, KVCache, Program, Span, TorchExecutor, Value
+from qruntime._program import Batch, Context, KVCache, Program, Span, TorchExecutor, Value
 from qruntime._program.passes import keeping_rows
 from qruntime.testing._cases import Case
 from qruntime.testing._data import Operands
+from qruntime.testing._image_cases import ImageMaker
 from qruntime.testing._op_cases import VOCABULARY, ProgramMaker
 
 _FEW = (3, 1, 2)  # Each sequence's rows of a second kind.
@@ -75,13 +76,44 @@ def run_steps(case: Case, program: Program, executor: TorchExecutor, keeps_rows:
     return results
 
 
+def _run_once(case: Case, program: Program, executor: TorchExecutor) -> dict[str, Tensor]:
+    make, batch = Operands(case), Batch({rows: (count,) for rows, count in program.fixed_counts.items()})
+    inputs = {name: make.normal(batch.totals[x.rows], x.width).to(program.device) for name, x in program.inputs.items()}
+    return {name: y.cpu() for name, y in executor.bind(program)(inputs, batch).items()}
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    return (found - expected).norm(dim=1) / (expected.norm(dim=1) + expected.shape[1] ** 0.5 / 8)
+
+
+def _check_images(case: Case, program: Program, executor: TorchExecutor) -> None:
+    found, reference = _run_once(case, program, executor), get_backend("reference")
+    with use_backend(reference):
+        expected = _run_once(case, ImageMaker(case, reference, torch.device("cpu")).make(), TorchExecutor())
+    for name, right in expected.items():
+        ours = found[name]
+        assert (ours.shape, ours.dtype) == (right.shape, right.dtype), f"the {name} are {ours.dtype} {ours.shape}"
+        if right.dtype == torch.int8:  # A value near a tie may go either way.
+            apart = (ours.int() - right.int()).abs()
+            assert apart.max() <= 1 and apart.sum() <= 1 + apart.numel() / 500, f"{apart.count_nonzero()} codes differ"
+        else:
+            assert (error := _errors(ours, right).max()) <= _FP32_ERROR, f"a pixel is off by {error:.2g}"
+
+
 def check_program(case: Case, backend: Backend, device: torch.device) -> str | None:
     """Raises AssertionError if the executor is wrong. Returns its reason if it declines."""
     if backend.executor is None:
         return f"the {backend.name} backend has no executor"
-    program, reference = ProgramMaker(case, backend, device).make(), get_backend("reference")
+    has_images = bool(case.program and case.program.endswith("+images"))
+    program, reference = (
+        (ImageMaker if has_images else ProgramMaker)(case, backend, device).make(),
+        get_backend("reference"),
+    )
     if reason := backend.executor.why_not(program):
         return str(reason)
+    if has_images:
+        _check_images(case, program, backend.executor)
+        return None
     found = run_steps(case, program, backend.executor, keeps_rows=True)
     with use_backend(reference):
         oracle = ProgramMaker(case, reference, torch.device("cpu")).make()
@@ -89,7 +121,7 @@ def check_program(case: Case, backend: Backend, device: torch.device) -> str | N
     bound = _AMPLIFIED_ERROR if case.program and case.program.startswith("random") else _FP32_ERROR
     for step, (ours, right) in enumerate(zip(found, expected, strict=True)):
         assert ours.shape == right.shape, f"an output of step {step // 2} is {ours.shape}, and not {right.shape}"
-    errors = torch.cat([(a - b).norm(dim=1) / (b.norm(dim=1) + b.shape[1] ** 0.5 / 8) for a, b in zip(found, expected)])  # noqa: B905
+    errors = torch.cat(list(map(_errors, found, expected)))
     # Where a value is rounded after it was computed, one near a tie may go either way, which moves it by a step.
     is_rounded_twice = case.input_format and case.program and ("moe" in case.program or "transforms" in case.program)
     assert errors.max() <= (1 / 8 if is_rounded_twice else bound), f"a row is off by {errors.max():.2g}"

@@ -93,3 +93,41 @@ def test_calibration_sees_the_columns_in_their_stored_order():
     plain, calibrated = (converted(copy.deepcopy(layer), "w4a8", calibration=c)[0].weight for c in (None, [x]))
     errors = [F.conv2d(x, w.dequantize() - layer.weight).norm() for w in (plain, calibrated)]
     assert errors[1] < 0.8 * errors[0]
+
+
+def static_network(layer, x):
+    return converted(layer, calibration=[x], static_inputs=True)
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"padding": "same", "padding_mode": "circular"}, {"stride": 2}])
+def test_static_inputs_cover_the_range_that_was_seen(options, native_calls):
+    x = torch.rand(2, 32, 9, 9) * 5 - 1
+    (layer,) = static_network(nn.Conv2d(32, 24, 3, **options), x)
+    scale, zero = layer.extras.input_scale, layer.extras.input_zero_point
+    assert abs(scale * 255 - 5) < 0.01 and zero == -77
+    rounded = ((2 * x * scale.reciprocal() + zero).round().clamp(-128, 127) - zero) * scale
+    expected = layer._conv_forward(rounded, layer.weight.dequantize(), layer.bias)
+    native_calls.clear()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(2 * x), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(layer(2 * x[0]), expected[0], atol=1e-4, rtol=0)
+    assert len(native_calls) == 2
+    torch.testing.assert_close(layer(2 * x), expected)  # With gradients, which take the float convolution.
+
+
+def test_static_inputs_are_saved_and_checked(tmp_path):
+    x = torch.randn(2, 32, 9, 9)
+    model = static_network(nn.Conv2d(32, 24, 3), x)
+    qr.save(model, tmp_path / "good")
+    loaded = qr.load_into(nn.Sequential(nn.Conv2d(32, 24, 3)), tmp_path / "good")
+    assert torch.equal(loaded(x), model(x)) and loaded[0].extras.input_zero_point is not None
+    model[0].extras.input_zero_point.fill_(torch.nan)
+    qr.save(model, tmp_path / "bad")
+    with pytest.raises(qr.CheckpointError, match="input_zero_point"):
+        qr.load_into(nn.Sequential(nn.Conv2d(32, 24, 3)), tmp_path / "bad")
+
+
+def test_a_convolution_with_an_outlier_keeps_dynamic_scales():
+    x = torch.randn(8, 32, 16, 16)
+    x[0, 0, 0, 0] = 1e3
+    assert not hasattr(static_network(nn.Conv2d(32, 24, 1), x)[0], "extras")

@@ -280,7 +280,7 @@ def native_calls():
 
     def counted(*arguments):
         real(*arguments)
-        callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(None))
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
         if self_check.__name__ not in callers:
             calls.append(arguments)
 

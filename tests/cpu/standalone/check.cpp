@@ -5,6 +5,7 @@
 #include "conv_check.h"
 #include "executor_check.h"
 #include "harness.h"
+#include "image_check.h"
 #include "matrix_check.h"
 #include "moe.h"
 #include "plan.h"
@@ -209,11 +210,12 @@ struct Check {
   int per_matrix_round = 0;  // A matrix unit shares all other kernels with the instruction set below it.
 };
 
-constexpr Check kChecks[] = {{"matmul", check_matmul, 8, 2},      {"dequantize", check_dequantize, 1},
-                             {"quantize", check_quantize, 1},     {"moe", check_moe, 1},
-                             {"quant_gmm", check_quant_gmm, 1},   {"conv", check_conv, 1, 1},
-                             {"attention", check_attention, 1},   {"rotation", check_rotation, 1},
-                             {"recurrence", check_recurrence, 1}, {"plan", check_plan, 1}};
+constexpr Check kChecks[] = {{"matmul", check_matmul, 8, 2},         {"dequantize", check_dequantize, 1},
+                             {"quantize", check_quantize, 1},        {"moe", check_moe, 1},
+                             {"quant_gmm", check_quant_gmm, 1},      {"conv", check_conv, 1, 1},
+                             {"attention", check_attention, 1},      {"rotation", check_rotation, 1},
+                             {"recurrence", check_recurrence, 1},    {"plan", check_plan, 1},
+                             {"dense_conv", check_dense_conv, 1, 1}, {"blend", check_blend, 1}};
 
 int count_failures(const Kernels& kernels, int rounds, const std::string& only) {
   int failures = 0, cases = 0, on_unit = 0;

@@ -11,12 +11,36 @@ inline int64_t place_of(int64_t pixel, int64_t channel, int64_t pixels, int64_t 
   return channels_last ? pixel * channels + channel : (pixel / pixels * channels + channel) * pixels + pixel % pixels;
 }
 
-inline void check_conv(const Kernels& kernels) {
+// Up to three axes, with a few hundred pixels.
+inline Window random_window() {
   const int rank = draw(1, 3);
-  Axis axes[3] = {{1, 1, 1, 0}, {1, 1, 1, 0}, {1, 1, 1, 0}};
-  ConvCall call = {draw(1, 2),
-                   {1, 1, 1},
-                   {1, 1, 1},
+  Window w = {{{1, 1, 1, 0}, {1, 1, 1, 0}, {1, 1, 1, 0}}, draw(1, 2), {1, 1, 1}, {1, 1, 1}};
+  for (int i = 3 - rank; i < 3; ++i) {
+    const Axis a = w.axes[i] = {draw(1, rank == 3 ? 2 : 3), pick({1, 1, 2}), draw(1, 2), draw(0, 2)};
+    w.in[i] = a.halo() + draw(1, rank == 1 ? 300 : rank == 2 ? 6 : 2);
+    w.out[i] = (w.in[i] + 2 * a.padding - a.halo() - 1) / a.stride + 1;
+  }
+  return w;
+}
+
+// The row of the input that a tap of an output pixel reads, or -1 for padding.
+inline int64_t source_of(const Window& w, int64_t pixel, int64_t tap) {
+  int64_t source = pixel / w.out_pixels() * w.in_pixels(), step = 1;
+  for (int axis = 2; axis >= 0; step *= w.in[axis], pixel /= w.out[axis], tap /= w.axes[axis--].kernel) {
+    const Axis& a = w.axes[axis];
+    const int64_t index = pixel % w.out[axis] * a.stride + tap % a.kernel * a.dilation - a.padding;
+    if (index < 0 || index >= w.in[axis]) return -1;
+    source += index * step;
+  }
+  return source;
+}
+
+inline void check_conv(const Kernels& kernels) {
+  const Window w = random_window();
+  const auto& axes = w.axes;
+  ConvCall call = {w.images,
+                   {w.in[0], w.in[1], w.in[2]},
+                   {w.out[0], w.out[1], w.out[2]},
                    nullptr,
                    bool(draw(0, 1)),
                    {},
@@ -26,11 +50,6 @@ inline void check_conv(const Kernels& kernels) {
                    static_cast<Activation>(draw(0, 5)),
                    nullptr,
                    bool(draw(0, 1))};
-  for (int i = 3 - rank; i < 3; ++i) {
-    const Axis a = axes[i] = {draw(1, rank == 3 ? 2 : 3), draw(1, 2), draw(1, 2), draw(0, 2)};
-    call.in[i] = a.dilation * (a.kernel - 1) + draw(1, rank == 1 ? 300 : rank == 2 ? 6 : 2);
-    call.out[i] = (call.in[i] + 2 * a.padding - a.dilation * (a.kernel - 1) - 1) / a.stride + 1;
-  }
   const int64_t taps = axes[0].kernel * axes[1].kernel * axes[2].kernel, groups = pick({1, 1, 2});
   const int64_t channels = taps == 1         ? draw(1, 100)
                            : for_matrix_unit ? pick({64, 64, 96, 192})
@@ -66,15 +85,9 @@ inline void check_conv(const Kernels& kernels) {
     const int64_t pixel = i / outputs, output = i % outputs, group = output / (outputs / groups);
     double exact = bias.empty() ? 0 : item(bias, type, output), size = std::abs(exact);
     for (int64_t tap = 0; tap < taps; ++tap) {
-      int64_t source = 0, step = 1, rest = pixel % out_pixels, taps_left = tap;
-      bool is_inside = true;
-      for (int axis = 2; axis >= 0; step *= call.in[axis], rest /= call.out[axis], taps_left /= axes[axis--].kernel) {
-        const Axis& a = axes[axis];
-        const int64_t index = rest % call.out[axis] * a.stride + taps_left % a.kernel * a.dilation - a.padding;
-        is_inside &= index >= 0 && index < call.in[axis], source += index * step;
-      }
-      for (int64_t c = 0; is_inside && c < channels; ++c) {
-        const double value = values[(pixel / out_pixels * in_pixels + source) * all_channels + group * channels + c];
+      const int64_t source = source_of(w, pixel, tap);
+      for (int64_t c = 0; source >= 0 && c < channels; ++c) {
+        const double value = values[source * all_channels + group * channels + c];
         const Tensor::Value weight = canonical.value(output, tap * channels + c);
         exact += value * weight.exact, size += std::abs(value) * weight.size;
       }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "harness.h"
+#include "image_kernels.h"
 
 #if QRUNTIME_EMULATED
 #include "emulated/amx_model.h"
@@ -41,11 +42,25 @@ inline void multiply_with_dots(const Strip& strip) {
   watched_kernels->multiply_strip(copy);
 }
 
+inline void convolve_with_dots(const DenseConv& conv, const GatheredBlock& gathered, int64_t column, int64_t end) {
+  DenseConv copy = conv;
+  copy.on_matrix_unit = false;
+  watched_kernels->images->convolve_block(copy, gathered, column, end);
+}
+
+inline void convolve_watched_block(const DenseConv& conv, const GatheredBlock& gathered, int64_t column, int64_t end) {
+  matrix_strips += conv.on_matrix_unit;
+  watched_kernels->images->convolve_block(conv, gathered, column, end);
+}
+
 // Says whether the case had any use for the unit.
 inline bool check_on_matrix_unit(const Kernels& kernels, void (*check)(const Kernels&)) {
   Kernels watched = kernels, with_dots = kernels;
   watched_kernels = &kernels, watched.multiply_strip = multiply_watched_strip;
   with_dots.multiply_strip = multiply_with_dots;
+  ImageKernels watched_images = *kernels.images, images_with_dots = *kernels.images;
+  watched.images = &watched_images, watched_images.convolve_block = convolve_watched_block;
+  with_dots.images = &images_with_dots, images_with_dots.convolve_block = convolve_with_dots;
   const std::mt19937 start = generator;
   matrix_strips = 0, case_outputs.clear();
   check(watched);
