@@ -42,6 +42,12 @@ def compare(model, **options):
     return errors(found, logits_in_pieces(plain, batch))
 
 
+def worst(token_errors, model, rerouted):
+    """Of all tokens. But a rounding may flip a router's or an indexer's choice, for up to the share `rerouted`."""
+    chooses = any("expert" in name or "indexer" in name for name, _ in model.named_parameters())
+    return token_errors.quantile(1 - rerouted if chooses else 1)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("scheme", ["w4a16", pytest.param(None, marks=pytest.mark.full)])
 def test_a_padded_batch_in_pieces(name, scheme):
@@ -54,7 +60,8 @@ def test_a_padded_batch_in_pieces(name, scheme):
 )
 def test_16_bit_models(name, dtype):
     """The model's own forward rounds after every step, and may then route a token elsewhere."""
-    assert compare(language_model(name, dtype=dtype, skip="*.0.*")).median() < 8 * torch.finfo(dtype).eps
+    model = language_model(name, dtype=dtype, skip="*.0.*")
+    assert worst(compare(model), model, rerouted=0.5) < 8 * torch.finfo(dtype).eps
 
 
 @pytest.mark.parametrize(
@@ -71,11 +78,13 @@ def test_16_bit_models(name, dtype):
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])
 def test_quantized_inputs_and_mixed_formats(name, scheme, options, step):
     """An input near a tie may round the other way, which moves it by one step."""
-    assert compare(language_model(name, scheme, **options)).median() < 4 * step
+    found = compare(model := language_model(name, scheme, **options))
+    assert found.quantile(0.9) < 4 * step and worst(found, model, rerouted=0.05) < 8 * step
 
 
 def test_the_int8_cache_is_close_and_half_the_size():
-    assert CLOSE / 8 < compare(language_model("qwen3"), cache_format="int8").median() < 4 / 127
+    found = compare(language_model("qwen3"), cache_format="int8")
+    assert found.median() > CLOSE / 8 and found.max() < 4 / 127
     model, sizes = language_model("qwen3"), []
     for cache_format in (None, "int8"):
         qr.optimize(model, cache_format=cache_format)
@@ -146,15 +155,6 @@ def test_the_same_bits_on_any_number_of_threads():
     finally:
         torch.set_num_threads(before)
     assert all(torch.equal(result, results[0]) for result in results)
-
-
-def test_other_libraries_checkpoints(shared_data):
-    folders = [
-        f for f in sorted((shared_data / "checkpoints").iterdir()) if "flux" not in f.name and "comfy" not in f.name
-    ]
-    for folder in folders:
-        model = qr.load(folder, dtype=torch.float32)
-        assert compare(model).median() < 1 / 8, folder.name  # Some round their inputs to 4 bits.
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "mixtral", "qwen3_5_moe", "gpt_oss"])

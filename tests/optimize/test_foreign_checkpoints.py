@@ -54,10 +54,9 @@ def test_block_fp8_under_the_published_names(name, tmp_path):
 
 
 SAMPLES = [f"checkpoints/{name}" for name in (FLOAT_INPUTS + ROUNDED_INPUTS).split()]
-SAMPLES += [f"published/{name}" for name in PUBLISHED.split()]
+SAMPLES += [pytest.param(f"published/{name}", marks=pytest.mark.full) for name in PUBLISHED.split()]
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", SAMPLES)
 def test_samples(shared_data, name):
     ids = load_file(shared_data / name / "expected.safetensors")["input_ids"]
@@ -65,4 +64,4 @@ def test_samples(shared_data, name):
     expected = model(ids).logits
     rounds_inputs = any(weight.input_format for weight in model.parameters() if isinstance(weight, qr.QTensor))
     # An input near a tie may round the other way, by a step of 3 mantissa bits at the most.
-    assert errors(native_logits(model, ids), expected).median() < (2**-4 if rounds_inputs else CLOSE)
+    assert errors(native_logits(model, ids), expected).max() < (2**-4 if rounds_inputs else CLOSE)

@@ -22,7 +22,7 @@ from tests.tensor.transforms import ALL, transform_weights
 def test_the_native_path_applies_it(name, kinds):
     (model, plain), ids = optimized_and_plain(transform_weights(language_model(name), kinds)), tokens(2, 9)
     with native_calls() as calls:
-        assert errors(model(ids).logits, plain(ids).logits).median() < CLOSE
+        assert errors(model(ids).logits, plain(ids).logits).max() < CLOSE
     assert len(calls) == 1
 
 
