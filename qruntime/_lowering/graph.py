@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qruntime._lowering.adaptive_rope import adaptive_table
 from qruntime._lowering.weights import Unsupported, Weights
 from qruntime._model.added_bias import hooked_bias
-from qruntime._model.experts import activation_of
+from qruntime._ops.activations import activation_of
 from qruntime._program import (
     TOKENS,
     ActivationOp,
@@ -38,8 +38,6 @@ from qruntime._program import (
 HostInput: TypeAlias = Callable[[Mapping[str, Tensor]], Tensor]
 """Computes an input of the program from a whole call's `input_ids` and `positions`, its optional inputs and other host
 inputs. Each has a row for each token."""
-
-_MORE_ACTIVATIONS = {"ReLUSquaredActivation": "relu2", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,9 +238,7 @@ class Graph:
         """The name of an activation, which may be one already."""
         if isinstance(activation, str):
             return activation
-        if type(activation) is nn.GELU:
-            return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
-        if name := activation_of(activation) or _MORE_ACTIVATIONS.get(type(activation).__name__):
+        if name := activation_of(activation):
             return name
         raise Unsupported(f"{self._origin} has the activation {type(activation).__name__}, which is not supported")
 

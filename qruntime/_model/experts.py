@@ -3,25 +3,16 @@
 import inspect
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import layer_grouped_gemm, moe
 from qruntime._model.hf_libraries import expert_activation, has_usual_gate, post_expert_norm, set_experts_implementation
+from qruntime._ops.activations import fused_activation_of
 from qruntime._ops.groups import expert_of_each
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.qtensor import QTensor
 
 _IMPLEMENTATION = "qruntime"
-_FUSED_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "ReLU": "relu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "QuickGELUActivation": "quick_gelu",
-}
 
 
 def is_transformers_experts(module: nn.Module) -> bool:
@@ -42,19 +33,11 @@ class _Adoption:
         return _Adoption, (self.fused_activation,)
 
 
-def activation_of(function: Any) -> str | None:
-    """The name of one of torch's or transformers' activations, if kernels have it."""
-    if function is F.silu:
-        return "silu"
-    is_known = type(function).__module__ in ("torch.nn.modules.activation", "transformers.activations")
-    return _FUSED_ACTIVATIONS.get(type(function).__name__) if is_known else None
-
-
 def _fused_activation(module: Any) -> str | None:
     """The name of the activation, if the module's gate is the usual `activation(gate) * up`."""
     if not has_usual_gate(module) or getattr(module, "has_post_expert_norm", False):
         return None
-    return activation_of(module.act_fn)
+    return fused_activation_of(module.act_fn)
 
 
 def adopt_experts(module: Any) -> None:

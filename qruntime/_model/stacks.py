@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qruntime._api.experts import layer_grouped_gemm, moe
-from qruntime._model.experts import activation_of, is_transformers_experts
+from qruntime._model.experts import is_transformers_experts
 from qruntime._model.hf_libraries import expert_activation, own_forward_name
-from qruntime._ops.activations import gated
+from qruntime._ops.activations import fused_activation_of, gated
 from qruntime._ops.moe import routed_sum
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import QTensor
@@ -98,7 +98,7 @@ class Llama4(ForwardAdapter):
         x = hidden_states.reshape(layer.num_experts, -1, layer.hidden_size)
         experts = torch.arange(layer.num_experts, device=x.device)
         ids, x = torch.where(x.any(-1), experts[:, None], -1).view(-1, 1), x.flatten(0, 1)
-        weights, activation = torch.ones_like(ids, dtype=torch.float32), activation_of(layer.act_fn)
+        weights, activation = torch.ones_like(ids, dtype=torch.float32), fused_activation_of(layer.act_fn)
         is_fused = isinstance(first, QTensor) and isinstance(down, QTensor) and first.input_format == down.input_format
         if activation and is_fused:
             return moe(x, first, down, ids, weights, activation=activation, input_format=first.input_format)

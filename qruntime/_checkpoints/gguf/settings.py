@@ -10,12 +10,12 @@ from torch import Tensor
 
 from qruntime._checkpoints.files.entries import Entry
 from qruntime._checkpoints.gguf.container import REQUIRED, GgufTensor, Metadata
+from qruntime._ops.activations import without_alias
 
 Config = Any
 """When writing, a transformers config. When reading, a namespace with what the earlier rows have set."""
 
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-_SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
 
 
 @dataclass
@@ -163,7 +163,7 @@ class Assumed(Implied):
         for name, each in self.values.items():
             assumed = _value(each, config)
             value = getattr(config, name, assumed)
-            if (value or assumed) and _SYNONYMS.get(str(value), value) != _SYNONYMS.get(str(assumed), assumed):
+            if (value or assumed) and value != assumed and without_alias(str(value)) != without_alias(str(assumed)):
                 raise ValueError(f"always has {name}={assumed!r}, and this model has {value!r}")
 
 
