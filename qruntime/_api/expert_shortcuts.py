@@ -21,12 +21,15 @@ from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autoc
 
 
 def _kernel(
-    find: Callable[..., Run | None], stacks: tuple[Any, ...], tensors: tuple[Any, ...], options: tuple[Any, ...]
+    find: Callable[..., Run | None],
+    stacks: tuple[QTensor, ...],
+    tensors: tuple[Tensor | None, ...],
+    options: tuple[object, ...],
 ) -> Run | None:
     """`find(rotations, *packed stacks, *tensors, *options)`, remembered. None if the call needs the checked path."""
     if is_intercepted() or is_any_autocast_enabled():
         return None
-    key: list[Any] = [find, thread_choice.backend, options]
+    key: list[object] = [find, thread_choice.backend, options]
     try:
         for w in stacks:
             if type(w) is not QTensor or w._contents.signature is None or w._arrangement.kind != "plain":
@@ -61,15 +64,15 @@ def _find_grouped(
     bias: Tensor | None,
     group_list: Tensor,
     list_type: int,
-    input_format: Any,
-    out_dtype: Any,
+    input_format: str | None,
+    out_dtype: torch.dtype | None,
 ) -> Run:
     problem = matmul_problem(x, w, bias, input_format, None, x.dtype if out_dtype is None else out_dtype, list_type)
     check_group_list(group_list, list_type, w.shape[0], x.device)
     return rotated_matmul(problem, *rotations)
 
 
-def try_grouped_gemm(x: Any, w: Any, bias: Any, group_list: Any, *options: Any) -> Tensor | None:
+def try_grouped_gemm(x: Tensor, w: Any, bias: Tensor | None, group_list: Tensor, *options: Any) -> Tensor | None:
     """`options` are the group list's type, the input format and the output dtype."""
     run = None if x is None else _kernel(_find_grouped, (w,), (x, bias, group_list), options)
     if run is None:
@@ -88,7 +91,15 @@ def _find_moe(
     return rotating_kernel(problem, *rotations) if any(rotations) else choice.run
 
 
-def try_moe(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, biases: Any, *options: Any) -> Tensor | None:
+def try_moe(
+    x: Tensor,
+    gate_up: Any,
+    down: Any,
+    ids: Tensor,
+    weights: Tensor,
+    biases: tuple[Tensor | None, ...],
+    *options: object,
+) -> Tensor | None:
     """`options` are the activation's name and the input format."""
     if x is None or ids is None or weights is None:
         return None

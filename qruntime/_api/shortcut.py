@@ -38,13 +38,15 @@ THE_WEIGHTS_OWN = object()
 """As an input format: the one that the weight carries for its layer."""
 
 
-def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
+def try_shortcut(
+    x: Tensor, w: Any, scale: Any, bias: Tensor | None, input_format: object, out_dtype: torch.dtype | None
+) -> Tensor | None:
     """The matmul, or None if the call needs gradients, tracing, converted arguments or an error message."""
     if type(x) is not Tensor or is_intercepted() or is_any_autocast_enabled():
         return None
     try:
         if type(w) is QTensor:
-            weight_key: Any = w._contents.signature
+            weight_key: object = w._contents.signature
             if weight_key is None or scale is not None or w._arrangement.kind != "plain":
                 return None if scale is not None else _try_transformed(x, w, bias, input_format, out_dtype)
             if is_grad_enabled():
@@ -100,7 +102,9 @@ def try_shortcut(x: Any, w: Any, scale: Any, bias: Any, input_format: Any, out_d
     return run(x.view(-1, shape[1]), packed, bias, None).view(*sizes[:-1], shape[0])
 
 
-def _try_transformed(x: Tensor, w: QTensor, bias: Any, input_format: Any, out_dtype: Any) -> Tensor | None:
+def _try_transformed(
+    x: Tensor, w: QTensor, bias: Tensor | None, input_format: object, out_dtype: torch.dtype | None
+) -> Tensor | None:
     """The shortcut for the codes, inside the weight's transform."""
     contents = w._contents
     if not (contents.transform and contents.has_data) or w._arrangement.kind != "plain" or x.dtype not in FLOAT_DTYPES:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from qruntime._checkpoints.saving import parse_size
@@ -13,7 +14,7 @@ _ALL_LAYERS = sys.maxsize
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
-def _number(low: float, high: float = math.inf) -> Any:
+def _number(low: float, high: float = math.inf) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not (math.isfinite(float(text)) and low <= float(text) <= high):
             raise argparse.ArgumentTypeError(f"expected a number from {low} to {high}, got {text!r}")

@@ -196,7 +196,7 @@ def describe(problem: Problem, rows: int | None = None) -> Explanation:
     if trials_are_on() and (failure := failure_of(choice.backend, choice.kernel, choice.problem, rows)):
         declined = choice.declined | {f"{choice.backend.name}.{choice.kernel.name}": failure}
         choice = replace(_choose(choice.problem, get_backend("reference")), declined=declined)
-        assert choice.kernel is not None
+    assert choice.kernel is not None
     precision = choice.kernel.precision(choice.problem)
     rounds_input = choice.problem.input_format != problem.input_format
     if rounds_input:

@@ -77,7 +77,11 @@ class Fallback:
             return torch.full(ids.shape[:1], request.finish_reason is not None, device=ids.device)
 
         keeps_cache, name = self._keeps_cache and not needs_generate(request), cache_name(self._model)
-        options = {"logits_processor": [choose], "stopping_criteria": [has_finished], "eos_token_id": None}
+        options: dict[str, Any] = {
+            "logits_processor": [choose],
+            "stopping_criteria": [has_finished],
+            "eos_token_id": None,
+        }
         options |= {"guidance_scale": request.sampler.config.guidance_scale, "return_dict_in_generate": keeps_cache}
         cache, self._cache = self._cache, None
         if keeps_cache and cache is not None:

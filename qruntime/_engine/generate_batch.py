@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -29,8 +29,8 @@ class GenerateBatch(Replacement):
 
         check_no_hooks(self.module, with_own_hooks=True)
         program = text_program(self.module)
-        fast_path = functools.partial(_generate_batch, weakref.proxy(self), program, mtp_program(self.module))
-        return fast_path, program.reliance
+        method = cast(GenerateBatch, weakref.proxy(self))
+        return functools.partial(_generate_batch, method, program, mtp_program(self.module)), program.reliance
 
 
 def attach_generate_batch(model: nn.Module) -> None:

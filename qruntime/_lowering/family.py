@@ -73,7 +73,7 @@ class Blocks:
     """A family whose blocks are a program, while the model's own code embeds the inputs and shapes the outputs."""
 
     classes: tuple[str, ...]
-    stacks: dict[str, Callable[..., Expr | tuple[Expr, ...]]]
+    stacks: Mapping[str, Callable[..., Expr | tuple[Expr, ...]]]
     """By the path to each list of blocks, the builder that takes the streams through one: `(g, layer, *streams)`."""
     read: Callable[..., BlockCall]
     """It is called as a block would be."""

@@ -191,6 +191,7 @@ def _recurrent_state(state: ConvState | MatrixState, layer: Any) -> Any:
 
 def tensors_of(state: Any, layer: Any, batch: int, device: torch.device) -> list[Tensor]:
     """As the store takes them, with a leading axis for the batch. Keys and values keep their own axes."""
+    wanted: list[tuple[int, ...]]
     if isinstance(state, KVCache):
         tensors = [layer.keys, layer.values]
         if state.is_latent:

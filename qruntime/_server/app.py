@@ -125,7 +125,7 @@ class Api:
             raise ApiError("this model gives no embeddings; serve an encoder for those")
         body = self._parse(admission := request.scope["admission"], EmbeddingBody)
         admission.hold_answers(1)
-        texts, entries = await self._prepare(embedder.encode, body), {}
+        texts, entries = await self._prepare(embedder.encode, body), dict[int, Json]()
         for batch in embedder.batches(texts):
             vectors = await self.worker.call(functools.partial(embedder.embed, [texts[index] for index in batch]))
             entries |= {i: embedder.entry(body, i, vector) for i, vector in zip(batch, vectors, strict=True)}

@@ -33,9 +33,16 @@ class Server:
         listener.listen()
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        quiet = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
-        app, seconds = Gate(api.app(), api_key), GRACE_SECONDS + 2
-        config = uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=seconds, **quiet)
+        config = uvicorn.Config(
+            Gate(api.app(), api_key),
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=GRACE_SECONDS + 2,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+        )
         self._http = uvicorn.Server(config)
 
     def run(self) -> None:

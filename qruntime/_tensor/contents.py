@@ -37,8 +37,8 @@ class Contents:
     """False on the meta device, and while a compiler traces."""
     signature: str | None
     """One cheaply hashed key for all that kernel selection asks of a weight; None unless a kernel is all it needs."""
-    codes_alone: Any
-    """For the shortcut to keep a QTensor in, which has these codes and no transform."""
+    codes_alone: Tensor | None
+    """A QTensor with these codes and no transform, which `linear`'s hot path keeps here."""
     views: "weakref.WeakSet[Contents] | None"
     """Those of views that are up to date."""
     take_again: Callable[[], Weight] | None

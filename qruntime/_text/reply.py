@@ -23,7 +23,9 @@ def tool_calls(value: Any) -> list[Piece]:
     calls = []
     for call in value if isinstance(value, list) and value else [value]:
         call = call.get("function", call) if isinstance(call, dict) else None
-        arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
+        if not isinstance(call, dict):
+            raise ValueError("this is no tool call")
+        arguments = call.get("arguments", call.get("parameters", {}))
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(arguments, dict) and isinstance(call.get("name"), str)):
             raise ValueError("this is no tool call")

@@ -232,7 +232,7 @@ class Sections(Setting):
 
     def write(self, config: Config, out: Written) -> None:
         sections = config.rope_parameters.get("mrope_section") or getattr(config, "mrope_section", self.default)
-        out.keys["rope.dimension_sections"] = np.int32([*sections[:3], 0])
+        out.keys["rope.dimension_sections"] = np.array([*sections[:3], 0], np.int32)
 
 
 class KeptSections(Sections):

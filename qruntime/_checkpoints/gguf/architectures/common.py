@@ -140,8 +140,8 @@ class Hybrid(Setting):
         GROUPED_QUERIES.read(file, config)
 
     def write(self, config: Config, out: Written) -> None:
-        out.keys[KV_HEADS] = np.int32(
-            [config.num_key_value_heads * (each in (FULL, SLIDING)) for each in config.layer_types]
+        out.keys[KV_HEADS] = np.array(
+            [config.num_key_value_heads * (each in (FULL, SLIDING)) for each in config.layer_types], np.int32
         )
 
 

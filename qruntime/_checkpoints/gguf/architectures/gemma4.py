@@ -59,7 +59,7 @@ class HeadsByLayerType(Setting):
             if size > MAX_HEAD_SIZE or config.num_attention_heads % count:
                 raise file.keys.error(key, f"is {size} for {count} KV heads, which is not supported")
             sizes[kind] = {"head_dim": size, "num_key_value_heads": count}
-        vars(config).update(sizes[SLIDING], global_head_dim=sizes[FULL]["head_dim"])
+        config.__dict__.update(sizes[SLIDING], global_head_dim=sizes[FULL]["head_dim"])
         config.per_layer_config = {index: sizes[FULL] for index, each in enumerate(config.layer_types) if each == FULL}
         if config.layer_types[-1] != FULL or set(_unshared(config)) != set(config.layer_types):
             raise file.keys.error(
@@ -74,7 +74,7 @@ class HeadsByLayerType(Setting):
 
     def write(self, config: Config, out: Written) -> None:
         heads = {kind: _heads_of(config, kind) for kind in _SUFFIXES}
-        out.keys[KV_HEADS] = np.int32([heads[each][1] for each in config.layer_types])
+        out.keys[KV_HEADS] = np.array([heads[each][1] for each in config.layer_types], np.int32)
         for kind, suffix in _SUFFIXES.items():
             for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
                 out.keys[key + suffix] = heads[kind][0]
@@ -94,7 +94,7 @@ class Widths(Setting):
             raise file.keys.error("feed_forward_length", "may only double, in the layers that share a KV cache")
 
     def write(self, config: Config, out: Written) -> None:
-        out.keys["feed_forward_length"] = np.int32(self._widths(config))
+        out.keys["feed_forward_length"] = np.array(self._widths(config), np.int32)
 
 
 class LogitCap(Number):

@@ -40,7 +40,8 @@ class LayerTypes(Setting):
 
     def read(self, file: File, config: Config) -> None:
         Hybrid(LINEAR).read(file, config)
-        widths, types = per_layer(file, "feed_forward_length", config), vars(config).pop("layer_types")
+        widths, types = per_layer(file, "feed_forward_length", config), config.layer_types
+        del config.layer_types
         config.layers_block_type = [
             self.feed_forward if width else each for each, width in zip(types, widths, strict=True)
         ]
@@ -51,7 +52,9 @@ class LayerTypes(Setting):
             raise ValueError("needs either mlp or moe in layers_block_type, and not both")
         Hybrid(LINEAR).write(config, out)
         width = getattr(config, self.width)
-        out.keys["feed_forward_length"] = np.int32([width * (each == self.feed_forward) for each in config.layer_types])
+        out.keys["feed_forward_length"] = np.array(
+            [width * (each == self.feed_forward) for each in config.layer_types], np.int32
+        )
 
 
 class InnerSize(Setting):

@@ -94,7 +94,9 @@ class NGrams(Setting):
         out.keys["embedding_length_per_layer_input"] = config.ple_embed_dim // _hashes(config)
         if (image := getattr(out.model.config, "image_token_id", None)) is not None:
             out.keys["ple.image_token_id"] = image
-        out.keys |= {key: np.uint64(each.tolist()) for _, each, key in _buffers(out.model) if not each.is_meta}
+        out.keys |= {
+            key: np.array(each.tolist(), np.uint64) for _, each, key in _buffers(out.model) if not each.is_meta
+        }
 
 
 class Compression(Setting):
@@ -104,7 +106,9 @@ class Compression(Setting):
         config.indexer_compress_ratio = only_one(file, _RATIOS, per_layer(file, _RATIOS, config), 1)
 
     def write(self, config: Config, out: Written) -> None:
-        out.keys[_RATIOS] = np.int32([config.indexer_compress_ratio * (each != LINEAR) for each in config.layer_types])
+        out.keys[_RATIOS] = np.array(
+            [config.indexer_compress_ratio * (each != LINEAR) for each in config.layer_types], np.int32
+        )
 
 
 _RATIOS = "attention.compress_ratios"
