@@ -35,7 +35,7 @@ def _fake_grouped_backward(
 def _grouped_backward(
     grad: Tensor, x: Tensor, parts: Sequence[Tensor], tag: str, shape: Sequence[int], ends: Tensor, for_weight: bool
 ) -> Gradients:
-    """An op, since it reads the group sizes. One expert at a time is in float."""
+    """It is an op because it reads the group sizes. It dequantizes one expert at a time."""
     w = repack(from_arguments(parts, tag, shape))
     grad_x, grad_w, grad_bias = (
         part.zero_() for part in _fake_grouped_backward(grad, x, parts, tag, shape, ends, for_weight)
@@ -128,7 +128,7 @@ class _MatmulFunction(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, x: Tensor | None, w: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
-        """From the tangents. That of x is not rounded."""
+        """The output's tangent. The tangent of x is not quantized."""
         if w is not None:
             raise NotImplementedError("forward-mode AD reaches a quantized matmul's x and bias, but not its weight")
         rows = (
@@ -156,7 +156,7 @@ class _MatmulFunction(torch.autograd.Function):
             x = grad.new_empty((grad.shape[0], w.shape[-1])) if x is None else x
             grad_x, grad_w, grad_bias = _grouped_backward(grad, x, *as_arguments(w), ends, for_w)
         grad_x = grad_x.reshape(ctx.x_shape) if for_x and grad_x is not None else None
-        # Its rows are sums of moved inputs, and the weight's are to be sums of the inputs themselves.
+        # grad_w was computed from the transformed inputs, so take it back to the layer's own inputs.
         moves = Transform(channel_scale, permutation, ctx.rotation)
         grad_w = moves.unmoved(grad_w) if for_w and grad_w is not None else None
         return grad_x, grad_w, grad_bias if for_bias else None, None, None, None, None, None

@@ -17,7 +17,7 @@ from qruntime._torch_internals import WEIGHT_NORM
 
 
 def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
-    """torch would multiply strided inputs in a batch, by a dequantized weight. Inputs that are one tensor stay so."""
+    """Make the inputs contiguous, or torch would use `bmm` on a dequantized weight. Shared inputs stay shared."""
     q = query.contiguous()
     k = q if key is query else key.contiguous()
     v = k if value is key else value.contiguous()

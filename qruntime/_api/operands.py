@@ -97,7 +97,7 @@ class Input(NamedTuple):
         return None if self.format is None else self.format.name
 
     def values(self) -> Tensor:
-        """What the matmul really multiplies."""
+        """x after its rounding, which is what the matmul multiplies."""
         if self.format is None:
             return self.rows
         if self.scale is not None and self.rows.element_size() == 1:

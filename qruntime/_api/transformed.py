@@ -19,13 +19,13 @@ from qruntime._tensor.qtensor import QTensor
 
 
 def moved_input(transform: Transform, x: Tensor, ends: Tensor | None = None) -> Tensor:
-    """x as the codes take it. For a stack, `ends` are the running totals of each expert's rows."""
+    """x scaled, permuted and rotated. For a stack, `ends` are the running totals of each expert's rows."""
     if not transform.moves_inputs:
         return x
     x = x.dequantize() if isinstance(x, QTensor) else x
     if ends is None or (transform.channel_scale is None and transform.permutation is None):
         moved = transform.moved(x)
-    else:  # Each row is a stack of its own.
+    else:  # Each row gets the transform of its expert.
         experts = expert_of_each(x.shape[0], ends)
         own = Transform(transform.channel_scale, transform.permutation, transform.rotation).map(lambda t: t[experts])
         moved = own.moved(x.unsqueeze(1)).squeeze(1)
@@ -48,7 +48,7 @@ def rotated_matmul(problem: Problem, rotation: int) -> Run:
 
 
 def plus_low_rank(transform: Transform, y: Tensor, x: Tensor, ends: Tensor | None = None) -> Tensor:
-    """y, the matmul with the codes, plus that of the factors with x as it came: neither moved nor rounded."""
+    """`y + x @ down.T @ up.T`, where x is neither transformed nor quantized."""
     if transform.up is None or transform.down is None:
         return y
     dtype = torch.promote_types(x.dtype, y.dtype)

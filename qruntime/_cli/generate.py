@@ -44,7 +44,7 @@ def _prompt(arguments: argparse.Namespace, generator: TextGenerator, is_chat: bo
 
 
 def _compile(generator: TextGenerator, prompt: list[int]) -> None:
-    """A few tokens of the same request, whose lengths decide which step is compiled. So that is not timed."""
+    """Generate a few tokens of the same request first, so that compiling its step is not timed."""
     notice("compiling...")
     trial = generator.answer(prompt, "text", eos_token_id=None)
     trial.request.on_token = lambda _: len(trial.request.tokens) == 3

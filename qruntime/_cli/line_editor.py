@@ -32,7 +32,7 @@ def _key_bindings() -> KeyBindings:
 
 
 def typed_messages() -> Iterator[str]:
-    """Until Ctrl-D. A paste of many lines is one message."""
+    """Yields messages until Ctrl-D. A paste of many lines is one message."""
     output: Any = create_output(sys.stderr)
     output.enable_cpr = False  # Only menus need the cursor's position, and some terminals never tell it.
     session: PromptSession[str] = PromptSession(

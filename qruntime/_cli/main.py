@@ -41,7 +41,7 @@ def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _printable_diagnostics() -> Iterator[None]:
-    """Warnings and libraries' logs quote files too. The stream itself is left alone, since progress bars need codes."""
+    """Escape control codes in warnings and logs, which may quote a file. Progress bars need theirs on the stream."""
     format_warning, make_record = warnings.formatwarning, logging.getLogRecordFactory()
 
     def printable_record(*arguments: Any, **options: Any) -> logging.LogRecord:

@@ -64,7 +64,7 @@ def _embedder(loader: ModelLoader) -> "Embedder":
 
 
 def open_server(arguments: argparse.Namespace) -> tuple["Server", dict[str, Any]]:
-    """It listens, and has yet to run."""
+    """Bind the port and load the model. The server answers once its `run` is called."""
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise ImportError(f'this command needs {missing[0]}: in the qruntime checkout, run pip install ".[serve]"')
     from qruntime._server.app import Api

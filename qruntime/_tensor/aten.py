@@ -26,7 +26,7 @@ HANDLERS: dict[OpOverload, Callable[..., Any]] = copies.HANDLERS | views.HANDLER
 
 def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_handled = func in HANDLERS and not (args and isinstance(args[0], FloatView))
-    if func in views.CUTS_AND_JOINS and is_exporting_to_onnx():  # There, only a whole weight can be quantized.
+    if func in views.CUTS_AND_JOINS and is_exporting_to_onnx():  # ONNX takes only whole weights as quantized.
         is_handled = False
     result = HANDLERS[func](*args, **kwargs) if is_handled else NotImplemented
     # In inference mode, composite operators such as `matmul` and `to` arrive whole.

@@ -40,9 +40,9 @@ class Contents:
     codes_alone: Tensor | None
     """A QTensor with these codes and no transform, which `linear`'s hot path keeps here."""
     views: "weakref.WeakSet[Contents] | None"
-    """Those of views that are up to date."""
+    """The contents of this tensor's views that are up to date."""
     take_again: Callable[[], Weight] | None
-    """For those of a view."""
+    """For a view's contents: takes the view again from its source, after a write to that."""
 
     def __init__(self, packed: Packed, input_format: Format | None = None, transform: Transform = NO_TRANSFORM) -> None:
         self.input_format, self.writes, self.was_unfrozen = input_format, 0, False

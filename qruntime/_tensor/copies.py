@@ -85,7 +85,7 @@ def _set_data(q: Tensor, value: object) -> None:
 
 
 def _in_format_of(q: QTensor, values: Tensor) -> QTensor:
-    if values.shape == q.shape and q._contents.has_data and not values.is_meta:  # They may be an update of q's own.
+    if values.shape == q.shape and q._contents.has_data and not values.is_meta:  # They may be an update of q's values.
         result: QTensor = _to_copy(q, values.dtype, values.device, memory_format=torch.contiguous_format)
         return result.copy_(values)  # type: ignore[return-value]
     packed = pack_for_device(quantize_packed(q._arrangement.store(values.float()), q.format))

@@ -33,7 +33,7 @@ class FloatView(Wrapper):
 
     @property
     def _floats(self) -> Tensor:
-        """As they are now. Nothing may write to this."""
+        """The view's current values. Nothing may write to the result."""
         origin = self._origin
         if origin is not None and self._writes_seen != origin.contents.writes:
             with origin.apart_from_the_caller(), torch.inference_mode(self.is_inference()):
@@ -86,7 +86,7 @@ def plain_values(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def cut_off_error(func: OpOverload, view: Tensor) -> RuntimeError:
-    """For an operator that needs the whole tensor. While a compiler traces, that may still be at hand when it runs."""
+    """For an operator that needs a view's source and has none. In a trace, the error makes it run eagerly."""
     if not (view._contents.has_data if isinstance(view, QTensor) else type(vars(view)["_cached"]) is Tensor):
         return data_dependence(func)
     return RuntimeError(

@@ -258,7 +258,7 @@ class QTensor(Wrapper):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         packed, transform = self._contents.packed, self._contents.transform
         names = _PART_NAMES[: len(packed.parts)] + [f"_{name}" for name in transform.tensors]
-        if is_dynamo_reading_attribute():  # It would take any attribute that is not listed for a constant.
+        if is_dynamo_reading_attribute():  # Dynamo treats any attribute that is not listed as a constant.
             names += [name for name in _DERIVED_TENSORS if getattr(self, name) is not None]
         offset = offset if isinstance(offset := self.storage_offset(), int) else 0  # A context holds only constants.
         is_view = self._origin is False or bool(self._origin and self._origin.steps)

@@ -67,7 +67,7 @@ def is_adapter_merge() -> bool:
 def _tolerances(matrix: Tensor, update: Tensor, precision: torch.dtype) -> tuple[float, float]:
     """How much of an update factors may miss, and how much of it may be rounding noise."""
     weight_size = _norm(matrix.norm(dim=1)[update.any(1)])
-    # Next to a huge update, what they miss must still be small for the weight.
+    # Even for a huge update, the factors' error must be small beside the weight.
     return _LOW_RANK_SLACK * min(_norm(update), 2 * weight_size), _noise(precision) * weight_size
 
 
@@ -124,7 +124,7 @@ def with_same_codes(q: QTensor, old: Tensor, change: Tensor, precision: torch.dt
         return weight
     for rescaled, factors in _rescalings(q, old, change, precision, is_merge):
         rest = torch.addcmul(change, old, 1 - factors)
-        # Even where nothing but noise is left.
+        # Treat it as a merge, so that the rescaling is kept even if the rest is only rounding noise.
         if weight := _with_factors(q, rescaled, old * factors, rest, precision, is_merge=True, any_rank=False):
             return weight
     return _with_factors(q, own, old, change, precision, is_merge, any_rank=True) if is_merge else None

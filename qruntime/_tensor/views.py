@@ -30,7 +30,7 @@ Handled = QTensor | NotImplementedType
 
 
 def _derived(q: QTensor, packed: Packed, transform: Transform, arrangement: Arrangement = PLAIN) -> QTensor:
-    """In memory of its own, which a write to q does not change under a graph that has saved it."""
+    """The result has memory of its own, so a later write to q cannot change what autograd has saved of it."""
     packed, sources = pack_for_device(packed), q._contents.packed.parts
     parts = tuple(part.clone() if any(shares_memory(part, p) for p in sources) else part for part in packed.parts)
     own = transform.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))

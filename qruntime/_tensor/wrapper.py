@@ -43,7 +43,7 @@ class Wrapper(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._as_floats().numpy(force=force)
-        array.flags.writeable = False  # A float tensor would see what is written to it.
+        array.flags.writeable = False  # It is a copy, so a write to it would be lost.
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

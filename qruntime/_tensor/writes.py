@@ -87,7 +87,7 @@ def _through_floats(
 
 
 def _updated(origin: Origin, written: Tensor, operator: object, source_dtype: torch.dtype | None) -> Weight | None:
-    """None if no value changed. One that is only the old one in fewer bits has not."""
+    """None if no value changed. A value that was only rounded to 16 bits counts as unchanged."""
     q, old, new = origin.whole(), origin.values(torch.float32), written.float()
     precision = source_dtype or written.dtype
     changed = new != old
@@ -126,7 +126,7 @@ def _adopt(contents: Contents, source: Contents) -> None:
 
 
 def _fits(contents: Contents, packed: Packed, transform: Transform) -> bool:
-    """Whether these can be copied into its memory."""
+    """Whether the parts and the transform can be copied into the memory that `contents` has."""
     own, new = (
         (t.rotation, [(name, x.shape, x.dtype) for name, x in t.tensors.items()])
         for t in (contents.transform, transform)
