@@ -168,11 +168,14 @@ def _compare(replica: nn.Module, calls: Any, own_inputs: dict[str, Any], *our_in
     options: dict[str, Any] = {forced_name(index): state for index, state in enumerate(passed_on)}
     options |= dict(return_dict=True, output_hidden_states=True, tie_last_hidden_states=False)
     outputs = [calls(inputs | options) for inputs in our_inputs]
+    # With no norm after it, the last layer's output is a result too, and differs by as much as that layer's does.
+    results = {key: value for key, value in own.items() if isinstance(value, Tensor)}
+    results |= {key: computed[-1] for key, value in results.items() if torch.equal(value, passed_on[-1])}
     for ours in outputs:
         if type(ours) is not type(own) or ours.keys() - {"hidden_states"} != own.keys() - {"hidden_states"}:
             raise Unsupported("its forward has results that this version of qruntime does not know")
         stages = list(zip(["the embeddings", *calls.model.layer_names], ours.hidden_states, computed, strict=True))
-        stages += [(key, ours[key], value) for key, value in own.items() if isinstance(value, Tensor)]
+        stages += [(key, ours[key], value) for key, value in results.items()]
         for stage in stages:
             _require_close(*stage)
     return [own, *outputs]
