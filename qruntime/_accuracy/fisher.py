@@ -1,6 +1,7 @@
 """How much a model's output suffers from errors in one weight, or in its inputs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from qruntime._accuracy.search import searched
 from qruntime._ops.convert import dequantize_packed, quantize_packed
 from qruntime._quant.format import Format
+from qruntime._quant.rotation import rotate
 
 # A format's error is measured on this share of a weight's rows, and on at least this many.
 _SAMPLED_SHARE = 1 / 32
@@ -63,15 +65,29 @@ class WeightFisher:
         return torch.stack(losses).tolist()
 
 
-class InputFisher:
-    """The KL divergence that int8 inputs would add to one layer, for each of some sizes of their groups."""
+class Rounding(NamedTuple):
+    """One way to round a layer's inputs to int8."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self.losses = dict.fromkeys(sizes, 0.0)
+    rotation: int = 0
+    group_size: int | None = None
+    """None for one scale a token. With a rotation, it must be whole blocks."""
+
+
+class InputFisher:
+    """The KL divergence that int8 inputs would add to one layer, for each of some ways to round them."""
+
+    def __init__(self, roundings: Sequence[Rounding]) -> None:
+        self.losses = dict.fromkeys(roundings, 0.0)
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
-        """From the inputs `[M, K]` and their gradient. A rounding error has the variance `step**2 / 12`."""
-        x, gradient = x.abs(), gradient.square()
-        for size in self.losses:
-            peaks, costs = (F.pad(each, (0, -x.shape[1] % size)).unflatten(1, (-1, size)) for each in (x, gradient))
-            self.losses[size] += float(((peaks.amax(2) / 127).square() * costs.sum(2)).sum()) / 24
+        """From the inputs `[M, K]` and their gradient. A rounding error has the variance `step**2 / 12`.
+
+        A rotation keeps the norm of each group's gradient, so only the inputs need it.
+        """
+        rotations, gradient = {each.rotation for each in self.losses}, gradient.square()
+        sizes = {rotation: (rotate(x, rotation) if rotation else x).abs() for rotation in rotations}
+        for rounding in self.losses:
+            size = rounding.group_size or x.shape[1]
+            padded = (F.pad(each, (0, -x.shape[1] % size)) for each in (sizes[rounding.rotation], gradient))
+            peaks, costs = (each.unflatten(1, (-1, size)) for each in padded)
+            self.losses[rounding] += float(((peaks.amax(2) / 127).square() * costs.sum(2)).sum()) / 24

@@ -1,4 +1,4 @@
-"""Write a model as a compressed-tensors checkpoint. Codes are carried over, never rounded again."""
+"""Write a model as a compressed-tensors checkpoint. Codes are carried over, unless they are rotated."""
 
 import bisect
 import collections
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from qruntime._checkpoints.own_format import Bundle
 from qruntime._checkpoints.slots import Slot, find_slots
+from qruntime._checkpoints.unrotating import unrotated
 from qruntime._errors import CheckpointError
 from qruntime._model.added_bias import added_bias_names
 from qruntime._model.extras import Extras, rounds_statically
@@ -289,11 +290,28 @@ def _floats(model: nn.Module, slots: list[Slot]) -> tuple[list[Bundle], list[str
     return [Bundle.of({name: tensor}) for name, tensor in stored.items()], [n.removesuffix(".weight") for n in layers]
 
 
+def _unrotate(slots: list[Slot]) -> None:
+    """Without the rotation, int8 inputs would suffer from their outliers again. Static scales are refused later."""
+    changed = []
+    for slot in slots:
+        is_dynamic = _stays_quantized(slot) and not hasattr(slot.owners[slot.name].module, "extras")
+        if is_dynamic and (plain := unrotated(slot.tensor, Format("int8"))) is not slot.tensor:
+            slot.tensor = plain
+            changed.append(slot.name)
+    if changed:
+        warnings.warn(
+            f"{listed(changed, 2)} were rounded again and keep float inputs, as compressed-tensors cannot hold their "
+            'rotation. To keep int8 inputs in most layers, save the float model with scheme="w8a8"',
+            stacklevel=5,
+        )
+
+
 def compressed_tensors_contents(model: nn.Module) -> tuple[list[Bundle], dict[str, Any]]:
     """The tensors and the `quantization_config`. Raises CheckpointError for what compressed-tensors cannot express."""
     if added := added_bias_names(model):
         raise CheckpointError(f"{added[0]} cannot be exported to compressed-tensors: the model's own class lacks it")
     slots = [slot for name, slot in find_slots(model).items() if name == slot.name]
+    _unrotate(slots)
     bundles, ignored = _floats(model, [slot for slot in slots if not _stays_quantized(slot)])
     groups: dict[str, list[str]] = collections.defaultdict(list)
     layers = _layers(model, list(filter(_stays_quantized, slots)))

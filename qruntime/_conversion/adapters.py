@@ -89,7 +89,7 @@ def _merge(model: Any) -> list[nn.Module]:
 def merged_copy(model: nn.Module) -> nn.Module:
     """A copy without peft's layers, which shares the tensors that no adapter changes. Those that one does are float."""
     _merge(replica := replicate(_base_model(model)))
-    return replica  # type: ignore[no-any-return]
+    return replica
 
 
 def merged_copy_in_int8(model: nn.Module) -> nn.Module:

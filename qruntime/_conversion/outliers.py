@@ -1,25 +1,28 @@
-"""Give finer input scales to the layers whose inputs have outliers, within a budget of time.
+"""Protect the layers whose inputs have outliers, within a budget of time.
 
-One int8 scale for a token suits its few large channels, and rounds the rest coarsely. A scale for each group of
-channels confines that damage to the groups that hold an outlier. The weights keep their meaning, so adapters that were
-trained on the float model still fit, and every export format can hold them.
+One int8 scale for a token suits its few large channels, and rounds the rest coarsely. A rotation spreads the outliers
+over their blocks, and a scale for each group of channels confines their damage. Either way a weight stands for the same
+map as before, so adapters that were trained on the float model still fit.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from qruntime._accuracy.fisher import InputFisher
+from qruntime._accuracy.fisher import InputFisher, Rounding
 from qruntime._conversion.budget import Option, allocate
 from qruntime._model.fused import fused_groups
+from qruntime._model.recipe import rotation_for
 from qruntime._model.schemes import Scheme
 from qruntime._model.targets import Target
 from qruntime._quant.format import Format
 
 # The share of all matmuls' time that may be spent.
-_TIME_BUDGET = 0.05
-# Groups of G add about this / G to an int8 matmul's time, and float inputs this share of it.
-_GROUP_COST = 5.5
+_TIME_BUDGET = 0.04
+# Groups of G add about this / G to an int8 matmul's time, and float inputs this share of it. A rotation costs as much
+# as so many more outputs. These hold for AVX-512 VNNI on Intel's cores; groups cost a third of that on Zen 5.
+_GROUP_COST = 16
 _FLOAT_COST = 0.5
+_ROTATION_COST = 32
 _HEAD_DISCOUNT = 16
 _FINEST = 32
 _GROUP_SIZES = {"cpu": (256, 192, 128, 96, 64, _FINEST), "cuda": (256, 128)}
@@ -31,9 +34,10 @@ def _columns(target: Target) -> int:
     return target.arrangement.stored_shape(target.weight.shape)[-1]
 
 
-def sizes_to_measure(target: Target) -> list[int]:
-    """A whole row, and the groups that might be chosen."""
-    return list(dict.fromkeys([_columns(target), *(size for size in _GROUP_SIZES["cpu"] if size < _columns(target))]))
+def roundings_to_measure(target: Target) -> list[Rounding]:
+    sizes, block = [size for size in _GROUP_SIZES["cpu"] if size < _columns(target)], rotation_for(_columns(target))
+    rotated = [Rounding(block), *(Rounding(block, size) for size in sizes if size % block == 0)]
+    return [Rounding(), *(Rounding(0, size) for size in sizes), *rotated]
 
 
 def _units(targets: list[Target]) -> list[list[Target]]:
@@ -51,33 +55,53 @@ def _work(targets: list[Target]) -> int:
     return sum(target.weight.numel() // (_HEAD_DISCOUNT if target.role == "head" else 1) for target in targets)
 
 
-def _menu(unit: list[Target], fishers: list[InputFisher], device_type: str | None) -> dict[Format | None, Option]:
+def _menu(
+    unit: list[Target], fishers: list[InputFisher], device_type: str | None, may_rotate: bool
+) -> dict[Rounding | None, Option]:
+    """None stands for float inputs."""
     weights = _work(unit)
     share = len(unit) / len(fishers)  # Of a stack of experts, only the first matmul's inputs are measured.
+    rotated_values = max(each.weight.numel() // each.arrangement.stored_shape(each.weight.shape)[-2] for each in unit)
 
-    def loss(size: int | None) -> float:
-        return share * sum(fisher.losses.get(size or 0, next(iter(fisher.losses.values()))) for fisher in fishers)
+    def option(rounding: Rounding) -> Option:
+        rotation, size = rounding
+        cost = (weights * _GROUP_COST / size if size else 0) + (rotated_values * _ROTATION_COST if rotation else 0)
+        return Option(cost, share * sum(each.losses.get(rounding, each.losses[Rounding()]) for each in fishers))
 
-    menu: dict[Format | None, Option] = {Format("int8"): Option(0, loss(None))}
-    if loss(None) > _OUTLIER_GAIN * loss(_FINEST):
-        for size in _GROUP_SIZES.get(device_type or "", ()):
-            if all(_columns(target) % size == 0 for target in unit):
-                menu[Format("int8", "group", (1, size))] = Option(weights * _GROUP_COST / size, loss(size))
-        if device_type != "cpu":
-            menu[None] = Option(weights * _FLOAT_COST, 0)
-    return menu
+    def fits(rounding: Rounding) -> bool:
+        rotation, size = rounding
+        if rotation and not (may_rotate and all(target.role in ("linear", "experts") for target in unit)):
+            return False
+        has_kernel = size in _GROUP_SIZES.get(device_type or "", ())
+        return size is None or (has_kernel and all(_columns(target) % size == 0 for target in unit))
+
+    if option(Rounding()).loss <= _OUTLIER_GAIN * option(Rounding(0, _FINEST)).loss:
+        return {Rounding(): option(Rounding())}
+    menu: dict[Rounding | None, Option] = {each: option(each) for each in fishers[0].losses if fits(each)}
+    return menu if device_type == "cpu" else menu | {None: Option(weights * _FLOAT_COST, 0)}
+
+
+def _with_rounding(scheme: Scheme, target: Target, rounding: Rounding | None) -> Scheme:
+    if rounding is None:
+        return replace(scheme, inputs=None, has_outliers=True)
+    inputs = Format("int8", "group", (1, rounding.group_size)) if rounding.group_size else Format("int8")
+    rotation = rotation_for(_columns(target)) if rounding.rotation else 0
+    return replace(scheme, inputs=inputs, rotation=rotation, has_outliers=True)
 
 
 def schemes_for_outliers(
-    targets: list[Target], schemes: Mapping[str, Scheme], fishers: Mapping[str, InputFisher], device_type: str | None
+    targets: list[Target],
+    schemes: Mapping[str, Scheme],
+    fishers: Mapping[str, InputFisher],
+    device_type: str | None,
+    may_rotate: bool,
 ) -> dict[str, Scheme]:
     """New schemes for those of the weights whose inputs have outliers. With no device type, no groups are used."""
     units = [unit for unit in _units(targets) if any(target.name in fishers for target in unit)]
-    menus = [_menu(unit, [fishers[t.name] for t in unit if t.name in fishers], device_type) for unit in units]
-    budget = _TIME_BUDGET * _work(targets)
-    chosen = allocate([list(menu.values()) for menu in menus], budget)
+    menus = [_menu(u, [fishers[t.name] for t in u if t.name in fishers], device_type, may_rotate) for u in units]
+    chosen = allocate([list(menu.values()) for menu in menus], _TIME_BUDGET * _work(targets))
     return {
-        target.name: replace(schemes[target.name], inputs=list(menu)[index], has_outliers=True)
+        target.name: _with_rounding(schemes[target.name], target, list(menu)[index])
         for unit, menu, index in zip(units, menus, chosen, strict=True)
         for target in unit
         if len(menu) > 1

@@ -11,7 +11,7 @@ from qruntime._conversion.batch_norms import finer_schemes
 from qruntime._conversion.budget import TooFewBits, spend_bits
 from qruntime._conversion.failures import ModelError, first_line
 from qruntime._conversion.fused_scales import with_shared_peaks
-from qruntime._conversion.outliers import schemes_for_outliers, sizes_to_measure
+from qruntime._conversion.outliers import roundings_to_measure, schemes_for_outliers
 from qruntime._conversion.probes import made_up_inputs
 from qruntime._conversion.recording import is_down_projection
 from qruntime._conversion.samples import Call, excerpts
@@ -72,7 +72,11 @@ class SchemePlan:
         self.importance = {name: fisher.importance() for name, fisher in weights.items()}
         if inputs and model:
             device_type = None if self.recipe.output_format == "compressed-tensors" else device_of(model.module).type
-            self.schemes |= schemes_for_outliers(adaptive, self.schemes, inputs, device_type)
+            # The weights' sensitivity was measured without a rotation, so it says nothing about rotated ones.
+            may_rotate = self.recipe.output_format == "qruntime" and device_type == "cpu" and not has_budget
+            changed = schemes_for_outliers(adaptive, self.schemes, inputs, device_type, may_rotate)
+            self.importance |= {name: None for name, scheme in changed.items() if scheme.rotation}
+            self.schemes |= changed
         elif adaptive and model and cause != _NO_INPUTS:
             self.note(f"the inputs could not be searched for outliers ({cause})")
         if has_budget:
@@ -100,7 +104,9 @@ class SchemePlan:
                 samples = probe.samples
             else:
                 return {}, {}, _NO_INPUTS
-            return *fisher_information(model, samples, rotations, {t.name: sizes_to_measure(t) for t in measured}), ""
+            return *fisher_information(
+                model, samples, rotations, {t.name: roundings_to_measure(t) for t in measured}
+            ), ""
         except ModelError as error:
             return {}, {}, first_line(error)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from qruntime._accuracy.fisher import InputFisher, WeightFisher
+from qruntime._accuracy.fisher import InputFisher, Rounding, WeightFisher
 from qruntime._accuracy.statistics import OutputHessian
 from qruntime._api.linear import linear
 from qruntime._conversion.backward import Listener, backward_pass
@@ -34,11 +34,11 @@ def _from_gradient(fisher: WeightFisher, transform: Transform, target: Target, _
 
 
 def fisher_information(
-    model: FloatModel, samples: list[Call], rotations: Mapping[str, int], group_sizes: Mapping[str, Sequence[int]]
+    model: FloatModel, samples: list[Call], rotations: Mapping[str, int], roundings: Mapping[str, Sequence[Rounding]]
 ) -> tuple[dict[str, WeightFisher], dict[str, InputFisher]]:
-    """For the weights that `rotations` names, after that rotation; and for the inputs that `group_sizes` names."""
+    """For the weights that `rotations` names, after that rotation; and for the inputs that `roundings` names."""
     weights = {name: WeightFisher() for name in rotations}
-    inputs = {name: InputFisher(sizes) for name, sizes in group_sizes.items()}
+    inputs = {name: InputFisher(each) for name, each in roundings.items()}
     at_outputs: dict[str, Listener] = {}
     at_weights: dict[str, Listener] = {}
     for target in (target for target in model.targets if target.name in weights):

@@ -22,7 +22,8 @@ def fine_tuned(model, layers=("q_proj", "down_proj"), **options):
 
 
 def assert_keeps_the_adapter(path, expected, before, share):
-    assert divergence(logits(qr.load(path)), expected) < share * divergence(before, expected)
+    """With float inputs, since the question is what the file's weights hold."""
+    assert divergence(logits(qr.dequantize_model(qr.load(path))), expected) < share * divergence(before, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"], "use_dora": True}, {"layers": ["lm_head"]}])

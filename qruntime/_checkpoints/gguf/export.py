@@ -34,6 +34,7 @@ from qruntime._checkpoints.gguf.special_tokens import end_keys
 from qruntime._checkpoints.gguf.vocabulary import write_tokenizer
 from qruntime._checkpoints.slots import find_slots
 from qruntime._checkpoints.tokenizers import has_tokenizer
+from qruntime._checkpoints.unrotating import unrotated
 from qruntime._errors import CheckpointError
 from qruntime._model.report import listed
 from qruntime._quant.format import Format
@@ -177,6 +178,7 @@ class Export:
             raise ValueError(f"llama.cpp's {self.family.architecture} has no such tensor")
         if weight.is_meta:
             raise ValueError("it is on the meta device, and has no values")
+        weight = unrotated(weight, Format.parse("int8-g32"))  # Q8_0's own groups, so this adds little error.
         if place.latent_heads:
             return plan_latent(place, weight)
         if isinstance(weight, QTensor) and place.is_matrix:
