@@ -69,12 +69,15 @@ def cache_name(model: Any) -> str:
 
 
 def output_class_of(model: Any) -> Any:
-    """The class of what a transformers model's forward returns: from its annotation, or else from its code."""
+    """The class of what a transformers model's forward returns: from its code, or else from its annotation.
+
+    Some annotations are wrong, such as Qwen4's.
+    """
     from transformers.utils import ModelOutput
 
     forward, names = inspect.unwrap(type(model).forward), vars(sys.modules[type(model).__module__])
     hint = typing.get_type_hints(forward, names).get("return")
-    named = (*(typing.get_args(hint) or (hint,)), *map(names.get, forward.__code__.co_names))
+    named = (*map(names.get, forward.__code__.co_names), *(typing.get_args(hint) or (hint,)))
     return next(each for each in named if isinstance(each, type) and issubclass(each, ModelOutput))
 
 

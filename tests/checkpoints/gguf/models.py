@@ -211,7 +211,7 @@ def tiny(name="llama", scheme=None, **changes):
 
 ENCODERS = {
     "modernbert": ("modernbert", dict(num_hidden_layers=3, local_attention=12, cls_token_id=1, sep_token_id=2)),
-    "nomic_bert": ("nomic_bert", {}),
+    "nomic_bert": ("nomic_bert", dict(pad_token_id=0)),
     "qwen3_embedding": ("qwen3", dict(head_dim=32)),
     "embedding_gemma": (
         "gemma3_text",

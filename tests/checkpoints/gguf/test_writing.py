@@ -65,7 +65,7 @@ def test_zero_points_go_into_the_codes(tmp_path):
 
 def with_permutation():
     model = tiny("mistral", "w4a16")
-    set_transform(model.lm_head, input_permutation=torch.arange(64).flip(0))
+    set_transform(model.lm_head, permutation=torch.arange(64).flip(0))
     return model
 
 
