@@ -1,5 +1,6 @@
 """`convert_model`: the one driver, for a model in memory, on disk or being loaded by transformers or diffusers."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -39,6 +40,14 @@ _CHECKED_SEQUENCES, _CHECKED_LENGTH = 4, 128
 _TRIM_ELEMENTS = 1 << 24
 
 
+def _read_checked(fetch: Read, is_checked: set[str], target: Target) -> Tensor:
+    weight = fetch(target).detach()
+    if target.name not in is_checked:
+        checked(target, weight)
+        is_checked.add(target.name)
+    return weight
+
+
 class _Conversion:
     """Makes the new weights, without putting any in place."""
 
@@ -46,8 +55,8 @@ class _Conversion:
         self.recipe, self.notes = recipe, list[str]()
         self.chosen = [target for target in targets if target.why_left is None]
         self.heads = [target for target in targets if target.role == "head"]
-        self._fetch = read or (lambda target: target.weight)
-        self._is_checked: set[str] = set()
+        # A method would make a cycle with the float model, and keep its weights until the next garbage collection.
+        self.read: Read = functools.partial(_read_checked, read or (lambda target: target.weight), set())
         has_values = read is not None or not any(target.weight.is_meta for target in self.chosen)
         if recipe.calibration is not None and not has_values:
             raise ValueError("calibration needs the model's weights, but they are on the meta device")
@@ -70,13 +79,6 @@ class _Conversion:
         inside = {id(part) for part in module.modules()}
         targets = [target for target in self.chosen if all(id(owner.module) in inside for owner in target.owners)]
         return FloatModel(module, targets, self.read)
-
-    def read(self, target: Target) -> Tensor:
-        weight = self._fetch(target).detach()
-        if target.name not in self._is_checked:
-            checked(target, weight)
-            self._is_checked.add(target.name)
-        return weight
 
     def damage_check(self) -> DamageCheck | None:
         """None if the model cannot be run."""

@@ -96,19 +96,18 @@ def _find_stages(model: nn.Module, targets: list[Target]) -> list[CalibrationSta
     limit = max(_LARGE_STAGE, sum(target.weight.numel() for target in targets) // 3)
     stages: dict[int, CalibrationStage] = {}
 
-    def visit(module: nn.Module, is_item: bool) -> None:
+    pending = [(model, False)]
+    while pending:
+        module, is_item = pending.pop()
         inside = list({t.name: t for part in module.modules() for t in owned.get(id(part), ())}.values())
         if not inside:
-            return
+            continue
         is_callable = type(module).forward is not nn.Module.forward
         is_block = is_item and is_callable and sum(target.weight.numel() for target in inside) <= limit
         if is_block or id(module) in owned:
             stages.setdefault(id(module), CalibrationStage(module, inside))
-            return
-        for child in module.children():
-            visit(child, isinstance(module, _CONTAINERS))
-
-    visit(model, False)
+        else:
+            pending += [(child, isinstance(module, _CONTAINERS)) for child in module.children()][::-1]
     return list(stages.values())
 
 

@@ -50,18 +50,19 @@ def _chooses(module: nn.Module) -> bool:
     return any(not _CHOOSING.isdisjoint(names) for names in (called, *map(names_in, called)))
 
 
+def _possible_experts(module: nn.Module) -> dict[str, set[int]]:
+    parts = _parts(module)
+    found = {key: set(_counts(key, part)) for key, part in parts.items()}
+    found["experts, one by one"] = {sum(bool(re.fullmatch(r"experts?_?\d+", key)) for key in parts)}
+    return {key: counts - {0, 1} for key, counts in found.items()}
+
+
 class Routers:
     """Those of one model."""
 
     def __init__(self, model: nn.Module) -> None:
         self._module = functools.cache(model.get_submodule)
-        self._beside = functools.cache(self._possible_experts)
-
-    def _possible_experts(self, name: str) -> dict[str, set[int]]:
-        parts = _parts(self._module(name))
-        found = {key: set(_counts(key, part)) for key, part in parts.items()}
-        found["experts, one by one"] = {sum(bool(re.fullmatch(r"experts?_?\d+", key)) for key in parts)}
-        return {key: counts - {0, 1} for key, counts in found.items()}
+        self._beside = functools.cache(lambda name: _possible_experts(model.get_submodule(name)))
 
     def holds(self, module_name: str, attribute: str, weight: Tensor) -> bool:
         if attribute != "weight":  # A bare matrix, which may be applied from either side.
