@@ -16,6 +16,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
 )
 from qruntime._checkpoints.gguf.architectures.embedding import Pooling
 from qruntime._checkpoints.gguf.family import Family
+from qruntime._checkpoints.gguf.generation import token_ids
 from qruntime._checkpoints.gguf.rope import Rope, TwoRopes
 from qruntime._checkpoints.gguf.settings import Config, Derived, File, Number, Setting, Spare, Written
 from qruntime._checkpoints.gguf.weights import zeros_entry
@@ -71,6 +72,16 @@ class Activation(Setting):
         out.keys["hidden_activation"] = config.hidden_activation
 
 
+class PaddingId(Setting):
+    """nomic-bert's config cannot do without one."""
+
+    def read(self, file: File, config: Config) -> None:
+        config.pad_token_id = token_ids(file.metadata, config.vocab_size)["pad_token_id"] or 0
+
+    def write(self, config: Config, out: Written) -> None:
+        """The vocabulary has it."""
+
+
 _NORMS = ("token_embd_norm", "attn_output_norm", "layer_output_norm")
 _BERT = Family(
     "bert",
@@ -86,7 +97,7 @@ _NOMIC_PLACES = {
     "post_attention_layernorm": "attn_output_norm",
     "post_mlp_layernorm": "layer_output_norm",
 }
-_NOMIC = (*_ENCODER, _EPSILON, TokenTypes(), Pooling(), HeadSize(), HEADS_FILL_WIDTH, Rope(), SILU)
+_NOMIC = (*_ENCODER, _EPSILON, TokenTypes(), Pooling(), HeadSize(), HEADS_FILL_WIDTH, Rope(), SILU, PaddingId())
 _MODERN = (
     *_ENCODER,
     HeadSize(),
