@@ -23,6 +23,7 @@ class WeightFisher:
     def __init__(self) -> None:
         self.rows: Tensor | None = None  # [..., N]
         self.columns: Tensor | None = None  # [..., K]
+        self.tempered: Tensor | None = None  # [K]: the same, with each token counted by its gradient's plain norm.
 
     def _add(self, rows: Tensor, columns: Tensor) -> None:
         self.rows = rows if self.rows is None else self.rows + rows
@@ -32,6 +33,8 @@ class WeightFisher:
         """From a linear layer's inputs `[M, K]` and the gradient `[M, N]` of its outputs."""
         x, gradient = x.square(), gradient.square()
         self._add(x.sum(1) @ gradient, gradient.sum(1) @ x)
+        tempered = gradient.sum(1).sqrt() @ x
+        self.tempered = tempered if self.tempered is None else self.tempered + tempered
 
     def add_gradient(self, gradient: Tensor) -> None:
         """From the gradient of the weight itself, which is noisier, but exists for any kind of layer."""
@@ -42,10 +45,15 @@ class WeightFisher:
         return self.rows is None or bool(self.rows.sum().isfinite())
 
     def importance(self) -> Tensor | None:
-        """The cost `[..., K]` of a squared error in each column. Experts see few tokens, so they share theirs."""
-        if self.columns is None or not self.columns.any():
+        """The cost `[..., K]` of a squared error in each column.
+
+        A few tokens have most of the gradient, so the tempered sums generalize better. Experts see few tokens, so they
+        share their sums.
+        """
+        columns = self.columns if self.tempered is None else self.tempered
+        if columns is None or not columns.any():
             return None
-        own = (self.columns / self.columns.mean(-1, keepdim=True)).nan_to_num_(0.0)
+        own = (columns / columns.mean(-1, keepdim=True)).nan_to_num_(0.0)
         return own + own.mean(0) if own.dim() == 2 else own + 0.01 * own.median()
 
     def losses(self, weight: Tensor, formats: Sequence[Format]) -> list[float]:

@@ -22,7 +22,8 @@ from qruntime._model.report import format_bytes, parameter_bytes
 from qruntime._optimize.replacement import replicate
 from qruntime._quant.elements import dtype_name
 
-_SCHEMES = ("w8a8", "auto")
+# For a model that is no language model, auto is w8a8.
+_SCHEMES, _OTHER_SCHEMES = ("w8a8", "auto"), ("w8a8", "w4a8")
 _OWN_TEXT_LENGTH = 128
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 # Each is shown if the model has it.
@@ -45,7 +46,7 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a Hugging Face id or a GGUF file of a float model")
-    add("--scheme", action="append", help=f"a preset or a format; may be repeated (default: {', '.join(_SCHEMES)})")
+    add("--scheme", action="append", help="a preset or a format; may be repeated (default: one of 8 bits and one of 4)")
     add("--text", type=Path, metavar="FILE", help="to measure on (default: the model's own, or random tokens)")
     add("--windows", type=common.positive_int, default=4, metavar="N", help=f"of {WINDOW} tokens of it (default: 4)")
     add("--inputs", type=Path, metavar="PATH", help="a folder of images or sounds to measure on (default: noise)")
@@ -129,7 +130,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if stored.is_quantized:
         raise ValueError(f"{arguments.model} is already quantized; compare starts from a float model")
     model, given = stored.model, _given_inputs(arguments, stored)
-    options, schemes = conversion_options(arguments, stored), list(dict.fromkeys(arguments.scheme or _SCHEMES))
+    usual = _SCHEMES if is_causal_language_model(model) else _OTHER_SCHEMES
+    options, schemes = conversion_options(arguments, stored), list(dict.fromkeys(arguments.scheme or usual))
     for scheme in schemes:
         Recipe(scheme, **options)  # Refuses a mistake before the long work.
     _refuse_overlap(given, options["calibration"])

@@ -15,9 +15,11 @@ from qruntime._conversion.media import noise_inputs, reads_media
 from qruntime._conversion.samples import Call, can_probe, probe_samples, random_tokens, token_call
 from qruntime._conversion.stages import device_of
 from qruntime._errors import CheckpointError
-from qruntime._model.hf_libraries import context_length, library_of
+from qruntime._model.hf_libraries import context_length, is_causal_language_model, library_of
 
-_SEQUENCES, _LENGTH = 8, 40
+_PASSAGES, _LENGTH = 8, 40
+# Errors in queries and keys show only in a longer context, so a causal model reads several passages in a row.
+_CAUSAL_SEQUENCES, _CAUSAL_LENGTH = 2, 192
 _HELD_OUT_LENGTH = 64
 _RANDOM_TOKENS = 768
 _DECODER_LENGTH = 16
@@ -42,13 +44,15 @@ def _tokenizer_file(model: Any) -> Path | None:
     return file if origin and (file := origin / "tokenizer.json").is_file() else None
 
 
-def _text_tokens(model: Any, passages: slice, length: int, vocabulary: int) -> Tensor | None:
-    """The starts of some of the built-in passages, as `[count, length]`. None if no tokenizer fits the model."""
+def _text_tokens(model: Any, passages: slice, count: int, length: int, vocabulary: int) -> Tensor | None:
+    """The built-in passages, joined into sequences and cut to `[count, length]`. None if no tokenizer fits."""
     from tokenizers import Tokenizer
 
     if (file := _tokenizer_file(model)) is None:
         return None
     texts = resources.files(__package__).joinpath("probe_text.txt").read_text("utf-8").split("\n\n")[passages]
+    each = len(texts) // count
+    texts = ["\n\n".join(texts[start : start + each]) for start in range(0, len(texts), each)]
     try:
         tokenizer = Tokenizer.from_file(str(file))
         tokenizer.no_padding()
@@ -62,11 +66,12 @@ def _text_tokens(model: Any, passages: slice, length: int, vocabulary: int) -> T
 
 
 def _token_probe(model: Any, held_out: bool) -> Probe:
-    count, length = (1, _HELD_OUT_LENGTH) if held_out else (_SEQUENCES, _LENGTH)
+    guiding = (_CAUSAL_SEQUENCES, _CAUSAL_LENGTH) if is_causal_language_model(model) else (_PASSAGES, _LENGTH)
+    count, length = (1, _HELD_OUT_LENGTH) if held_out else guiding
     with model_code():  # Not every model has a table of tokens to ask.
         vocabulary, context = model.get_input_embeddings().num_embeddings, context_length(model)
     length = min(length, max(context - 2, 1)) if context else length  # RoBERTa's positions start at 2.
-    ids = _text_tokens(model, slice(-1, None) if held_out else slice(count), length, vocabulary)
+    ids = _text_tokens(model, slice(-1, None) if held_out else slice(_PASSAGES), count, length, vocabulary)
     if ids is not None:
         return Probe([token_call(model, ids)], "a built-in text")
     ids = random_tokens(model, count, length, torch.Generator().manual_seed(int(held_out)))

@@ -45,14 +45,16 @@ def test_only_a_plain_sum_counts(join, counts):
     assert bool(adding_layers(Block(nn.Linear(64, 64)), torch.randn(4, 64))) == counts
 
 
-def test_a_weight_moves_halfway_to_what_explains_the_drift():
-    x, weight, error = torch.randn(8192, 16), torch.randn(8, 16), torch.randn(8, 16)
+def test_a_weight_moves_halfway_to_what_explains_the_error_but_never_far():
+    x, weight, error = torch.randn(8192, 16), 10 * torch.randn(8, 16), torch.randn(8, 16)
     weight[3] = error[3] = 0
     stats = InputStats.of(x, True)
     stats.add_residual_error(x, x @ error.T + 0.1 * torch.randn(8192, 8))
     found = corrected_weight(weight, stats)
     torch.testing.assert_close(found, weight + error / 2, atol=0.02, rtol=0)
     assert not found[3].any()
+    small = weight / 100
+    torch.testing.assert_close((corrected_weight(small, stats) - small).norm(dim=0), small.norm(dim=0) / 4)
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_the_report_accounts_for_every_weight():
     report = qr.quantize_model(model, "w4a8", skip=["o_proj"])
     assert {w.name for w in report.weights} == {name for name, p in model.named_parameters() if p.dim() > 1}
     assert {w.name for w in report.converted} == quantized_names(model)
-    assert {w.reason.split()[0] for w in report.left} == {"skipped", "routers", "untied"}
+    assert {w.reason.split()[0] for w in report.left} == {"skipped", "routers", "embeddings"}
     assert report.bytes_before == sum(before.values())
     assert report.bytes_after == sum(p.nbytes for p in model.parameters()) < report.bytes_before / 2
     assert all(w.name in str(report) for w in report.weights)
