@@ -14,10 +14,11 @@ check-ascend: setup ## Check the Ascend backend's calls and graphs against the r
 check-ascend-full: setup
 	$(ASCEND_TESTS) --full
 
-npu-check: ## On an Ascend NPU: run the contract suite, then a benchmark of eager and graph mode
+npu-check: ## On an Ascend NPU: time whole models, run the contract suite, and time the matmuls
 	$(NPU_PYTHON) -c "import torch, torch_npu; print(torch.npu.get_device_name(0), 'torch-npu', torch_npu.__version__)"
 	rm -rf $(NPU_FOLDER)
 	QRUNTIME_REQUIRE_NATIVE=0 $(NPU_PYTHON) -m pip install -q --no-deps --target $(NPU_FOLDER) . pluggy safetensors tqdm
 	export PYTHONPATH=$(NPU_FOLDER):$$PYTHONPATH; \
+	$(NPU_PYTHON) benchmarks/decoding.py npu w4a16 w8a8; models=$$?; \
 	$(NPU_PYTHON) $(NPU_FOLDER)/bin/qruntime check-backend ascend --full; suite=$$?; \
-	$(NPU_PYTHON) benchmarks/npu/matmuls.py && exit $$suite
+	$(NPU_PYTHON) benchmarks/npu/matmuls.py && exit $$((models || suite))

@@ -35,6 +35,7 @@ cuda-compile-%: build/triton-%/.installed
 	$(call compile,$*)
 
 cuda-matrix-%: build/triton-%/.installed
+	PYTHONPATH=build/triton-$* $(CUDA_PYTEST) --full -m full tests/cuda/check_launches.py
 	$(call compile,$*,--full -m full)
 
 cuda-rehearse-%: triton
@@ -45,7 +46,7 @@ check-cuda: triton ## Interpret, compile and launch the GPU kernels; CUDA_ARCHS=
 
 check-cuda-all: check-cuda
 	$(MAKE) $(OTHER_TRITONS:%=cuda-compile-%) cuda-rehearse-80 cuda-rehearse-gfx942
-	TRITON_INTERPRET=1 $(CUDA_PYTEST) --full -m full tests/cuda/check_contract.py
+	TRITON_INTERPRET=1 $(CUDA_PYTEST) --full -m full tests/cuda/check_contract.py tests/cuda/check_program.py
 	$(call side_by_side,cuda-matrix-$(OLDEST_TRITON),cuda-matrix-$(NEWEST_TRITON))
 
 gpu-check: ## On a GPU machine: check and benchmark the CUDA backend, with no install and no network

@@ -26,6 +26,7 @@ def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
     from qruntime_ascend.inputs import Int8Quantize
     from qruntime_ascend.layout import PlainLayout, RefinedLayout
     from qruntime_ascend.moe import RoutedMoe
+    from qruntime_ascend.program import AscendExecutor
     from qruntime_ascend.quant_gmm import NpuQuantGmm
 
     grouped = (IntegerGroupedGemm(), Int4GroupedGemm(chip), WeightOnlyGroupedGemm())
@@ -38,6 +39,7 @@ def make_backend(device_type: str = "npu", chip: Chip = ATLAS_A2) -> Backend:
         half_inputs=True,
         compile_options={"backend": "npugraph_ex"},  # It replays the eager operators, and so needs no converters.
         note=NOTE,
+        executor=AscendExecutor(chip),
         can_wait=lambda device: not is_capturing(device),
     )
 

@@ -189,10 +189,10 @@ class Storage:
         parts = {"codes": self._signed_codes(data)}
         if self.refined.takes_int8:
             # The matmul drops a scale's low 13 bits. Rounding them off first keeps the correction true to it.
-            bits = (scale.contiguous().view(torch.int32) + (1 << 12)) & -(1 << 13)
+            rounded = (scale.contiguous().view(torch.int32) + (1 << 12)) & -(1 << 13)
             sums = pad_columns(group_sums(data, self.group or self.shape[-1]).mT, self.padded_columns).mT
-            by_row["coded_scale"] = bits.long() & 0xFFFFFFFF
-            parts["correction"] = 8 * (sums * bits.view(torch.float32)).sum(-1)
+            by_row["coded_scale"] = rounded.long() & 0xFFFFFFFF
+            parts["correction"] = 8 * (sums * rounded.view(torch.float32)).sum(-1)
         parts |= {name: self._turned(grid) for name, grid in by_row.items() if name in self.specs}
         return [parts[name].to(dtype).contiguous().view(size) for name, (size, dtype) in self.specs.items()]
 

@@ -15,6 +15,7 @@ INT4_PER_WORD = 8
 MAX_EXPERT_GROUP = 256
 _INT4_INNER_MULTIPLE, _INT4_MAX_INNER = 64, 18432
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 BFLOAT16 = Precision(operands=2.0**-8)
 
 

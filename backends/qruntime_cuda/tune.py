@@ -55,14 +55,19 @@ def _sample_call(matmul: Matmul, w: Packed, rows_each: int) -> Callable[[], obje
     return functools.partial(matmul.run, x, w, None, None, routes)
 
 
-def fastest_tiles(matmul: Matmul, timer: Timer) -> tuple[Tile, ...]:
-    """For each bucket of rows, vary one number of the tile at a time and keep what helps."""
+def fastest_tiles(
+    matmul: Matmul, timer: Timer, sizes: Sequence[int] = (), fields: Sequence[str] = tuple(_CHOICES)
+) -> tuple[Tile, ...]:
+    """For each bucket of rows, vary one number of the tile at a time and keep what helps.
+
+    With `sizes`, only the first buckets are tuned, each at its number of rows.
+    """
     w, best = _random_weight(matmul), matmul.tiles
-    for bucket, rows in enumerate((*BUCKETS, 512 if matmul.experts else 4096)):
+    for bucket, rows in enumerate(sizes or (*BUCKETS, 512 if matmul.experts else 4096)):
         matmul.use_tiles(best)
         shortest = timer(_sample_call(matmul, w, rows))
-        for field, values in _CHOICES.items():
-            for value in values:
+        for field in fields:
+            for value in _CHOICES[field]:
                 tiles = (*best[:bucket], replace(best[bucket], **{field: value}), *best[bucket + 1 :])
                 if tiles == best or (field == "m" and value > rows):
                     continue
@@ -107,7 +112,7 @@ def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     return arguments
 
 
-def _gpu_time(call: Callable[[], object]) -> float:
+def gpu_time(call: Callable[[], object]) -> float:
     from triton import TritonError
     from triton.testing import do_bench
 
@@ -127,7 +132,7 @@ def main() -> None:
         raise SystemExit("tuning needs a GPU, and torch sees none")
     device = torch.device("cuda", torch.cuda.current_device())
     for matmul in matmuls_of(arguments, device, installed_gpu(device)):
-        tiles = fastest_tiles(matmul, _gpu_time)
+        tiles = fastest_tiles(matmul, gpu_time)
         save_tuned_tiles(matmul.key, tiles)
         print(matmul.key, *tiles, sep="\n  ")
     print(f"saved in {tuned_file()}")

@@ -1,7 +1,8 @@
-"""Everything that needs a GPU, in one command: the checks, then the benchmarks, into one JSON file.
+"""Everything that needs a GPU, in one command: whole bf16 models, the checks, the benchmarks and tuning.
 
 It runs from the checkout and installs nothing. It needs torch, triton, numpy and pytest, and no network or C++ build.
-The file is rewritten every few seconds, so a run that is cut off leaves what it had found.
+Its JSON report is rewritten every few seconds, and each stage is printed as it ends, so a run that is cut off leaves
+what it had found.
 """
 
 import argparse
@@ -23,14 +24,21 @@ from typing import Any
 from benchmarks.gpu.journal import Journal
 
 ROOT = Path(__file__).resolve().parents[2]
-_CHECKS = [f"tests/cuda/check_{name}.py" for name in ("contract", "exactness", "runtime", "models")]
-_SECONDS_FOR_CHECKS, _SECONDS_IN_ALL = 340, 560
+_CHECKS = [f"tests/cuda/check_{name}.py" for name in ("program", "models", "runtime", "contract", "exactness")]
+_DEADLINES = {"decoding": 170, "checks": 400, "benchmarks": 570}
+"""In seconds from the start, so that a stage gets the time that the earlier ones leave."""
+_SECONDS_FOR_A_CHECK = 120
 _SECONDS_BETWEEN_REPORTS = 2
 _DESCRIBE = """
 import json, torch, triton
 gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
 print(json.dumps({"torch": torch.__version__, "cuda": torch.version.cuda, "rocm": torch.version.hip,
                   "triton": triton.__version__, "gpu": gpu and gpu.name, "gpu_bytes": gpu.total_memory if gpu else 0}))
+"""
+_ONE_LAUNCH = """
+import torch, qruntime as qr
+with qr.use_backend("cuda"):
+    qr.quantize(torch.ones(1, 64, device="cuda"), "int8").codes.tolist()
 """
 
 
@@ -75,10 +83,13 @@ def run_to_the_end(command: list[str], journal: Journal, environment: dict[str, 
         journal.write(f"{journal.path.name} stopped early", "failed", detail=output[-3000:] or "out of time")
 
 
-def _run_checks(journals: list[Journal], environment: dict[str, str], only: str, deadline: float) -> None:
+def run_checks(
+    journals: list[Journal], environment: dict[str, str], selection: list[str], seconds_each: float, deadline: float
+) -> None:
     # --noconftest: tests/conftest.py needs hypothesis.
     pytest = [sys.executable, "-m", "pytest", "-q", "--noconftest", "--tb=short", "-p", "no:cacheprovider"]
-    pytest += ["-p", "benchmarks.gpu.journal", "-m", "not full", "-k", only, *_CHECKS]
+    pytest += ["-p", "benchmarks.gpu.journal", "-p", "no:faulthandler", f"--seconds-each={seconds_each}"]
+    pytest += ["--continue-on-collection-errors", "-m", "not full", *selection]
 
     def run_shard(index: int) -> None:
         run_to_the_end([*pytest, f"--shard={index}/{len(journals)}"], journals[index], environment, deadline)
@@ -113,7 +124,13 @@ def reporting(path: Path, gather: Callable[[], dict[str, Any]]) -> Iterator[None
         write()
 
 
-def _print_benchmark(entry: dict[str, Any]) -> None:
+def _print_figures(entry: dict[str, Any]) -> None:
+    if line := entry.get("summary"):
+        print(line)
+    for key, found in entry.get("tuned", {}).items():
+        print(
+            f"{key}: {found['shipped_us']:.1f} us as shipped, {found['least_us']:.1f} us at best; use {found['best']}"
+        )
     if "graph_us" in entry:
         graph, eager = entry["graph_us"]["qruntime"], entry["eager_us"]["qruntime"]
         print(f"{entry['name']}: {graph:.1f} us in a graph, {eager:.1f} us eager")
@@ -125,17 +142,24 @@ def _print_benchmark(entry: dict[str, Any]) -> None:
         print(f"    no {peer}: {reason}")
 
 
-def summarize(report: dict[str, Any]) -> bool:
-    """Print the report's gist, and return whether everything ran and was right. A missed target is no failure."""
-    entries = report["checks"] + report["benchmarks"]
+def summarize(stage: str, entries: list[dict[str, Any]]) -> bool:
+    """Print a stage's gist, and return whether everything ran and was right. A missed target is no failure."""
     for entry in [entry for entry in entries if entry["status"] == "failed"][:20]:
         print(f"FAILED {entry['name']}\n    {entry['detail'].strip()[-300:]}")
-    for entry in report["benchmarks"]:
-        _print_benchmark(entry)
-    for part in ("checks", "benchmarks"):
-        counts = collections.Counter(entry["status"] for entry in report[part])
-        print(f"{part}: " + ", ".join(f"{count} {status}" for status, count in sorted(counts.items())))
+    for entry in entries:
+        _print_figures(entry)
+    counts = collections.Counter(entry["status"] for entry in entries)
+    print(f"{stage}: " + ", ".join(f"{count} {status}" for status, count in sorted(counts.items())), flush=True)
     return all(entry["status"] in ("passed", "skipped") for entry in entries)
+
+
+def _require_a_launch(environment: dict[str, str]) -> None:
+    """Without a C compiler, say, every check would fail alike."""
+    done = subprocess.run(
+        [sys.executable, "-c", _ONE_LAUNCH], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"The backend cannot launch a kernel here:\n{done.stderr[-3000:]}")
 
 
 def main() -> int:
@@ -151,27 +175,37 @@ def main() -> int:
         machine = json.loads(subprocess.check_output([sys.executable, "-c", _DESCRIBE], env=environment))
         if not (machine["gpu"] or rehearse):
             sys.exit("torch sees no GPU here. `make check-cuda` runs the checks that need none.")
-        # Compiling takes most of the time, so the checks run side by side; benchmarks have the GPU to themselves.
+        if not rehearse:
+            _require_a_launch(environment)
+        # Compiling takes most of the time, so the checks run side by side; what is timed has the GPU to itself.
         workers = 1 if rehearse else max(min(os.cpu_count() or 1, machine["gpu_bytes"] // (6 << 30), 12), 1)
         # The interpreter is slow, and CI machines are shared. A small card's few workers need longer too.
         allowance = 100 if rehearse else 12 / workers
-        checks, benchmarks = [Journal(scratch / f"checks-{i}") for i in range(workers)], Journal(scratch / "benchmarks")
-        ran_on = f"the interpreter, as {rehearse}" if rehearse else machine["gpu"]
+        journals = {
+            stage: [Journal(scratch / f"{stage}-{i}") for i in range(workers if stage == "checks" else 1)]
+            for stage in _DEADLINES
+            if not (stage == "decoding" and (rehearse or arguments.k))  # tests/ascend rehearses it, far more quickly.
+        }
+        ran_on, succeeded = f"the interpreter, as {rehearse}" if rehearse else machine["gpu"], True
+        timing = [sys.executable, "-m", "tests.cuda.rehearse_benchmarks" if rehearse else "benchmarks.gpu.run"]
 
         def gather() -> dict[str, Any]:
-            report = {"ran_on": ran_on, "machine": machine, "seconds": time.monotonic() - start}
-            found = [entry for journal in checks for entry in journal.read().values()]
-            return report | {"checks": found, "benchmarks": list(benchmarks.read().values())}
+            found = {stage: [x for each in own for x in each.read().values()] for stage, own in journals.items()}
+            return {"ran_on": ran_on, "machine": machine, "seconds": time.monotonic() - start, **found}
 
         with reporting(arguments.output, gather):
             print(f"Checking with {workers} processes, into {arguments.output}: {machine}", flush=True)
-            _run_checks(checks, environment, arguments.k, start + allowance * _SECONDS_FOR_CHECKS)
-            print("Benchmarking", flush=True)
-            program = "tests.cuda.rehearse_benchmarks" if rehearse else "benchmarks.gpu.run"
-            run_to_the_end(
-                [sys.executable, "-m", program], benchmarks, environment, start + allowance * _SECONDS_IN_ALL
-            )
-        succeeded = summarize(gather())
+            for stage, own in journals.items():
+                deadline = start + allowance * _DEADLINES[stage]
+                if stage == "checks":
+                    selection = ["-k", arguments.k, *_CHECKS]
+                    run_checks(own, environment, selection, allowance * _SECONDS_FOR_A_CHECK, deadline)
+                elif stage == "decoding":
+                    as_a_user = environment | {"QRUNTIME_CUDA_PRECOMPILE": "1"}
+                    run_to_the_end([*timing, "--decoding"], own[0], as_a_user, deadline)
+                else:
+                    run_to_the_end(timing, own[0], environment, deadline)
+                succeeded &= summarize(stage, gather()[stage])
     print(f"Ran on {ran_on}. The full report is {arguments.output}")
     return 0 if succeeded else 1
 

@@ -3,7 +3,9 @@
 As a pytest plugin (`-p benchmarks.gpu.journal --journal FILE --shard I/N`) it does that for a share of the tests.
 """
 
+import faulthandler
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,8 +42,8 @@ class Journal:
 
 
 class _Recorder:
-    def __init__(self, journal: Journal, shard: str) -> None:
-        self.journal = journal
+    def __init__(self, journal: Journal, shard: str, seconds_each: float) -> None:
+        self.journal, self.seconds_each = journal, seconds_each
         self.index, self.count = map(int, shard.split("/"))
         self.reports: list[pytest.TestReport] = []
 
@@ -49,6 +51,10 @@ class _Recorder:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         names = set(self.journal.claim([item.nodeid for item in items[self.index :: self.count]]))
         items[:] = [item for item in items if item.nodeid in names]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed and self.index == 0:
+            self.journal.write(report.nodeid, report.outcome, detail=report.longreprtext[-3000:])
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.reports.append(report)
@@ -59,7 +65,10 @@ class _Recorder:
 
         self.journal.start(item.nodeid)
         self.reports.clear()
+        # It ends the process even while that waits for a kernel that never returns.
+        faulthandler.dump_traceback_later(self.seconds_each, exit=True, file=sys.__stderr__ or sys.stderr)
         result = yield
+        faulthandler.cancel_dump_traceback_later()
         worst = min(self.reports, key=lambda report: ("failed", "skipped", "passed").index(report.outcome))
         self.journal.write(item.nodeid, worst.outcome, detail=worst.longreprtext[-3000:])
         if worst.failed and device_is_lost():
@@ -70,7 +79,9 @@ class _Recorder:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--journal", type=Path, help="append each test's result to this file, and skip those in it")
     parser.addoption("--shard", default="0/1", help="I/N: run every Nth test from the Ith")
+    parser.addoption("--seconds-each", type=float, default=3600, help="end the process if a test takes longer")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Recorder(Journal(config.getoption("--journal")), config.getoption("--shard")))
+    path, shard, seconds = map(config.getoption, ("--journal", "--shard", "--seconds-each"))
+    config.pluginmanager.register(_Recorder(Journal(path), shard, seconds))

@@ -15,11 +15,16 @@ import torch
 from torch import Tensor
 
 import qruntime as qr
+from benchmarks import decoding
+from benchmarks.gpu import tuning
 from benchmarks.gpu.cases import CASES, TURNS, Call, Contest
-from benchmarks.gpu.device import INTERPRETED, capture, device_is_lost, no_host_sync
+from benchmarks.gpu.device import DEVICE, INTERPRETED, capture, device_is_lost, no_host_sync
 from benchmarks.gpu.journal import DEVICE_LOST, Journal
 from qruntime.backend import Backend
+from qruntime_cuda import tune
+from qruntime_cuda.gpu import Gpu, installed_gpu
 
+DECODING = {f"{name} w4a16": shape for name, shape in decoding.SHAPES.items()}
 _SAMPLES = 1 if INTERPRETED else 15
 _ROUNDS_IN_A_GRAPH = 1 if INTERPRETED else 4
 _LARGEST_ERROR = 0.1
@@ -95,13 +100,23 @@ def measure(contest: Contest) -> dict[str, Any]:
     return result | {"graph_us": graph, "eager_us": eager, "speed_ups": speed_ups}
 
 
-def run_cases(names: list[str], journal: Journal, backend: Backend | str) -> int:
+def _run_case(name: str, backend: Backend | str, gpu: Gpu) -> dict[str, Any]:
+    if name in DECODING:  # As a user runs it: with no backend forced, and so with every first trial.
+        result = decoding.measure(DECODING[name], "w4a16", DEVICE)
+        return result | {"summary": decoding.describe(name, result)}
+    with qr.use_backend(backend), torch.no_grad():
+        if name in CASES:
+            return measure(CASES[name]())
+        return tuning.sweep(tuning.SHAPES[name], gpu, _microseconds if INTERPRETED else tune.gpu_time)
+
+
+def run_cases(names: list[str], journal: Journal, backend: Backend | str, gpu: Gpu) -> int:
     for name in journal.claim(names):
         journal.start(name)
         torch.manual_seed(0)
         try:
-            with qr.use_backend(backend), torch.no_grad():
-                journal.write(name, "passed", **measure(CASES[name]()))
+            faults = (result := _run_case(name, backend, gpu)).pop("faults", ())
+            journal.write(name, "failed" if faults else "passed", detail="\n".join(faults), **result)
         except Exception:
             journal.write(name, "failed", detail=traceback.format_exc()[-3000:])
             if device_is_lost():
@@ -110,17 +125,19 @@ def run_cases(names: list[str], journal: Journal, backend: Backend | str) -> int
     return int(any(entry["status"] == "failed" for entry in journal.read().values()))
 
 
-def main(backend: Backend | str = "cuda") -> int:
+def main(backend: Backend | str = "cuda", gpu: Gpu | None = None) -> int:
+    usual = [*CASES, *tuning.SHAPES]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all: {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all: {', '.join(usual)}")
+    parser.add_argument("--decoding", action="store_true", help="time whole models instead")
     parser.add_argument("--journal", type=Path, help="append each result to this file, and skip those in it")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    if unknown := set(arguments.cases) - set(usual):
         parser.error(f"there is no case {min(unknown)!r}")
+    names = list(DECODING) if arguments.decoding else arguments.cases or usual
+    gpu = gpu or installed_gpu(torch.empty(0, device=DEVICE).device)
     with tempfile.TemporaryDirectory() as scratch:
-        return run_cases(
-            arguments.cases or list(CASES), Journal(arguments.journal or Path(scratch, "journal")), backend
-        )
+        return run_cases(names, Journal(arguments.journal or Path(scratch, "journal")), backend, gpu)
 
 
 if __name__ == "__main__":

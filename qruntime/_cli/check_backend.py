@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
     backend = get_backend(arguments.name)
     _check_backend_and_device(backend, arguments.device)
+    if backend.device_type == "npu":  # Otherwise the weight-only matmul of A2 and A3 sums in a varying order.
+        torch.use_deterministic_algorithms(True, warn_only=True)
     elements = {Format.parse(element).element for element in arguments.element or ()}
     results = []
     for case in tqdm(cases(arguments.full), "checking", unit="case", delay=1, leave=False, disable=None):

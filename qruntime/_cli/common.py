@@ -34,6 +34,8 @@ def device_and_dtype(arguments: argparse.Namespace) -> tuple[torch.device, torch
         device = torch.empty(0, device=arguments.device).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(f"cannot use the device {arguments.device!r}: {str(error).splitlines()[0]}") from None
+    if device.type == "cuda":  # It builds a plan for each length of the cache, and has given wrong results on a B200.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return device, DTYPES[arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")]
 
 

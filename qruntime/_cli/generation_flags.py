@@ -57,7 +57,7 @@ def add_generation_arguments(parser: argparse.ArgumentParser, max_new_tokens: in
     add("--draft", default="auto", metavar="auto|none|MODEL", help=f"{drafts} (default: auto)")
     budget = "the most memory for KV caches, such as 2GB (default: half of what is free)"
     add("--cache-size", type=_size, metavar="SIZE", help=budget)
-    add("--cache-format", choices=["int8"], help="halve the native path's cache of keys and values")
+    add("--cache-format", choices=["int8"], help="halve a program's cache of keys and values")
     on_host = "keep the experts of the first N layers, or of all, in host memory, and run them on the CPU"
     add("--cpu-experts", nargs="?", const=_ALL_LAYERS, type=common.positive_int, metavar="N", help=on_host)
     common.add_optimize_argument(parser)

@@ -80,8 +80,8 @@ class ModelLoader:
         if not stored.is_quantized and seconds > _LONG_CONVERSION_SECONDS:
             notice(f"quantizing took {seconds:.0f} seconds. To do it only once, run this, and then open FOLDER:")
             notice(f"  {self._quantize_command()}")
-        if arguments.cache_format and self.report.path != "native":
-            raise ValueError(f"--cache-format needs the native path, but {self.report.reason}")
+        if arguments.cache_format and (self.report.path == "eager" or "generate" in vars(stored.model)):
+            raise ValueError(f"--cache-format needs a model that runs as a program, but {self.report.reason}")
 
     def _quantize_command(self) -> str:
         words = ["qruntime", "quantize", self.arguments.model, "--scheme", self.scheme]

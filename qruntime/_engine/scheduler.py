@@ -54,7 +54,8 @@ class Scheduler:
         """The most tokens of one sequence that fit the budget."""
 
     def bytes_in_use(self) -> int:
-        return sum([runner.store.bytes_in_use() for runner in self._runners])
+        """On a GPU or an NPU, two models with the same states have one store."""
+        return sum([store.bytes_in_use() for store in {runner.store for runner in self._runners}])
 
     def _bytes_for_sequence(self, length: int) -> int:
         return sum(runner.bytes_for_sequence(length) for runner in self._runners)

@@ -45,7 +45,8 @@ def check_library_code(model: nn.Module) -> None:
 
     A patch may act only on inputs that the self-check does not try, as one that extends the context does.
     """
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    # torch_npu replaces `Module.to`, whose name nearly every forward has.
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (*_LIBRARIES, "torch_npu"))
     libraries = tuple(os.path.dirname(file) + os.sep for file in files if file)
     installed = (*libraries, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
     for cls, name in {type(module): name for name, module in model.named_modules()}.items():

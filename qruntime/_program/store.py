@@ -172,7 +172,13 @@ class Store:
     def _take(self, pool: _Pool, coming: int = 1) -> _Lease:
         if pool.used + 1 >= pool.capacity:
             self._grow(pool, pool.capacity + coming + max(pool.capacity // 4, 1 if pool is self._slots else 4))
-        return pool.take()
+        is_used, lease = bool(pool.returned), pool.take()
+        if is_used:
+            self.prepare_for_reuse(pool.states, lease.number)
+        return lease
+
+    def prepare_for_reuse(self, states: list[State], number: int) -> None:
+        """For an executor whose kernels read what an earlier sequence left in a page."""
 
     def blank(self, length: int, resumed_at: int) -> Past:
         """A past for the caller to write: its recurrent states, and what the token at `resumed_at` sees onward."""

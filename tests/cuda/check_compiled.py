@@ -20,7 +20,7 @@ from qruntime_cuda.tiles import Family
 from tests.cuda import sass
 from tests.cuda.calls import CPU, Call, launch_all
 from tests.cuda.compiler import SHARED_BYTES, blank_weight, compiling
-from tests.cuda.decoders import LAYERS, QWEN3, QWEN3_5, QWEN3_MOE, decoder
+from tests.cuda.decoders import IS_OLDEST_TRITON, LAYERS, QWEN3_5, QWEN3_MOE, decoder
 from tests.cuda.machine import made_up_gpu, parse_arch
 
 ARCHS = list(map(parse_arch, os.environ.get("QRUNTIME_CUDA_ARCHS", "80 89 90 gfx942 gfx950 gfx1100 gfx1201").split()))
@@ -151,10 +151,10 @@ def test_compiles_within_the_hardware(call, arch):
 
 
 def decode_steps():
-    """By default each GPU compiles every kernel once. The other layers are variants of those kernels."""
+    """By default each GPU compiles every kernel once, with one Triton. The other layers only vary those."""
     for arch in ARCHS:
         for layer in LAYERS:
-            by_default = layer in (QWEN3_MOE, QWEN3_5) or (arch == 90 and layer == QWEN3)
+            by_default = layer in (QWEN3_MOE, QWEN3_5) and IS_OLDEST_TRITON
             yield pytest.param(layer, arch, marks=[pytest.mark.full] * (not by_default))
 
 

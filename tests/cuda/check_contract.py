@@ -70,7 +70,8 @@ MANY_TOKENS = pytest.param(
     Case("moe", "int8", 2100, 8, 16, FP16, "int8-tensor", experts=2, routing="short", activation="relu"),
     marks=[pytest.mark.full] * INTERPRETED,
 )
-SAMPLE = cases()
+# Programs of so many rows take the interpreter minutes. check_program.py has smaller ones.
+SAMPLE = [case for case in cases() if not (INTERPRETED and case.op == "program")]
 FULL = [pytest.param(case, marks=pytest.mark.full) for case in sorted(set(cases(full=True)) - set(SAMPLE), key=str)]
 WITH_FP8 = [case for case in SAMPLE if any(name in str(case) for name in ("fp8", "e4m3fn-", "e5m2", "nvfp4"))]
 
@@ -78,11 +79,7 @@ WITH_FP8 = [case for case in SAMPLE if any(name in str(case) for name in ("fp8",
 def left_to_the_reference(case):
     format = Format.parse(case.format)
     as_for_inputs = format.bits == 8 and format.kind != "uint" and format.granularity not in ("block", "expert")
-    return (
-        case.op in ("program", "conv")
-        or case.scale_dtype == torch.int8
-        or (case.op == "quantize" and not as_for_inputs)
-    )
+    return case.op == "conv" or case.scale_dtype == torch.int8 or (case.op == "quantize" and not as_for_inputs)
 
 
 @pytest.mark.parametrize("case", [*SAMPLE, *LARGER, MANY_TOKENS, *FULL], ids=str)

@@ -14,7 +14,7 @@ from benchmarks.gpu.stand_in_driver import stand_in
 from qruntime_cuda.gpu import Gpu
 from qruntime_cuda.kernels import make_backend
 from qruntime_cuda.launch import launcher
-from tests.cuda.decoders import LAYERS, QWEN3, QWEN3_5, QWEN3_MOE, decoder
+from tests.cuda.decoders import IS_OLDEST_TRITON, LAYERS, QWEN3, QWEN3_MOE, decoder
 from tests.cuda.machine import made_up_gpu
 from tests.cuda.stand_in_graphs import traced_steps
 
@@ -185,7 +185,7 @@ MOST_LAUNCHES = {"qwen3": 12, "qwen3_moe": 16, "qwen3_5_text": 12, "gemma3_text"
 @pytest.mark.parametrize(
     "layer",
     [
-        pytest.param(layer, marks=[pytest.mark.full] * (layer not in (QWEN3, QWEN3_MOE, QWEN3_5)))
+        pytest.param(layer, marks=[pytest.mark.full] * (layer not in (QWEN3, QWEN3_MOE) or not IS_OLDEST_TRITON))
         for layer in LAYERS
         if layer.family in MOST_LAUNCHES
     ],

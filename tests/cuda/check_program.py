@@ -7,12 +7,24 @@ import pytest
 import torch
 
 import qruntime as qr
+from benchmarks.decoding import replays
 from benchmarks.gpu.device import DEVICE, INTERPRETED, no_host_sync
-from qruntime._dispatch import selection
-from qruntime._program import Span
+from qruntime._dispatch import registry, selection
+from qruntime._program import FUNCTIONS, Span
 from qruntime._program.device import first_contact, references
 from qruntime.testing import Case, check
-from tests.cuda.device_models import assert_as_on_the_cpu, decoded, on_both, references_run, replays, with_broken_kernel
+from qruntime_cuda.program import operands
+from tests.cuda.device_models import (
+    assert_as_on_the_cpu,
+    assert_ragged_steps_share_a_graph,
+    assert_the_engine_runs,
+    decoded,
+    on_both,
+    program_of,
+    references_run,
+    stepped,
+    with_broken_kernel,
+)
 from tests.cuda.machine import backend
 from tests.cuda.stand_in_graphs import stand_in_graphs
 
@@ -29,6 +41,7 @@ def executor(monkeypatch):
         from triton.runtime.interpreter import InterpretedFunction
 
         monkeypatch.setattr(selection, "environment_choice", backend)
+        registry._add_layouts(backend())
         graphs = stand_in_graphs(InterpretedFunction)
     executor = selection.backend_for(torch.empty(1, device=DEVICE).device).executor
     monkeypatch.setattr(executor, "first_contact", first_contact.FirstContact("cuda"))
@@ -38,35 +51,17 @@ def executor(monkeypatch):
 
 @pytest.fixture
 def without_trials(monkeypatch):
-    """They double the interpreter's work."""
+    """They double the interpreter's work, and the self-check of `optimize` doubles it again."""
     if INTERPRETED:
+        monkeypatch.setattr("qruntime._optimize.program_forward.check_language_model", lambda module, calls: set())
         monkeypatch.setenv("QRUNTIME_FIRST_RUN_CHECK", "0")
-
-
-def program_of(model):
-    """With no self-check, which costs the interpreter five steps."""
-    from qruntime._families import family_of
-    from qruntime._optimize.language_model import LanguageModel
-
-    return LanguageModel(model, family_of(model))
-
-
-def stepped(program, store, pasts, pieces):
-    """One ragged step. Gives each sequence's logits, and its new past."""
-    positions = [torch.arange(past.length, past.length + len(ids)) for past, ids in zip(pasts, pieces, strict=True)]
-    inputs = {
-        "input_ids": torch.cat(pieces)[:, None],
-        "positions": torch.cat(positions)[:, None].repeat(1, program.axes),
-    }
-    spans = [Span(past, len(ids), len(ids)) for past, ids in zip(pasts, pieces, strict=True)]
-    outputs, pasts = program.run(store, spans, {name: x.to(DEVICE) for name, x in inputs.items()})
-    return outputs["result"].cpu().split([len(ids) for ids in pieces]), pasts
 
 
 @pytest.mark.parametrize(
     ("family", "scheme", "dtype"),
     [
         ("qwen3", "w4a8", BF16),
+        *(pytest.param(name, "w4a16", BF16, marks=slow) for name in ("qwen3", "qwen3_moe")),
         ("qwen3_moe", "w4a16", FP32),
         ("qwen3_5", "w4a16", FP32),
         pytest.param("qwen3_5_moe", "w4a16", FP32, marks=slow),
@@ -78,7 +73,8 @@ def stepped(program, store, pasts, pieces):
     ids=str,
 )
 def test_a_model_decodes_from_a_graph_as_on_the_cpu(executor, without_trials, family, scheme, dtype):
-    model, twin = on_both(family, scheme, dtype, DEVICE)
+    sizes = {"linear_value_head_dim": 32} if "qwen3_5" in family else {}  # Its norm's kernel takes powers of two.
+    model, twin = on_both(family, scheme, dtype, DEVICE, **sizes)
     ids, report = torch.randint(3, 96, (1, 21)), qr.optimize(model)
     assert (report.path, report.reason) == ("graph", "")
     with references_run() as slow_ops, replays() as replayed:
@@ -87,9 +83,12 @@ def test_a_model_decodes_from_a_graph_as_on_the_cpu(executor, without_trials, fa
     assert not slow_ops & WITH_KERNELS
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
-    "family", ["gpt2", "phi3", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h", "olmoe", "laguna"]
+    "family",
+    [
+        *(pytest.param(name, marks=slow) for name in ("qwen4_moe", "gpt_oss", "deepseek_v3")),
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("gpt2", "phi3", "gemma4", "nemotron_h", "olmoe")),
+    ],
 )
 def test_families_with_ops_that_have_no_kernel(executor, family):
     model, twin = on_both(family, "w4a16", FP32, DEVICE)
@@ -102,22 +101,12 @@ def test_families_with_ops_that_have_no_kernel(executor, family):
 
 @pytest.mark.parametrize("family", [pytest.param(name, marks=slow) for name in ("qwen3", "qwen3_5_moe")])
 def test_ragged_steps_share_a_graph_and_outlive_a_store_that_moves(executor, without_trials, family):
-    """As an engine runs them: a prefill beside decoding rows, drafts, and sequences that sit a step out."""
-    model, twin = on_both(family, "w4a16", FP32, DEVICE)
-    program, ids = program_of(model), torch.randint(3, 96, (3, 80))
-    store, found = program.new_store(), [[], [], []]
-    pasts, steps = [store.empty] * 3, [(62, 2, 0), (1, 1, 18), (1, 1, 1), (2, 1, 1), (1, 0, 2), (0, 4, 0), (1, 1, 1)]
-    with replays() as replayed:
-        for index, counts in enumerate([*steps, (1, 2, 1), (1, 1, 1)]):
-            if index == len(steps):
-                assert len(replayed) == 3 and len(set(replayed)) == 1
-                store.reserve(lambda window: 4096, 64)
-            pieces = [row[past.length :][:count] for row, past, count in zip(ids, pasts, counts, strict=True)]
-            logits, pasts = stepped(program, store, pasts, pieces)
-            found = [[*old, new] for old, new in zip(found, logits, strict=True)]
-    assert len(set(replayed)) == 2
-    for row, logits, past in zip(ids, found, pasts, strict=True):
-        assert_as_on_the_cpu(torch.cat(logits)[None], twin, row[None, : past.length])
+    assert_ragged_steps_share_a_graph(*on_both(family, "w4a16", FP32, DEVICE))
+
+
+@pytest.mark.parametrize("family", [pytest.param(name, marks=slow) for name in ("qwen3", "qwen3_5_moe")])
+def test_the_engine_batches_drafts_and_reuses_prefixes(executor, without_trials, family):
+    assert_the_engine_runs(*on_both(family, "w4a16", FP32, DEVICE))
 
 
 @pytest.mark.parametrize("family", [pytest.param("qwen3_5_moe", marks=slow)])
@@ -147,7 +136,7 @@ def test_a_replayed_step_does_not_wait_for_the_device(executor):
 
 @pytest.mark.filterwarnings("ignore:.* is running on the slow reference backend. cpu")  # `gpu-check` builds no C++.
 def test_experts_on_the_cpu_run_between_graphs_with_one_transfer_each_way(executor, without_trials, monkeypatch):
-    model, twin = on_both("qwen3_moe", "w4a16", FP32, DEVICE)
+    model, twin = on_both("qwen3_moe", "w4a16", FP32, DEVICE, num_hidden_layers=1, mlp_only_layers=[])
     program, ids, transfers = program_of(qr.offload_experts(model)), torch.randint(3, 96, (4,)), []
     for name in ("to_host", "staged"):
         real = getattr(references, name)
@@ -175,7 +164,7 @@ def refuse(y):
     ],
 )
 def test_a_kernel_that_fails_its_trial_gives_way_alone(executor, name, fault, verdict, ops):
-    model, twin = on_both("qwen3_moe", "w4a16", FP32, DEVICE)
+    model, twin = on_both("qwen3_moe", "w4a16", FP32, DEVICE, num_hidden_layers=1, mlp_only_layers=[])
     ids = torch.randint(3, 96, (1, 2))
     with with_broken_kernel(executor, name, fault), references_run() as slow_ops:
         program = program_of(model)
@@ -190,13 +179,17 @@ def op_case(program, rows=3, format="int8", input_format=None, n=37, k=203, mark
     return pytest.param(case, marks=marks, id=str(case))
 
 
-# A case's name seeds its op's options, such as a window, sinks or groups of experts.
+# A case's name seeds its op's options. Each n was chosen for the options that its comment gives.
 OPS = [
-    op_case("attention", 70, out_dtype=FP16, n=37, marks=slow),
-    op_case("attention", 66, out_dtype=torch.int8, n=38),
-    op_case("attention", 17, out_dtype=FP32, n=39, marks=slow),
-    *(op_case(op, 2) for op in ("route", "causal_conv1d", "recurrence")),
-    *(op_case(op, 3, marks=slow) for op in ("route", "causal_conv1d", "recurrence")),
+    op_case("attention", 66, out_dtype=torch.int8, n=4),  # A short window, and sinks.
+    op_case("attention", 66, out_dtype=torch.int8, n=3, marks=slow),  # Keys wider than values, and a shared cache.
+    op_case("attention", 70, out_dtype=FP16, n=10, marks=slow),  # Heads of 24, and a window wider than a page.
+    op_case("attention", 17, out_dtype=FP32, n=9, marks=slow),  # Sinks, with no window.
+    op_case("route", 2, n=1),  # Sigmoid scores, a bias, and the best two of four groups.
+    op_case("route", 2, n=6),  # A softmax that is renormalized, and the experts' scales.
+    op_case("causal_conv1d", 2, n=3),  # Two blocks of columns, a bias and SiLU.
+    op_case("recurrence", 2, n=1),  # The delta rule, with keys of 7.
+    op_case("recurrence", 2, n=6, marks=slow),  # Mamba-2.
     op_case("norm", 2, k=256),
     *(op_case("activation", 1, activation=name) for name in ("relu2", "sigmoid", "softplus", "tanh")),
     op_case("add"),
@@ -212,3 +205,18 @@ def test_an_ops_kernel(case):
         outcome = check(case, backend())
     assert outcome.status == "passed", outcome.detail
     assert case.program not in slow_ops
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        op_case("select_blocks", 9),
+        op_case("dot"),
+        *(op_case("activation", 1, activation=name) for name in sorted(FUNCTIONS.keys() - operands.FUNCTIONS)),
+    ],
+)
+def test_what_no_kernel_implements_is_left_to_its_reference(case):
+    with references_run() as slow_ops:
+        outcome = check(case, backend())
+    assert outcome.status == "passed", outcome.detail
+    assert slow_ops >= ({"select_blocks", "attention"} if case.program == "select_blocks" else {case.program})

@@ -7,6 +7,7 @@ import contextlib
 from dataclasses import dataclass, field, replace
 
 import torch
+import triton
 
 import qruntime as qr
 from qruntime._families import family_of
@@ -17,6 +18,7 @@ from qruntime_cuda.program import matmuls, operands
 from tests.cuda.compiler import blank_weight
 from tests.cuda.machine import made_up_gpu
 
+IS_OLDEST_TRITON = triton.__version__.startswith("3.6.")
 ATTENTION = ("rope_and_cache", "paged_attention", "merge_splits")
 
 

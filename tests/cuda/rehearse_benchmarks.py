@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.gpu.run import main
-from tests.cuda.machine import backend
+from tests.cuda.machine import backend, gpu
 
 if __name__ == "__main__":
-    sys.exit(main(backend()))
+    sys.exit(main(backend(), gpu()))

@@ -26,6 +26,13 @@ def _run_into(op, arguments, options, recorded):
             old.copy_(new)
 
 
+def _tolist(tensor):
+    """No mode sees it. With none active, the caller is the CPU model of a vendor's operator."""
+    if torch._C._len_torch_dispatch_stack():
+        raise RuntimeError("tolist is not permitted when a stream is capturing")
+    return torch._C.TensorBase.tolist(tensor)
+
+
 class Graph(TorchDispatchMode):
     recording = None
 
@@ -37,7 +44,8 @@ class Graph(TorchDispatchMode):
     def capture_begin(self, pool, capture_error_mode):
         assert Graph.recording is None and capture_error_mode == "thread_local"
         self.stack.enter_context(mock.patch.object(Graph, "recording", self))
-        self.stack.enter_context(mock.patch.object(torch.Tensor, "tolist", None))
+        self.stack.enter_context(mock.patch.object(torch.Tensor, "tolist", _tolist))
+        self.stack.enter_context(mock.patch.object(torch.Tensor, "is_cpu", False))  # Ops check indices only there.
         self.stack.enter_context(self)
 
     def capture_end(self):
@@ -50,9 +58,9 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         name, options = op.overloadpacket.__name__, options or {}
-        if op in IMPLEMENTATIONS:
+        if op in IMPLEMENTATIONS or is_composite(op):
             with self:
-                return IMPLEMENTATIONS[op](*arguments, **options)
+                return IMPLEMENTATIONS.get(op, op.decompose)(*arguments, **options)
         if name in _REFUSED:
             raise RuntimeError(f"{name} is not permitted when a stream is capturing")
         result = op(*arguments, **options)

@@ -37,7 +37,7 @@ def run(tmp_path, program, *names, seconds=300):
 def test_a_crash_costs_one_result(tmp_path):
     entries = run(tmp_path, WORKER, "before", "crash", "after")
     assert [entry["status"] for entry in entries.values()] == ["passed", "failed", "passed"]
-    assert not summarize({"checks": list(entries.values()), "benchmarks": []})
+    assert not summarize("checks", list(entries.values()))
 
 
 def test_a_process_that_cannot_start_is_a_failure(tmp_path):
@@ -50,6 +50,26 @@ def test_running_out_of_time_is_a_failure(tmp_path):
     assert (entry["status"], entry["detail"]) == ("failed", "out of time")
 
 
+@pytest.mark.full
+def test_a_check_that_hangs_or_a_file_that_cannot_be_imported_costs_only_itself(tmp_path):
+    (tmp_path / "check_a.py").write_text("import no_such_module")
+    (tmp_path / "check_b.py").write_text("import time\ndef test_hangs(): time.sleep(600)\ndef test_after(): pass")
+    journal, files = Journal(tmp_path / "journal"), sorted(map(str, tmp_path.glob("*.py")))
+    check.run_checks([journal], os.environ | {"PYTHONPATH": str(ROOT)}, files, 1, time.monotonic() + 300)
+    assert [entry["status"] for entry in journal.read().values()] == ["failed", "failed", "passed"]
+
+
+def test_a_model_that_misses_its_fast_path_fails_and_still_shows_its_figures(tmp_path, monkeypatch, capsys):
+    result = {"layers": 4, "tokens_per_second": {"bf16 transformers": 40.0, "generate": 50.0}, "faults": ["no graph"]}
+    monkeypatch.setattr(benchmark.decoding, "measure", lambda *arguments: result)
+    journal = Journal(tmp_path / "journal")
+    assert benchmark.run_cases(list(benchmark.DECODING)[:1], journal, "reference", None) == 1
+    capsys.readouterr()
+    assert not summarize("decoding", list(journal.read().values()))
+    shown = capsys.readouterr().out
+    assert "no graph" in shown and "50.0 in generate (1.25x), 40.0 in bf16 transformers" in shown
+
+
 def test_a_missed_target_is_shown_but_is_no_failure(capsys):
     times = {"graph_us": {"qruntime": 30.0}, "eager_us": {"qruntime": 50.0}}
     entry = {
@@ -58,7 +78,7 @@ def test_a_missed_target_is_shown_but_is_no_failure(capsys):
         "speed_ups": {"peer": {"measured": 2.0, "target": 2.5, "in_graph": True}},
         **times,
     }
-    assert summarize({"checks": [], "benchmarks": [entry]})
+    assert summarize("benchmarks", [entry])
     assert "MISSED" in capsys.readouterr().out
 
 

@@ -27,7 +27,7 @@ def causal_conv(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * C.block + tl.arange(0, C.block)
     mask, offset, target = column < C.width, tl.load(offsets + row), tl.load(targets + row).to(tl.int64)
     held = slots + tl.load(sources + row).to(tl.int64) * (C.length * C.width)
-    total = tl.load(bias + column, mask, 0.0).to(tl.float32) if bias is not None else tl.zeros((C.block,), tl.float32)
+    total = tl.load(bias + column, mask, 0.0).to(tl.float32) if bias is not None else tl.zeros(mask.shape, tl.float32)
     for tap in range(C.taps):
         earlier = _earlier((x, slices, pitch), held, row, offset, (C.taps - 1 - tap) * C.dilation, column, C, AT)
         total += earlier * tl.load(weight + column * C.taps + tap, mask, 0.0).to(tl.float32)

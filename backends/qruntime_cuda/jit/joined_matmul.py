@@ -7,6 +7,15 @@ from qruntime_cuda.jit.matmul import tile_position, tile_result
 from qruntime_cuda.specs import Weight
 
 
+@triton.jit
+def _one_of(which: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """With no branch: Triton 3.6 for AMD aborts on one that gives different pointers."""
+    chosen = tl.where(which == 0, first, second)
+    if third is not None:
+        chosen = tl.where(which == 2, third, chosen)
+    return chosen
+
+
 @triton.jit(do_not_specialize=["M", "row_tiles", "steps_per_split"])
 def joined_matmul(
     y: tl.tensor, x: tl.tensor, x_scale: tl.tensor, x_sums: tl.tensor,
@@ -22,22 +31,15 @@ def joined_matmul(
     row_tile, column_tile = tile_position(row_tiles)
     FIRST_TILES: tl.constexpr = (SIZES.first + BN - 1) // BN
     SECOND_TILES: tl.constexpr = (SIZES.second + BN - 1) // BN
-    N, skipped = tl.full((), SIZES.first, tl.int32), tl.zeros((), tl.int32)
-    if column_tile >= FIRST_TILES:
-        column_tile -= FIRST_TILES
-        N, skipped, codes, scale = tl.full((), SIZES.second, tl.int32), skipped + SIZES.first, codes_2, scale_2
-        if bias_2 is not None:
-            bias = bias_2
-        if extra_2 is not None:
-            extra = extra_2
-        if codes_3 is not None:  # noqa: SIM102  Only this one is known when it compiles.
-            if column_tile >= SECOND_TILES:
-                column_tile -= SECOND_TILES
-                N, skipped, codes, scale = tl.full((), SIZES.third, tl.int32), skipped + SIZES.second, codes_3, scale_3
-                if bias_3 is not None:
-                    bias = bias_3
-                if extra_3 is not None:
-                    extra = extra_3
+    which = (column_tile >= FIRST_TILES).to(tl.int32) + (column_tile >= FIRST_TILES + SECOND_TILES).to(tl.int32)
+    column_tile -= _one_of(which, 0, FIRST_TILES, FIRST_TILES + SECOND_TILES)
+    N = _one_of(which, SIZES.first, SIZES.second, SIZES.third)
+    skipped = _one_of(which, 0, SIZES.first, SIZES.first + SIZES.second)
+    codes, scale = _one_of(which, codes, codes_2, codes_3), _one_of(which, scale, scale_2, scale_3)
+    if bias is not None:
+        bias = _one_of(which, bias, bias_2, bias_3)
+    if extra is not None:
+        extra = _one_of(which, extra, extra_2, extra_3)
     w = Weight(
         codes, scale, extra, N, own.K, own.code_expert_stride, own.code_row_stride, own.code_column_stride,
         own.scale_expert_stride, own.scale_row_stride, N if C.bits < 8 else own.scale_group_stride,

@@ -28,6 +28,8 @@ def paged_attention(
     GROUP: tl.constexpr = A.heads // A.kv_heads
     BLOCKS: tl.constexpr = (GROUP + 15) // 16
     DTYPE: tl.constexpr = q.dtype.element_ty
+    TILE: tl.constexpr = A.tile
+    VALUE_BLOCK: tl.constexpr = A.value_block
     index, split = (tl.program_id(0) // (A.kv_heads * BLOCKS)).to(tl.int64), tl.program_id(1)
     length = tl.load(lengths + index)
     first, start, share = split_keys(length, tl.num_programs(1), A)
@@ -39,15 +41,15 @@ def paged_attention(
     queries = q + (tl.load(rows + index).to(tl.int64) * A.heads + head[:, None]) * A.key_dim
     column = tl.arange(0, A.value_block)[None, :]
     largest, total = tl.full((16,), float("-inf"), tl.float32), tl.zeros((16,), tl.float32)
-    sums = tl.zeros((16, A.value_block), tl.float32)
+    sums = tl.zeros((16, VALUE_BLOCK), tl.float32)
     for at in range(start, tl.minimum(start + share, length), A.tile):
         page, key = tl.load(tables + index * table_width + at // A.page).to(tl.int64), tl.arange(0, A.tile)
         entry, seen = (
             (page * A.page + at % A.page + key) * A.kv_heads + kv_head,
             (at + key >= first) & (at + key < length),
         )
-        scores = tl.zeros((16, A.tile), tl.float32)
-        for part in tl.static_range(0, A.key_dim, A.key_block):
+        scores = tl.zeros((16, TILE), tl.float32)
+        for part in tl.static_range(0, tl.constexpr(A.key_dim), tl.constexpr(A.key_block)):
             i = part + tl.arange(0, A.key_block)
             left = tl.load(queries + i[None, :], live[:, None] & (i[None, :] < A.key_dim), 0.0)
             right = tl.load(pages + entry[None, :] * A.pitch + i[:, None], seen[None, :] & (i[:, None] < A.key_dim), 0)

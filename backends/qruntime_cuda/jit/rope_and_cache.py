@@ -70,4 +70,5 @@ def rope_and_cache(
             keys = _heads((k, k_slices, k_pitch), k_weight, k_table, row, kv_head, live, K)
             _write(pages + entry * A.pitch, key_scales, live, keys, K.dim)
             values = _heads((v, v_slices, v_pitch), None, None, row, kv_head, live, V)
-            _write(pages + entry * A.pitch + K.dim, key_scales + 1 if scales is not None else None, live, values, V.dim)
+            value_scales = scales + (entry + 1) * (A.pitch // 4) - 1 if scales is not None else None
+            _write(pages + entry * A.pitch + K.dim, value_scales, live, values, V.dim)

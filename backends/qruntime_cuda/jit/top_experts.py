@@ -45,7 +45,7 @@ def top_experts(
     if T.top_groups < T.groups:
         ranks = _in_best_groups(ranks, T)
     place = tl.arange(0, T.top_block)
-    chosen, shares = tl.zeros((T.top_block,), tl.int32), tl.zeros((T.top_block,), tl.float32)
+    chosen, shares = tl.zeros(place.shape, tl.int32), tl.zeros(place.shape, tl.float32)
     for turn in range(T.top_k):
         best = _best(ranks, expert, T.experts - 1)
         chosen = tl.where(place == turn, best, chosen)

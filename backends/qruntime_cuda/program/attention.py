@@ -56,7 +56,7 @@ def _shape(op: AttentionOp, cache_dtype: torch.dtype, dtype: torch.dtype) -> Att
 
 
 def attention(gpu: Gpu, flow: Dataflow, op: ProgramOp) -> Fusion | None:
-    if not isinstance(op, AttentionOp) or not (cache := op.state) or not op.causal or op.bias is not None:
+    if not isinstance(op, AttentionOp) or not (cache := op.state) or not op.causal or op.bias is not None or op.blocks:
         return None
     cache_dtype, model_dtype = flow.state_dtypes[cache], flow.program.dtype
     dtype = model_dtype if cache_dtype in (model_dtype, torch.int8) else torch.float32
@@ -89,7 +89,7 @@ def attention(gpu: Gpu, flow: Dataflow, op: ProgramOp) -> Fusion | None:
         merge((len(rows), op.heads), (y, partials, statistics, op.sinks, rows, lengths), counts=(splits,))
 
     def run(step: Step, tensors: Tensors) -> Tensors:
-        pages, given = step.memory(cache).tensor, [each.source and tensors[each.source] for each in (q, k, v)]
+        pages, given = step.memory(cache).tensor, [tensors[x.source] if x.source else None for x in (q, k, v)]
         scales = pages.view(torch.float32) if cache_dtype == torch.int8 else None
         counts = tuple(0 if x is None else len(x) for x in given[:2])
         queries = pages.new_empty(counts[0], op.q.width, dtype=dtype)
@@ -109,7 +109,7 @@ def attention(gpu: Gpu, flow: Dataflow, op: ProgramOp) -> Fusion | None:
         if takes_decoding and len(step.tables.decoding):
             decode(step, queries, pages, scales, y)
         if not flow.is_decode:
-            attend_with_torch(op, step, queries, y, op.ahead and tensors[op.ahead], takes_decoding)
+            attend_with_torch(op, step, queries, y, tensors[op.ahead] if op.ahead else None, takes_decoding)
         return {flow.result(op): y}
 
     return Fusion("triton_attention", flow.nodes(op, *q.ops, *k.ops), run)

@@ -16,7 +16,7 @@ from qruntime._program.device.step import Step, table_width
 from qruntime._program.program import Value, fields_of
 from qruntime._program.recurrent import RecurrenceOp
 from qruntime._program.row_ops import RouteOp
-from qruntime._program.states import KVCache
+from qruntime._program.states import KVCache, PagedState
 from qruntime._program.store import Span, Store
 from qruntime._quant.packed import Packed
 
@@ -69,7 +69,8 @@ class FirstContact:
                 return reference
             if not trials_are_on():
                 return kernel
-            variant = (kernel.variant(len(inputs[0])), *[(x.dtype, x.dim()) for x in inputs])
+            phases = step.phases if kernel.states else None  # Attention has other code for a prefill.
+            variant = (kernel.variant(len(inputs[0])), phases, *[(x.dtype, x.dim()) for x in inputs])
             if variant not in chosen:
                 dtypes = [step.memory(state).tensor.dtype for state in kernel.states]
                 key = (kernel.name, signature, variant, step.device, *dtypes, bool(dtypes and step.rows))
@@ -150,6 +151,6 @@ def _filled_spans(store: Store, step: Step) -> Iterator[Span]:
             if isinstance(state, KVCache):
                 shapes = ((length, state.heads, dim) for dim in (state.key_dim, state.value_dim))
                 memory.write(past.tables[0], 0, *(noise(s, torch.float32, step.device, generator) for s in shapes))
-            else:
+            elif not isinstance(state, PagedState):
                 memory.write(past.slot(length), noise(state.shape, torch.float32, step.device, generator))
         yield Span(past, tokens, kept)

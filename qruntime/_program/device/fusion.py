@@ -1,7 +1,7 @@
 """Divide a program's nodes among a backend's kernels.
 
 Between kernels, a float value may be in the model's 16-bit dtype. It may also be `[rows, slices, width]`: partial sums,
-such as those of a matmul that splits K, which the kernel that reads them adds up.
+such as those of a matmul that splits K, which the kernel that reads them adds up. On Ascend, experts' ids may be int32.
 """
 
 from collections import defaultdict

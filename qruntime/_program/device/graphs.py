@@ -61,7 +61,7 @@ class StreamLock:
 
     def __enter__(self) -> None:
         module = getattr(torch, self._device.type) if self._device.type in _GRAPH_CLASSES else None
-        stream = module and module.current_stream(self._device)
+        stream: Any = module and module.current_stream(self._device)
         self._lock.acquire()
         previous, self._stream = self._stream, stream
         if previous is not None and previous != stream:

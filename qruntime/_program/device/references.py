@@ -20,7 +20,7 @@ from qruntime._program.weight_ops import EmbeddingOp, LinearOp, MoeOp
 REFERENCE = "reference"
 _CAPTURABLE = (
     *(row_ops.NormOp, row_ops.AddOp, row_ops.MulOp, row_ops.AffineOp, row_ops.ActivationOp, row_ops.ClampOp),
-    *(SliceOp, TakeOp, RopeTableOp, row_ops.RopeOp, row_ops.RouteOp, EmbeddingOp, LinearOp),
+    *(row_ops.DotOp, SliceOp, TakeOp, RopeTableOp, row_ops.RopeOp, row_ops.RouteOp, EmbeddingOp, LinearOp),
 )
 """Their references neither look at the batch nor wait for the device. Any other op runs between two graphs."""
 
@@ -35,6 +35,8 @@ def reference_of(nodes: Sequence[Node], program: Program) -> Fusion:
             for name, value in node.op.inputs.items():
                 if dtype and value.dtype == torch.float32:
                     inputs[name] = whole(inputs[name], torch.float32 if name == "weights" else dtype)
+                elif value.dtype == torch.int64:
+                    inputs[name] = inputs[name].long()
             y = function(step.batch, **inputs)
             results.update(zip(node.outputs, y if isinstance(y, tuple) else (y,), strict=True))
         return results

@@ -61,6 +61,11 @@ class Step:
         result: T = self.shared[key]
         return result
 
+    @property
+    def phases(self) -> frozenset[bool]:
+        """Has True if any sequence is decoding, and False if any is in its prefill."""
+        return frozenset([count <= LONGEST_DRAFT for count in self.batch.counts[TOKENS] if count])
+
     def memory(self, state: State) -> Any:
         assert self.batch.store
         return self.batch.store.memories[state]

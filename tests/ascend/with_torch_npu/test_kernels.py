@@ -132,7 +132,7 @@ def test_a_bad_group_list_is_clamped_where_it_cannot_be_read(calls, monkeypatch,
 @pytest.mark.parametrize(
     ("format", "shape", "dtype", "reason"),
     [
-        ("fp8", (8, 64), BF16, "must be int8, uint8, int4 or uint4"),
+        ("fp8", (8, 64), BF16, "must have integer codes"),
         ("int4-g16", (8, 64), BF16, "multiple of 32"),
         ("int8", (8, 64), torch.float32, "cast the model to bfloat16"),
         ("int8", (1, 65536), BF16, "at most 65535"),

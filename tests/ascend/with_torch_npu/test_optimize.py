@@ -10,8 +10,10 @@ from tests.model.zoo import language_model
 
 
 def test_the_compiled_step_goes_through_npugraph_ex(calls, monkeypatch):
+    """For a model that has no program."""
     from npugraph_ex import npu_fx_compiler
 
+    monkeypatch.setattr("qruntime._optimize.optimizing.family_of", lambda module: None)
     graphs = []
     monkeypatch.setattr(npu_fx_compiler, "_CompiledFxGraph", lambda graph, _: graphs.append(graph) or graph.fx_graph)
     monkeypatch.setattr(torch.npu, "current_stream", lambda: types.SimpleNamespace(stream_id=0))
