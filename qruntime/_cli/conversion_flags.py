@@ -8,7 +8,7 @@ from qruntime._cli.common import positive_int
 from qruntime._conversion.text import WINDOW, text_windows, window_length
 from qruntime._frontend import StoredModel
 from qruntime._model.hf_libraries import library_of
-from qruntime._model.recipe import METHODS, OWN_TEXT
+from qruntime._model.recipe import METHODS, SELF_CALIBRATION
 from qruntime._model.schemes import parse_scheme
 
 
@@ -26,7 +26,7 @@ def add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         metavar="PATH",
         help="for better accuracy: a text file, or a folder of images or sounds, like the model's real inputs; "
-        f"or {OWN_TEXT}, for a language model to write its own text",
+        f"or {SELF_CALIBRATION}, for a language model to write its own text",
     )
     add(
         "--calibration-windows",
@@ -77,16 +77,16 @@ def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any
     from qruntime._conversion.media import media_files, media_inputs, reads_media  # Deferred: only to convert.
     from qruntime._conversion.self_calibration import check_can_write
 
-    if arguments.calibration in (None, OWN_TEXT) and "--calibration-windows" in given_flags(arguments):
+    if arguments.calibration in (None, SELF_CALIBRATION) and "--calibration-windows" in given_flags(arguments):
         raise ValueError("--calibration-windows needs --calibration with a file to take them from")
     if arguments.calibration is None:
         return None
     if arguments.method == "round" and not _measures_inputs(arguments):
         raise ValueError("--method round makes no use of --calibration; leave out one of them")
     model, path, count = stored.model, Path(arguments.calibration), arguments.calibration_windows
-    if arguments.calibration == OWN_TEXT:
+    if arguments.calibration == SELF_CALIBRATION:
         check_can_write(model)
-        return OWN_TEXT
+        return SELF_CALIBRATION
     if reads_media(model):
         files = media_files(path, model)
         return media_inputs(files[:: max(len(files) // count, 1)][:count], model, stored.processor())

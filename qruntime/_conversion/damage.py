@@ -12,7 +12,7 @@ from qruntime._conversion.failures import ModelError, first_line
 from qruntime._conversion.probes import Probe, sees_images, with_image
 from qruntime._conversion.samples import Call, tensors_in
 from qruntime._conversion.sensitivity import losses_of
-from qruntime._conversion.stages import FloatModel, borrowed, call_model
+from qruntime._conversion.stages import FloatModel, call_model, restored_afterwards
 from qruntime._conversion.weights import Converted, install
 from qruntime._model.install import adapt_layers
 from qruntime._model.report import Distance
@@ -79,7 +79,7 @@ class DamageCheck:
         return [output_of(self.model.module, sample) for sample in self.samples]
 
     def distance(self, converted: Mapping[str, Converted]) -> Distance:
-        with borrowed(self.model.module):
+        with restored_afterwards(self.model.module):
             for target in self.model.targets:
                 install(target, converted[target.name])
             adapt_layers(self.model.module)

@@ -61,7 +61,7 @@ def _attention_rows(attribute: str, *inputs: Tensor) -> Tensor:
 
 
 class Recorder:
-    """Wraps the layers' `forward`, so it belongs on a borrowed model only."""
+    """Wraps the layers' `forward`, so use it within `restored_afterwards`."""
 
     def __init__(self, targets: list[Target], rotations: Mapping[str, int]) -> None:
         self.transforms = {target.name: Transform(rotation=rotations.get(target.name, 0)) for target in targets}

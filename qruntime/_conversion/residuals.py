@@ -23,7 +23,7 @@ class Addition(NamedTuple):
 
 
 class Residuals(TorchFunctionMode):
-    """Hooks the layers, so it belongs on a borrowed model only. An output that is scaled or normalized on its way to
+    """Hooks the layers, so use it within `restored_afterwards`. An output that is scaled or normalized on its way to
     the stream does not count."""
 
     def __init__(self, targets: list[Target]) -> None:

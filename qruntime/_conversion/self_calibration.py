@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qruntime._conversion.samples import Call, calibration_samples, random_tokens
-from qruntime._conversion.stages import FloatModel, borrowed, device_of
+from qruntime._conversion.stages import FloatModel, device_of, restored_afterwards
 from qruntime._conversion.weights import quantize_weight
 from qruntime._model.hf_libraries import context_length, is_causal_language_model, library_of
 from qruntime._model.install import set_weight
-from qruntime._model.recipe import OWN_TEXT
+from qruntime._model.recipe import SELF_CALIBRATION
 from qruntime._model.schemes import parse_scheme
 from qruntime._optimize.optimizing import optimize_model
 
@@ -53,7 +53,7 @@ class _Sampler:
 @torch.no_grad()
 def write(model: nn.Module, count: int, length: int, seed: int) -> list[Tensor]:
     """Sequences `[1, length]` that begin at random tokens. The model is left as it was."""
-    with borrowed(model):
+    with restored_afterwards(model):
         return _write(model, count, length, seed)
 
 
@@ -101,8 +101,8 @@ def with_answers(model: Any, samples: list[Call]) -> list[Call]:
 
 @contextlib.contextmanager
 def _with_all_weights(model: FloatModel) -> Iterator[nn.Module]:
-    """Borrows the model, and gives it int8 weights, since generating runs every stage at each step."""
-    with borrowed(model.module):
+    """The model with int8 weights for a while, since generating runs every stage at each step."""
+    with restored_afterwards(model.module):
         for target in model.targets:
             if target.weight.is_meta or target.weight.is_cpu:
                 set_weight(target.owners, quantize_weight(target, model.read(target), target.scheme(_WRITER), "round"))
@@ -111,7 +111,7 @@ def _with_all_weights(model: FloatModel) -> Iterator[nn.Module]:
 
 def samples_for(model: FloatModel, calibration: Iterable[Any]) -> list[Call]:
     """The calibration, with whatever the model has to write for it."""
-    if isinstance(calibration, str) and calibration == OWN_TEXT:
+    if isinstance(calibration, str) and calibration == SELF_CALIBRATION:
         check_can_write(model.module)
         with _with_all_weights(model) as writer:
             return calibration_samples(writer, write(writer, _SEQUENCES, _LENGTH, seed=0))

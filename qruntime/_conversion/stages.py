@@ -1,4 +1,4 @@
-"""Borrow a model for a calibration run, cut into stages that hold their float weights only while they run.
+"""Cut a model, for a calibration run, into stages that hold their float weights only while they run.
 
 A stage is usually one transformer block.
 """
@@ -146,7 +146,7 @@ def call_model(model: nn.Module, sample: Call) -> Any:
 
 
 @contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def restored_afterwards(model: nn.Module) -> Iterator[None]:
     """The model is in eval mode, and may be hooked and given other weights. All of that is undone afterwards.
 
     A copy would not do, as hooks, closures and compiled wrappers would go on calling the original's modules.
@@ -179,8 +179,8 @@ class FloatModel:
 
     @contextlib.contextmanager
     def in_stages(self) -> Iterator[list[CalibrationStage]]:
-        """Borrows the module. Each stage has to be intercepted before it runs."""
-        with borrowed(self.module):
+        """Each stage has to be intercepted before it runs. The module is restored afterwards."""
+        with restored_afterwards(self.module):
             staged = []
             for target in self.targets:
                 if not any(isinstance(owner.module, nn.Embedding) for owner in target.owners):

@@ -17,7 +17,7 @@ from qruntime._quant.format import Format
 
 Method = Literal["auto", "search", "round"]
 METHODS = get_args(Method)
-OWN_TEXT = "self"
+SELF_CALIBRATION = "self"
 
 
 def rotation_for(columns: int) -> int:
