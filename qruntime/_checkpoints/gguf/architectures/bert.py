@@ -78,9 +78,6 @@ class PaddingId(Setting):
     def read(self, file: File, config: Config) -> None:
         config.pad_token_id = token_ids(file.metadata, config.vocab_size)["pad_token_id"] or 0
 
-    def write(self, config: Config, out: Written) -> None:
-        """The vocabulary has it."""
-
 
 _NORMS = ("token_embd_norm", "attn_output_norm", "layer_output_norm")
 _BERT = Family(
