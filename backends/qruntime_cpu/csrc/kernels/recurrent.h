@@ -19,51 +19,83 @@ inline void convolve_row(const float* const* rows, const float* weights, int64_t
 
 constexpr int kStateVectors = kStateColumns / kLanes;
 
+// `key @ S`. The rows take turns in several sums, which hides the latency of an addition.
+template <int Chains>
+struct RowSums {
+  Floats sums[Chains][kStateVectors] = {};
+
+  INLINE void add(int chain, const Floats* row, float factor) {
+    UNROLL
+    for (int v = 0; v < kStateVectors; ++v) sums[chain][v] = fma(row[v], splat(factor), sums[chain][v]);
+  }
+
+  INLINE Floats total(int v) const {
+    Floats sum = sums[0][v];
+    UNROLL
+    for (int chain = 1; chain < Chains; ++chain) sum += sums[chain][v];
+    return sum;
+  }
+
+  // Calls function(row, chain).
+  template <class Function>
+  INLINE static void for_each_row(int64_t rows, Function function) {
+    int64_t i = 0;
+    for (; i + Chains <= rows; i += Chains) {
+      UNROLL
+      for (int chain = 0; chain < Chains; ++chain) function(i + chain, chain);
+    }
+    for (; Chains > 1 && i < rows; ++i) function(i, 0);
+  }
+};
+
 // One pass over the block for each token: it decays, takes the token, gives its output, and is read with the next key.
 // Going token by token costs no more arithmetic than chunks would, and its bits do not depend on where a call ends.
 template <bool Delta>
 NOINLINE void recur_as(const float* state, const RecurrentToken* tokens, int64_t count, int64_t key_dim,
                        int64_t columns) {
+  using Sums = RowSums<std::max((Delta ? 4 : 8) / kStateVectors, 1)>;
   constexpr int64_t kAhead = kStreamBytesAhead * 4 / sizeof(float);
-  Floats recalled[kStateVectors] = {};  // k @ S, before this token's decay.
-  for (int64_t i = 0; Delta && i < key_dim; ++i) {
-    const float* row = state + i * kStateColumns;
-    prefetch_far(row + kAhead), prefetch_far(row + kAhead + kStateColumns / 2);
+  Sums recalled;  // Before this token's decay.
+  Sums::for_each_row(Delta ? key_dim : 0, [&](int64_t i, int chain) __attribute__((always_inline)) {
+    const float* from = state + i * kStateColumns;
+    prefetch_far(from + kAhead), prefetch_far(from + kAhead + kStateColumns / 2);
+    Floats row[kStateVectors];
     UNROLL
-    for (int v = 0; v < kStateVectors; ++v) {
-      recalled[v] = fma(load<Floats>(row + v * kLanes), splat(tokens->k[i]), recalled[v]);
-    }
-  }
+    for (int v = 0; v < kStateVectors; ++v) row[v] = load<Floats>(from + v * kLanes);
+    recalled.add(chain, row, tokens->k[i]);
+  });
   for (const RecurrentToken* token = tokens; token < tokens + count; state = token++->state) {
     const float *q = token->q, *k = token->k, *next_k = token + 1 < tokens + count ? token[1].k : k;
     const Floats decay = splat(token->decay);
-    const bool streams = state != token->state;
-    float* to = token->state;
-    Floats u[kStateVectors], y[kStateVectors] = {};
+    float* const next_state = token->state;
+    Floats u[kStateVectors];
     UNROLL
     for (int v = 0; v < kStateVectors; ++v) {
       u[v] = v * kLanes < columns ? load_some(token->v + v * kLanes, columns - v * kLanes) : Floats{};
-      u[v] = (Delta ? u[v] - recalled[v] * decay : u[v]) * token->beta;
-      recalled[v] = Floats{};
+      u[v] = (Delta ? u[v] - recalled.total(v) * decay : u[v]) * token->beta;
     }
-    for (int64_t i = 0; i < key_dim; ++i, state += kStateColumns, to += kStateColumns) {
-      if (streams) {
-        prefetch_far(to + kAhead), prefetch_far(to + kAhead + kStateColumns / 2);
-        if (!Delta) prefetch_far(state + kAhead), prefetch_far(state + kAhead + kStateColumns / 2);
-      }
-      Floats row[kStateVectors];
-      UNROLL
-      for (int v = 0; v < kStateVectors; ++v) {
-        row[v] = fma(u[v], splat(k[i]), load<Floats>(state + v * kLanes) * decay);
-      }
-      UNROLL
-      for (int v = 0; v < kStateVectors; ++v) store(to + v * kLanes, row[v]), y[v] = fma(row[v], splat(q[i]), y[v]);
-      UNROLL
-      for (int v = 0; Delta && v < kStateVectors; ++v) recalled[v] = fma(row[v], splat(next_k[i]), recalled[v]);
-    }
+    Sums y;
+    recalled = {};
+    const auto pass = [&](auto streams) __attribute__((always_inline)) {
+      Sums::for_each_row(key_dim, [&](int64_t i, int chain) __attribute__((always_inline)) {
+        const float* from = state + i * kStateColumns;
+        float* to = next_state + i * kStateColumns;
+        if (streams) prefetch_far(to + kAhead), prefetch_far(to + kAhead + kStateColumns / 2);
+        if (streams && !Delta) prefetch_far(from + kAhead), prefetch_far(from + kAhead + kStateColumns / 2);
+        Floats row[kStateVectors];
+        UNROLL
+        for (int v = 0; v < kStateVectors; ++v)
+          row[v] = fma(u[v], splat(k[i]), load<Floats>(from + v * kLanes) * decay);
+        UNROLL
+        for (int v = 0; v < kStateVectors; ++v) store(to + v * kLanes, row[v]);
+        y.add(chain, row, q[i]);
+        if (Delta) recalled.add(chain, row, next_k[i]);
+      });
+    };
+    state != next_state ? pass(std::true_type{}) : pass(std::false_type{});
     UNROLL
     for (int v = 0; v < kStateVectors; ++v) {
-      if (v * kLanes < columns) store_some(token->y + v * kLanes, y[v], columns - v * kLanes);
+      if (v * kLanes < columns) store_some(token->y + v * kLanes, y.total(v), columns - v * kLanes);
     }
   }
 }
