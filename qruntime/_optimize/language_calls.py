@@ -136,9 +136,9 @@ class LanguageCalls:
         """`[batch, tokens, axes]`"""
         given, axes = options.get("position_ids"), self.model.axes
         if given is None:
-            return (
-                torch.arange(past, past + tokens, device=self.model.device).view(1, tokens, 1).expand(batch, -1, axes)
-            )
+            if tokens == 1:  # One operator, as each takes 15 µs once a step has emptied the caches.
+                return torch.full((batch, 1, axes), past, device=self.model.device)
+            return torch.arange(past, past + tokens, device=self.model.device)[None, :, None].expand(batch, -1, axes)
         positions = self._integers("position_ids", given, 2, *([3] if axes > 1 else []))
         # With several axes, one more may come first: the positions of the text, which only the mask uses.
         has_axes = positions.dim() == 3

@@ -48,12 +48,56 @@ struct RowSums {
   }
 };
 
+INLINE Floats values_of(const RecurrentToken& token, int v, int64_t columns) {
+  return v * kLanes < columns ? load_some(token.v + v * kLanes, columns - v * kLanes) : Floats{};
+}
+
+template <int Chains>
+INLINE void write_output(const RecurrentToken& token, const RowSums<Chains>& y, int64_t columns) {
+  UNROLL
+  for (int v = 0; v < kStateVectors; ++v) {
+    if (v * kLanes < columns) store_some(token.y + v * kLanes, y.total(v), columns - v * kLanes);
+  }
+}
+
+// Without the delta rule, a row can take several tokens while it is in registers. This needs AVX-512's many.
+constexpr int kTokensAtOnce = kStateVectors == 2 ? 4 : 1;
+
+// In place, and with the same bits as one token at a time.
+NOINLINE inline void recur_several(const RecurrentToken* tokens, int64_t key_dim, int64_t columns) {
+  Floats u[kTokensAtOnce][kStateVectors], decays[kTokensAtOnce];
+  const float *q[kTokensAtOnce], *k[kTokensAtOnce];
+  RowSums<1> y[kTokensAtOnce];
+  UNROLL
+  for (int t = 0; t < kTokensAtOnce; ++t) {
+    q[t] = tokens[t].q, k[t] = tokens[t].k, decays[t] = splat(tokens[t].decay);
+    UNROLL
+    for (int v = 0; v < kStateVectors; ++v) u[t][v] = values_of(tokens[t], v, columns) * tokens[t].beta;
+  }
+  float* state = tokens->state;
+  for (int64_t i = 0; i < key_dim; ++i, state += kStateColumns) {
+    Floats row[kStateVectors];
+    UNROLL
+    for (int v = 0; v < kStateVectors; ++v) row[v] = load<Floats>(state + v * kLanes);
+    UNROLL
+    for (int t = 0; t < kTokensAtOnce; ++t) {
+      UNROLL
+      for (int v = 0; v < kStateVectors; ++v) row[v] = fma(u[t][v], splat(k[t][i]), row[v] * decays[t]);
+      y[t].add(0, row, q[t][i]);
+    }
+    UNROLL
+    for (int v = 0; v < kStateVectors; ++v) store(state + v * kLanes, row[v]);
+  }
+  UNROLL
+  for (int t = 0; t < kTokensAtOnce; ++t) write_output(tokens[t], y[t], columns);
+}
+
 // One pass over the block for each token: it decays, takes the token, gives its output, and is read with the next key.
 // Going token by token costs no more arithmetic than chunks would, and its bits do not depend on where a call ends.
 template <bool Delta>
 NOINLINE void recur_as(const float* state, const RecurrentToken* tokens, int64_t count, int64_t key_dim,
                        int64_t columns) {
-  using Sums = RowSums<std::max((Delta ? 4 : 8) / kStateVectors, 1)>;
+  using Sums = RowSums<Delta && kStateVectors == 2 ? 2 : 1>;
   constexpr int64_t kAhead = kStreamBytesAhead * 4 / sizeof(float);
   Sums recalled;  // Before this token's decay.
   Sums::for_each_row(Delta ? key_dim : 0, [&](int64_t i, int chain) __attribute__((always_inline)) {
@@ -65,13 +109,19 @@ NOINLINE void recur_as(const float* state, const RecurrentToken* tokens, int64_t
     recalled.add(chain, row, tokens->k[i]);
   });
   for (const RecurrentToken* token = tokens; token < tokens + count; state = token++->state) {
+    if (!Delta && kTokensAtOnce > 1 && token + kTokensAtOnce <= tokens + count &&
+        std::all_of(token, token + kTokensAtOnce, [&](const RecurrentToken& each) { return each.state == state; })) {
+      recur_several(token, key_dim, columns);
+      token += kTokensAtOnce - 1;
+      continue;
+    }
     const float *q = token->q, *k = token->k, *next_k = token + 1 < tokens + count ? token[1].k : k;
     const Floats decay = splat(token->decay);
     float* const next_state = token->state;
     Floats u[kStateVectors];
     UNROLL
     for (int v = 0; v < kStateVectors; ++v) {
-      u[v] = v * kLanes < columns ? load_some(token->v + v * kLanes, columns - v * kLanes) : Floats{};
+      u[v] = values_of(*token, v, columns);
       u[v] = (Delta ? u[v] - recalled.total(v) * decay : u[v]) * token->beta;
     }
     Sums y;
@@ -93,10 +143,7 @@ NOINLINE void recur_as(const float* state, const RecurrentToken* tokens, int64_t
       });
     };
     state != next_state ? pass(std::true_type{}) : pass(std::false_type{});
-    UNROLL
-    for (int v = 0; v < kStateVectors; ++v) {
-      if (v * kLanes < columns) store_some(token->y + v * kLanes, y.total(v), columns - v * kLanes);
-    }
+    write_output(*token, y, columns);
   }
 }
 
