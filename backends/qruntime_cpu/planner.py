@@ -22,6 +22,7 @@ from qruntime._program import (
     SelectBlocksOp,
     SliceOp,
     Value,
+    fixed_count,
 )
 from qruntime_cpu.fusion import FusedOp
 
@@ -123,21 +124,36 @@ def _place(program: Program, plan: Plan, wholes: dict[Value, Value]) -> None:
                     plan.places[value] = SCRATCH, stage.scratch_bytes, 0
                     stage.scratch_bytes += row_bytes(value) + -row_bytes(value) % _LINE
                 else:
-                    buffer = _take_buffer(plan.buffers, free, value)
+                    buffer = plan.places[spent][0] - len(given) if (spent := _overwritable(node, value)) else -1
+                    if buffer in freed_after.get(index, ()) and spent not in wholes and spent not in wholes.values():
+                        freed_after[index].remove(buffer)
+                    else:
+                        buffer = _take_buffer(plan.buffers, free, value)
                     plan.places[value] = len(given) + buffer, 0, row_bytes(value)
                     freed_after.setdefault(last, []).append(buffer)
         free += freed_after.pop(index, ())
 
 
+def _overwritable(node: Node, value: Value) -> Value | None:
+    """An epilogue's floats may take the place of its residual, whose cache lines it has just read."""
+    op = node.op
+    if isinstance(op, FusedOp) and value is op.y and op.residual not in (op.x, op.factor, op.shift):
+        return op.residual
+    return None
+
+
 def _take_buffer(buffers: list[tuple[str, int]], free: list[int], value: Value) -> int:
     """The smallest free one that is large enough; or the largest, made larger; or a new one."""
-    size = row_bytes(value)
-    candidates = sorted((buffers[index][1], index) for index in free if buffers[index][0] == value.rows)
+    size, count = row_bytes(value), fixed_count(value.rows)
+    # Where the number of rows is fixed, as that of pixels is, sizes compare across kinds of rows.
+    fitting = (index for index in free if buffers[index][0] == value.rows or (count and fixed_count(buffers[index][0])))
+    candidates = sorted((buffers[index][1] * (fixed_count(buffers[index][0]) or 1), index) for index in fitting)
     if not candidates:
         buffers.append((value.rows, size))
         return len(buffers) - 1
-    own_size, index = next((pair for pair in candidates if pair[0] >= size), candidates[-1])
-    buffers[index] = value.rows, max(own_size, size)
+    index = next((index for own_size, index in candidates if own_size >= size * (count or 1)), None)
+    if index is None:
+        buffers[index := candidates[-1][1]] = value.rows, size
     free.remove(index)
     return index
 

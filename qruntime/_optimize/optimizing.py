@@ -8,6 +8,7 @@ from torch import nn
 
 from qruntime._api.conv import is_integer_convolution
 from qruntime._families import family_of
+from qruntime._lowering.family import CrossDecoder
 from qruntime._lowering.weights import Unsupported
 from qruntime._model.hf_libraries import library_of
 from qruntime._optimize.replacement import remove_replacements
@@ -46,6 +47,11 @@ def optimize_model(
     remove_replacements(model)
     if attach_methods:
         attach_methods(model)
+    for part in model.modules():
+        if hasattr(type(part), "generate") and any(isinstance(family_of(m), CrossDecoder) for m in part.modules()):
+            from qruntime._optimize.suppressed_tokens import attach_logits_processors  # It imports transformers.
+
+            attach_logits_processors(part)
     outcomes = dict(_attach_programs(model, cache_format == "int8"))
     captures = _attach_captures(model)
     found = dict(_parts(model, "", outcomes | captures))

@@ -114,3 +114,16 @@ def test_a_16_bit_model_with_an_int8_cache():
     found = model(**inputs)
     assert errors(found.logits, plain(**inputs).logits).max() < 16 * torch.finfo(torch.bfloat16).eps
     assert set(found.cache.cross_attention_cache.layers[0].view.store.dtypes.values()) == {torch.int8}
+
+
+def test_tokens_are_suppressed_without_a_search_of_the_vocabulary(monkeypatch):
+    model, plain = pair("whisper")
+    options = dict(suppress_tokens=[5, 40, 96, 500], begin_suppress_tokens=[7], min_new_tokens=2, max_new_tokens=4)
+    options |= source(model) | dict(return_dict_in_generate=True, output_scores=True)
+    expected = tf.GenerationMixin.generate(plain, **options).scores
+    searched, isin = [], torch.isin
+    monkeypatch.setattr(torch, "isin", lambda x, *rest: searched.append(x.numel()) or isin(x, *rest))
+    for each in (model, copy.deepcopy(model)):
+        found = tf.GenerationMixin.generate(each, **options).scores
+        assert torch.equal(torch.stack(found).isinf(), torch.stack(expected).isinf())
+    assert [int(scores[0].isinf().sum()) for scores in found] == [4, 3, 2, 2] and 96 not in searched

@@ -26,6 +26,11 @@ struct Task {
   int64_t partials;  // Where the piece's [splits][count] partial results lie, if tasks share it.
 };
 
+void prefetch(const void* floats, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLineBytes / sizeof(float))
+    __builtin_prefetch(static_cast<const float*>(floats) + i);
+}
+
 class Attention {
  public:
   Attention(const AttentionStage& stage, const Step& step, const Rows& keys)
@@ -80,6 +85,8 @@ class Attention {
       float* sums = shares ? &partials[task.partials] : scratch[thread];
       Query queries[kQueryRows];
       describe(piece, queries);
+      // A head is a few lines of each row, which the processor's own prefetcher does not follow.
+      for (int64_t i = 0; i < piece.count; ++i) prefetch(queries[i].values, stage_.key_dim);
       for (int64_t i = 0; rounds && i < piece.count; ++i) {
         int16_t* to = rounded[thread] + i * layout_.key_width();
         queries[i].step = step_.kernels.round_query(static_cast<const float*>(queries[i].values), layout_, to);

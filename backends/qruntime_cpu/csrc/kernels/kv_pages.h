@@ -25,12 +25,18 @@ INLINE float head_step(const float* values, int64_t count, bool is_key) {
   if (!is_key) return power_of_two(exponent - 15);
   // The dot product of two vectors that are at most so long fits in an int32.
   constexpr float kLongest = 46000;
-  Floats squares = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats scaled = load_some(values + i, count - i) * power_of_two(15 - exponent);
-    squares = fma(scaled, scaled, squares);
-  }
-  const int excess = exponent_above(fold(squares, kAdd) * (1 / (kLongest * kLongest)));
+  const auto squares = [&](float factor) __attribute__((always_inline)) {
+    Floats sums = {};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats scaled = load_some(values + i, count - i) * factor;
+      sums = fma(scaled, scaled, sums);
+    }
+    return fold(sums, kAdd);
+  };
+  // Where no square can overflow, their sum is scaled afterwards, so that it need not wait for the exponent.
+  const float length = exponent > -40 && exponent < 40 ? squares(1) * power_of_two(30 - 2 * exponent)
+                                                       : squares(power_of_two(15 - exponent));
+  const int excess = exponent_above(length * (1 / (kLongest * kLongest)));
   return power_of_two(exponent - 15 + max(excess + 1, 0) / 2);
 }
 
@@ -57,6 +63,16 @@ inline float round_query(const float* query, const PageLayout& layout, int16_t* 
   });
 }
 
+// Writes kLanes int16 values to every second place, and leaves those between alone.
+INLINE void store_alternate_shorts(uint8_t* to, const uint8_t* shorts) {
+#if QRUNTIME_VECTOR_BITS == 512 && !QRUNTIME_EMULATED
+  _mm512_mask_storeu_epi16(to, 0x55555555, raw(load_uint16(shorts)));
+#else
+  UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) std::memcpy(to + 4 * lane, shorts + 2 * lane, 2);
+#endif
+}
+
 // Threads store neighbouring positions at once, so this writes no byte of another's.
 inline void store_position(const float* key, const float* value, const HeadCache& cache, int64_t position) {
   const PageLayout& layout = cache.layout;
@@ -74,9 +90,8 @@ inline void store_position(const float* key, const float* value, const HeadCache
     uint8_t* row =
         page + layout.values_offset() + ((slot - slot % kTogether) * layout.value_width() + slot % kTogether) * kSize;
     const float value_step = round_head<type>(value, layout.value_dim, false, [&](int64_t i, const uint8_t* items) {
-      if (kTogether == 1) return (void)std::memcpy(row + i * kSize, items, kLanes * kSize);
-      UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) std::memcpy(row + (i + lane) * 2 * kSize, items + lane * kSize, kSize);
+      if constexpr (kTogether == 1) std::memcpy(row + i * kSize, items, kLanes * kSize);
+      if constexpr (kTogether == 2) store_alternate_shorts(row + i * 2 * kSize, items);
     });
     if (type == DType::kFloat32) return;
     store(page + layout.scales_offset() + slot * sizeof(float), key_step);
