@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 
 import llguidance
-import llguidance.hf
 import numpy as np
 import torch
 from torch import Tensor
@@ -49,6 +48,44 @@ class GrammarMask:
         return torch.from_numpy(np.where(allowed, scores.numpy(), np.float32(-np.inf)))
 
 
+class _Tokens:
+    """The vocabulary for llguidance, spelled as answers are.
+
+    Its own reader knows only two kinds of decoder, and takes any added token such as `<think>` for a special one.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, generator: TextGenerator) -> None:
+        self._tokenizer, vocabulary, ends = generator.tokenizer, generator.vocabulary, generator.ends
+        size = max(len(self._tokenizer), generator.engine.vocabulary)
+        self.eos_token_id = min(ends)
+        spelled = [b"" if at in ends or vocabulary.token(at) is None else vocabulary.bytes_of(at) for at in range(size)]
+        self.special_token_ids = [at for at, data in enumerate(spelled) if not data]
+        self.tokens = [data or b"<[%d]>" % at for at, data in enumerate(spelled)]
+        self._spelled, self._ids = spelled, {data: at for at, data in enumerate(spelled) if data}
+        self._longest = max(map(len, spelled))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens that spell exactly this text, which a schema forces. They are the tokenizer's own where it has such."""
+        # After a line break, a tokenizer puts no space before the text.
+        for before in ("", "\n"):
+            ids = self._encode(before + data.decode(errors="replace"))[len(self._encode(before)) :]
+            if b"".join(self._spelled[at] for at in ids) == data and all(self._spelled[at] for at in ids):
+                return ids
+        ids, start = [], 0
+        while piece := self._longest_token(data[start : start + self._longest]):
+            ids.append(self._ids[piece])
+            start += len(piece)
+        return ids
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def _longest_token(self, data: bytes) -> bytes:
+        return next((data[:end] for end in range(len(data), 0, -1) if data[:end] in self._ids), b"")
+
+
 class GrammarCompiler:
     def __init__(self, generator: TextGenerator) -> None:
         self._generator = generator
@@ -58,9 +95,8 @@ class GrammarCompiler:
         """It takes about a second to make."""
         if not self._generator.ends:
             raise ValueError("a schema needs a model with an end token")
-        tokenizer, ends = self._generator.tokenizer, sorted(self._generator.ends)
-        size = max(len(tokenizer), self._generator.engine.vocabulary)
-        return llguidance.hf.from_tokenizer(tokenizer, size, ends)
+        tokens = llguidance.TokenizerWrapper(_Tokens(self._generator))
+        return llguidance.LLTokenizer(tokens, eos_token=sorted(self._generator.ends))
 
     def compile(self, grammar: str) -> llguidance.LLMatcher:
         if len(grammar) > MAX_SCHEMA_CHARACTERS:
