@@ -41,7 +41,9 @@ def _turn(conversation: Conversation, text: str, is_shown: bool, is_typed: bool)
             raise
     print(end="\n" * is_shown, flush=True)
     if request.finish_reason == "length" and is_typed:
-        notice(f"The answer was cut off after {len(request.tokens)} tokens; see --max-new-tokens.")
+        is_full = len(request.tokens) < conversation.generator.max_new_tokens
+        advice = "the context is full" if is_full else "see --max-new-tokens"
+        notice(f"The answer was cut off after {len(request.tokens)} tokens; {advice}.")
     if request.tokens:
         conversation.record(text, answer, dropped)
     return {

@@ -78,6 +78,5 @@ def sampling_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name) for name in _SAMPLING if getattr(arguments, name) is not None}
     if given.get("temperature") == 0 and len(given) > 1:
         raise ValueError("--temperature 0 takes the likeliest token; leave out --top-k, --top-p and --min-p")
-    options: dict[str, Any] = {"do_sample": False} if given.get("temperature") == 0 else {"do_sample": True, **given}
-    options = options | {"num_beams": 1} if given else {}
+    options: dict[str, Any] = {"do_sample": given.get("temperature") != 0, "num_beams": 1, **given} if given else {}
     return options | ({"repetition_penalty": arguments.repetition_penalty} if arguments.repetition_penalty else {})

@@ -55,6 +55,11 @@ class Engine:
         if program is not None:
             budget = budget or default_budget(program.device)
             self.scheduler = Scheduler(ModelRunner(program), Drafter(draft_model) if drafts else None, budget)
+            if self.scheduler.capacity < 2:
+                least = format_bytes(self.scheduler.bytes_for_sequence(2))
+                raise ValueError(
+                    f"a cache size of {format_bytes(budget)} is too small: the shortest request takes {least}"
+                )
             if self.scheduler.capacity < self.context:
                 self.context, self._holder = self.scheduler.capacity, f"a cache size of {format_bytes(budget)}"
         self._fallback = Fallback(model, keeps_cache=program is None and "generate" not in vars(model))

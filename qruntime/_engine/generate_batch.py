@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import operator
+import reprlib
 import sys
 import weakref
 from typing import Any, cast
@@ -52,6 +54,13 @@ def _generation_config(model: Any, options: dict[str, Any]) -> Any:
     return config
 
 
+def _token_ids(ids: Any, index: int) -> list[int]:
+    try:
+        return list(map(operator.index, ids.tolist() if hasattr(ids, "tolist") else ids))
+    except TypeError:
+        raise TypeError(f"each input must be a list of token ids, and input {index} is {reprlib.repr(ids)}") from None
+
+
 def _requests(model: Any, options: dict[str, Any]) -> dict[str, Request]:
     """By transformers' ids, in its order."""
     config, batching = _generation_config(model, options), options.get("continuous_batching_config")
@@ -64,7 +73,7 @@ def _requests(model: Any, options: dict[str, Any]) -> dict[str, Request]:
         seed = int(torch.randint(1 << 62, (), device="cpu"))  # So it follows `torch.manual_seed`.
     requests: dict[str, Request] = {}
     for index, ids in enumerate(options["inputs"]):
-        prompt = torch.as_tensor(ids).tolist()
+        prompt = _token_ids(ids, index)
         for suffix in (*(f"__child#{child}" for child in range((config.num_return_sequences or 1) - 1)), ""):
             sampler = Sampler(
                 model, config, prompt, most, (seed or 0) + len(requests), top_logprobs=top, raw_logprobs=False

@@ -50,14 +50,14 @@ class Scheduler:
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []
         """The oldest comes first."""
-        self.capacity = bisect.bisect(range(1, 1 << 30), budget, key=self._bytes_for_sequence)
+        self.capacity = bisect.bisect(range(1, 1 << 30), budget, key=self.bytes_for_sequence)
         """The most tokens of one sequence that fit the budget."""
 
     def bytes_in_use(self) -> int:
         """On a GPU or an NPU, two models with the same states have one store."""
         return sum([store.bytes_in_use() for store in {runner.store for runner in self._runners}])
 
-    def _bytes_for_sequence(self, length: int) -> int:
+    def bytes_for_sequence(self, length: int) -> int:
         return sum(runner.bytes_for_sequence(length) for runner in self._runners)
 
     def add(self, request: Request) -> None:
@@ -94,9 +94,9 @@ class Scheduler:
         """In order of arrival, for as long as all would fit the budget even if they shared nothing."""
         if not self.waiting or len(self.running) == MAX_RUNNING:
             return
-        needed = sum(self._bytes_for_sequence(len(sequence.tokens) + PAGE) for sequence in self.running)
+        needed = sum(self.bytes_for_sequence(len(sequence.tokens) + PAGE) for sequence in self.running)
         for sequence in list(itertools.islice(self.waiting, MAX_RUNNING)):
-            own = self._bytes_for_sequence(len(sequence.tokens) + PAGE)
+            own = self.bytes_for_sequence(len(sequence.tokens) + PAGE)
             if len(self.running) == MAX_RUNNING or (self.running and needed + own > self.budget):
                 return
             if self._start(sequence):

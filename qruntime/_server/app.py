@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +65,12 @@ class Api:
     def _description(self) -> Json:
         context = (self._model if isinstance(self._model, Embedder) else self._model.generator.engine).context
         owner = {"created": self._created, "owned_by": "qruntime"}
-        return {"id": self._name, "object": "model", **owner, "max_model_len": context}
+        return {
+            "id": self._name,
+            "object": "model",
+            **owner,
+            "max_model_len": None if context == sys.maxsize else context,
+        }
 
     async def _list_models(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [self._description()]})

@@ -67,7 +67,7 @@ class _Tokens:
         self._longest = max(map(len, spelled))
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell exactly this text, which a schema forces. They are the tokenizer's own where it has such."""
+        """Tokens that spell exactly a text that the schema forces: the tokenizer's own, or else the longest."""
         # After a line break, a tokenizer puts no space before the text.
         for before in ("", "\n"):
             ids = self._encode(before + data.decode(errors="replace"))[len(self._encode(before)) :]

@@ -12,6 +12,8 @@ from qruntime._conversion.media import upright_rgb
 MAX_IMAGES = 16
 MAX_PIXELS = 50_000_000
 """Of all the images of a request."""
+MAX_ASPECT_RATIO = 100
+"""A processor may enlarge the shorter side to hundreds of pixels, and a thin line would then fill the memory."""
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 
@@ -32,4 +34,6 @@ def decode_images(urls: Sequence[str]) -> list[Image.Image]:
             raise ValueError(f"the images of a request may have at most {MAX_PIXELS:,} pixels") from None
         except (EOFError, OSError, SyntaxError, ValueError):
             raise ValueError(f"an image is damaged, or is none of {', '.join(_FORMATS)}") from None
+        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+            raise ValueError(f"one side of an image may be at most {MAX_ASPECT_RATIO} times as long as the other")
     return images

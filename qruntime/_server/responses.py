@@ -1,12 +1,13 @@
 """Answers as OpenAI's objects, whole or streamed."""
 
+import codecs
 import json
 import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from qruntime._generation import Answer, TextGenerator
@@ -28,6 +29,8 @@ class _Choice:
     pieces: int = 0
     tokens: int = 0
     characters: int = 0
+    decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
+    """Counts the characters, some of which take several tokens."""
     calls: int = 0
     is_sent: bool = False
 
@@ -179,5 +182,5 @@ class CompletionResponder(Responder):
             result["token_logprobs"].append(_finite(chosen))
             result["top_logprobs"].append({self._spelled(t): _finite(value) for t, value in (*top, (token, chosen))})
             result["text_offset"].append(choice.characters)
-            choice.characters += len(self._generator.vocabulary.bytes_of(token).decode(errors="ignore"))
+            choice.characters += len(choice.decoder.decode(self._generator.vocabulary.bytes_of(token)))
         return result

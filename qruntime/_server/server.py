@@ -10,6 +10,9 @@ from qruntime._server.app import Api
 from qruntime._server.gate import Gate, is_loopback
 from qruntime._server.worker import GRACE_SECONDS
 
+# Longer than clients and proxies keep an idle connection, or one might send a request just as the server closes it.
+_IDLE_SECONDS = 120
+
 
 def bind(host: str, port: int, api_key: str | None) -> socket.socket:
     """It does not listen yet. So a port that is taken is found before the model loads, and no client waits for that."""
@@ -37,6 +40,7 @@ class Server:
             Gate(api.app(), api_key),
             lifespan="off",
             ws="none",
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS + 2,
             log_config=None,
             access_log=False,

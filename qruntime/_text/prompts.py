@@ -30,9 +30,16 @@ def _checked(ids: list[int]) -> list[int]:
     return ids
 
 
+def _unicode(text: str) -> str:
+    """A stray byte in an argument, or half of an escaped pair in JSON, arrives as a surrogate."""
+    if found := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the prompt is not UTF-8 text: it holds the lone surrogate {found[0]!a}")
+    return text
+
+
 def encode_text(tokenizer: Any, text: str) -> list[int]:
     """With the special tokens that the tokenizer puts around a text."""
-    return _checked(tokenizer(text, verbose=False).input_ids)
+    return _checked(tokenizer(_unicode(text), verbose=False).input_ids)
 
 
 def choose_template(templates: str | dict[str, str] | None, has_tools: bool) -> str:
@@ -90,7 +97,7 @@ def _rendered(tokenizer: Any, messages: Sequence[Message], given: dict[str, Any]
     variables = tokenizer.special_tokens_map | given
     chat = [{key: value for key, value in message.items() if value is not None} for message in messages]
     chat = _with_system_shown(template, chat, variables)
-    text = render(template, chat, **variables)
+    text = _unicode(render(template, chat, **variables))
     if chat and chat[-1].get("role") == "user" and not _is_shown(template, chat, len(chat) - 1, variables):
         raise TemplateError("the model's chat template leaves the user's message out of the prompt; use --raw")
     return text, template, chat

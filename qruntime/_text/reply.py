@@ -29,7 +29,11 @@ def tool_calls(value: Any) -> list[Piece]:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if not (isinstance(arguments, dict) and isinstance(call.get("name"), str)):
             raise ValueError("this is no tool call")
-        calls.append(Piece(TOOL_CALLS, json.dumps(arguments, ensure_ascii=False), call["name"]))
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        # Half of a surrogate pair has no UTF-8, so it stays the escape that the model wrote.
+        calls.append(
+            Piece(TOOL_CALLS, *(each.encode(errors="backslashreplace").decode() for each in (text, call["name"])))
+        )
     return calls
 
 

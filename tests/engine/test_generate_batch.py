@@ -51,3 +51,9 @@ def test_it_follows_changes_to_the_model_and_copies_of_it():
     model.model.norm.weight.data.neg_()
     assert answer(twin) == before != answer(model)
     assert answer(model) == model.generate(torch.tensor(PROMPTS[2:3]), max_new_tokens=6)[0, 9:].tolist()
+
+
+@pytest.mark.parametrize("wrong", ["Hello", 3, [1.5], torch.tensor([[3]])])
+def test_an_input_that_is_no_list_of_ids_is_named(wrong):
+    with pytest.raises(TypeError, match="list of token ids, and input 1 is"):
+        optimized("llama").generate_batch([[3], wrong], max_new_tokens=2)

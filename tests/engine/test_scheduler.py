@@ -144,3 +144,8 @@ def test_without_a_program_generate_gives_the_same_answer_and_keeps_its_cache():
     )
     completed(engine, later)
     assert later.cached_tokens == 30
+
+
+def test_a_budget_that_holds_no_request_is_refused_at_once():
+    with pytest.raises(ValueError, match="too small: the shortest request takes"):
+        engine_for(optimized("llama"), budget=1000)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qruntime as qr
-from tests.server.servers import byte_tokenizer
+from tests.server.servers import byte_tokenizer, serving
 
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY |= {"additionalProperties": False, "$defs": {"city": {"enum": ["Oslo", "Rome"]}}}
@@ -126,3 +126,20 @@ def test_models_health_and_metrics(served):
     before = served.metric("generated_tokens_total")
     assert served.chat().usage.completion_tokens == served.metric("generated_tokens_total") - before
     assert 0 < served.metric("cache_bytes") < served.metric("cache_limit_bytes")
+
+
+def test_a_calls_arguments_are_always_json(served, script):
+    [call] = served.chat(tools=TOOLS, **script(CALL.replace("Oslo", "\\ud83d"))).choices[0].message.tool_calls
+    assert call.function.arguments == '{"city": "\\ud83d"}'
+    for number in ("NaN", "1e999"):
+        assert served.text(tools=TOOLS, **script(text := CALL.replace('"Oslo"', number))) == text
+
+
+def test_offsets_count_a_character_that_takes_several_tokens(served, script):
+    [choice] = served.client.completions.create(model=served.name, prompt="a", logprobs=0, **script("é→ab")).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("é→ab", [0, 0, 1, 1, 1, 2, 3])
+
+
+def test_a_greedy_server_stays_so_until_a_request_gives_a_temperature(served, folder):
+    with serving(folder, "--temperature", "0") as greedy:
+        assert greedy.text(temperature=None, top_p=1, seed=0) == served.text() != greedy.text(temperature=2, seed=0)

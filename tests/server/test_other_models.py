@@ -127,6 +127,8 @@ def test_images_come_from_data_urls_and_from_nowhere_else(tmp_path, monkeypatch)
             bait.accept()
         with pytest.raises(openai.BadRequestError, match="damaged"):
             ask(data_url(red)[:60])
+        with pytest.raises(openai.BadRequestError, match="times as long"):
+            ask(data_url(Image.new("RGB", (1, 101))))
         monkeypatch.setattr(images, "MAX_PIXELS", 599)
         with pytest.raises(openai.BadRequestError, match="pixels"):
             ask(data_url(red))

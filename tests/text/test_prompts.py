@@ -5,7 +5,7 @@ import pytest
 
 import qruntime as qr
 from qruntime._text import templates
-from qruntime._text.prompts import encode_chat
+from qruntime._text.prompts import encode_chat, encode_text
 from qruntime._text.templates import TemplateError, TemplateLimitError, render
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.models import TEMPLATE, TEXT, exported, tiny, tokenizer
@@ -87,3 +87,10 @@ def test_a_gguf_file_and_its_folder_get_one_first_token(start, tmp_path):
     bare = encode_chat(tokenizer("pieces"), QUESTION)  # As in transformers, this one leaves it to the template.
     for path in (file, tmp_path / "folder"):
         assert encode_chat(qr.load_tokenizer(path), QUESTION) == [1, *bare] and bare[0] != 1
+
+
+def test_a_lone_surrogate_is_refused_by_name():
+    with pytest.raises(ValueError, match="not UTF-8"):
+        encode_text(tokenizer(), "caf\udce9")
+    with pytest.raises(ValueError, match="not UTF-8"):
+        encode_chat(with_template(TEMPLATE), [{"role": "user", "content": "caf\udce9"}])
