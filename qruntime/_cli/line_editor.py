@@ -11,6 +11,8 @@ from prompt_toolkit.output import create_output
 from qruntime._cli.terminal import notice
 
 _QUOTES = '"""'
+# Without a colour, the space would be drawn as a move of the cursor, and a script that waits for "> " would hang.
+_PROMPT: Any = [("bold fg:ansidefault", "> ")]
 
 
 def _key_bindings() -> KeyBindings:
@@ -36,7 +38,7 @@ def typed_messages() -> Iterator[str]:
     output: Any = create_output(sys.stderr)
     output.enable_cpr = False  # Only menus need the cursor's position, and some terminals never tell it.
     session: PromptSession[str] = PromptSession(
-        [("bold", "> ")], multiline=True, prompt_continuation=". ", key_bindings=_key_bindings(), output=output
+        _PROMPT, multiline=True, prompt_continuation=". ", key_bindings=_key_bindings(), output=output
     )
     while True:
         print(file=sys.stderr)
