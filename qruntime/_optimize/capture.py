@@ -32,6 +32,7 @@ _FIRST_SHAPES, _CALLS_FOR_A_SHAPE, _MOST_SHAPES = 4, 16, 16
 _LAYER = r"(L\['module'\]|module)(\._modules\['[^']*'\])*"
 _OWN_TENSOR = re.compile(r"L_module(_dict)?(_modules_\w+)?_(parameters|buffers)_")
 _REGISTER = re.compile(_LAYER + r"(\._modules|\._(parameters|buffers)(\['[^']*'\].*)?|\._\w+_hooks(_with_kwargs)?)?")
+_STATIC_FORWARD = re.compile(_LAYER + r"\.forward(\.(func|keywords|args|args\[0\]))?")  # No other is let through.
 _ATTRIBUTE = re.compile(_LAYER + r"\.(\w+)(\[\d+\])?")
 _numbers = itertools.count()
 
@@ -95,6 +96,8 @@ def _unguarded(module: nn.Module, guards: Sequence[Any]) -> list[bool]:
 
     def is_covered(guard: Any) -> bool:
         name = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", guard.name)  # As diffusers' models look things up.
+        if _STATIC_FORWARD.fullmatch(name):
+            return True
         if guard.guard_type == "DUPLICATE_INPUT" or _REGISTER.fullmatch(name):
             return bool(guard.guard_type != "DUPLICATE_INPUT")
         if not (match := _ATTRIBUTE.fullmatch(name)):
