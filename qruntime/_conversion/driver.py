@@ -114,7 +114,8 @@ class _Conversion:
             self.notes.append(f"for {', '.join(uneven)}, input scales stay dynamic, as one scale would lose too much")
         note(
             [target for target in static if converted[target.name].input_scale is None and target.name not in uneven],
-            "input scales stay dynamic, as static ones are for plain layers that the calibration reached",
+            "input scales stay dynamic, as static ones are for plain layers that the calibration reached, "
+            "and not for the classifier of a convolutional network",
         )
         if self.recipe.rotate:
             note([t for t in self.chosen if t.role == "conv"], "nothing is rotated, as convolutions cannot be")

@@ -1,5 +1,6 @@
 """Decide each weight's scheme, before any is converted."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -35,12 +36,23 @@ def _is_plain(module: nn.Module) -> bool:
     return "forward" not in vars(module) and (is_linear or is_plain_convolution(module))
 
 
+def _classifier(targets: list[Target]) -> list[Target]:
+    """The linear layers that end a network with no others.
+
+    They see one row for each picture, and a calibration's few rows say too little of their range for a static scale.
+    """
+    last = list(itertools.takewhile(lambda target: target.role == "linear", reversed(targets)))
+    return last if {target.role for target in targets[: len(targets) - len(last)]} == {"conv"} else []
+
+
 class SchemePlan:
     """`schemes` starts from the recipe's, and each method refines it."""
 
     def __init__(self, targets: list[Target], recipe: Recipe, note: Callable[[str], None]) -> None:
         self.targets, self.recipe, self.note = targets, recipe, note
         self.schemes = {target.name: self._scheme(target) for target in targets}
+        for target in _classifier(targets):
+            self.schemes[target.name] = replace(self.schemes[target.name], static_inputs=False)
         self.importance: dict[str, Tensor | None] = {}
         """The cost of a squared error in each column, for the weights that a backward pass has measured."""
 

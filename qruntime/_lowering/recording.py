@@ -48,7 +48,9 @@ class _Recorder(TorchDispatchMode):
         if is_sized_by_values or torch.Tag.data_dependent_output in func.tags:
             raise Unsupported(f"what it does depends on the values of a tensor ({func})")
         node = self.graph.call_function(func, *tree_map_only(Tensor, self.node_of, (args, kwargs)))
-        if written_arguments(func, args, kwargs):
+        if func is aten.as_strided_.default and self.nodes[args[0]].op == "call_function":
+            node.target = aten.as_strided.default  # Pooling restrides its own result where the channels are last.
+        elif written_arguments(func, args, kwargs):
             # All that is left of the writes to an input is one copy at the end. Another input might have seen them.
             if func is not aten.copy_.default or self.inputs != [node.args[0]]:
                 raise Unsupported("it writes to a tensor of its own, or to one of several inputs")

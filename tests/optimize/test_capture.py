@@ -210,6 +210,13 @@ def test_other_shapes_stay_on_the_fast_path(x):
         run_natively(model, each, programs=1)
 
 
+def test_a_classifier_stays_dynamic_and_may_have_its_channels_last(x):
+    model, plain = pair(nn.Sequential(conv(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 8)), x)
+    assert hasattr(model[0], "extras") and not hasattr(model[3], "extras")
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert (run_natively(model, x) - plain(x)).norm() < 2**-6 * plain(x).norm()
+
+
 def test_gradients_training_and_bad_inputs_go_to_the_networks_own_forward(x):
     model, plain = pair(Block(), x)
     with pytest.raises(ValueError, match="channels"):
