@@ -1,4 +1,4 @@
-"""Tokens a second at batch 1, beside transformers in bf16: `python benchmarks/decoding.py cuda w4a16`.
+"""Tokens a second at batch 1, beside transformers in bf16: `python -m benchmarks.decoding cuda w4a16`.
 
 The models have random weights, the widths of Qwen3-8B and of Qwen3-30B-A3B, and as many layers as each line says.
 The exit status is 1 if a model has no program, a kernel fails its first trial, or no graph is replayed.

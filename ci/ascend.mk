@@ -19,6 +19,6 @@ npu-check: ## On an Ascend NPU: time whole models, run the contract suite, and t
 	rm -rf $(NPU_FOLDER)
 	QRUNTIME_REQUIRE_NATIVE=0 $(NPU_PYTHON) -m pip install -q --no-deps --target $(NPU_FOLDER) . pluggy safetensors tqdm
 	export PYTHONPATH=$(NPU_FOLDER):$$PYTHONPATH; \
-	$(NPU_PYTHON) benchmarks/decoding.py npu w4a16 w8a8; models=$$?; \
+	$(NPU_PYTHON) -m benchmarks.decoding npu w4a16 w8a8; models=$$?; \
 	$(NPU_PYTHON) $(NPU_FOLDER)/bin/qruntime check-backend ascend --full; suite=$$?; \
 	$(NPU_PYTHON) benchmarks/npu/matmuls.py && exit $$((models || suite))

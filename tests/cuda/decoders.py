@@ -19,6 +19,7 @@ from tests.cuda.compiler import blank_weight
 from tests.cuda.machine import made_up_gpu
 
 IS_OLDEST_TRITON = triton.__version__.startswith("3.6.")
+_GROUPED = ("tile_groups", "add_slices")  # gpt-oss's gate has no kernel, so its experts are two grouped matmuls.
 ATTENTION = ("rope_and_cache", "paged_attention", "merge_splits")
 
 
@@ -51,8 +52,14 @@ LAYERS = [
     replace(QWEN3, format="int8", input_format="int8", cache_dtype=torch.int8),
     replace(QWEN3, format="fp8-b128x128", input_format="fp8-g128"),
     Layer("gemma3_text", "int4-g128", None, ATTENTION, sizes(2560, 10240, 8, 4, 256)),
-    Layer("llama", "fp8", "fp8", ATTENTION, sizes(8192, 28672, 64, 8, 128, attention_bias=True)),
-    Layer("gpt_oss", "mxfp4", None, (*ATTENTION, "top_experts"), sizes(2880, 2880, 64, 8, 64, num_local_experts=32)),
+    Layer("llama", "fp8", "fp8", (*ATTENTION, "quantize"), sizes(8192, 28672, 64, 8, 128, attention_bias=True)),
+    Layer(
+        "gpt_oss",
+        "mxfp4",
+        None,
+        (*ATTENTION, "top_experts", *_GROUPED),
+        sizes(2880, 2880, 64, 8, 64, num_local_experts=32),
+    ),
 ]
 
 
