@@ -141,7 +141,8 @@ def _max_pool(
 def _average_pool(
     g: Partition, node: fx.Node, x: Any, kernel: Any, stride: Any = (), padding: Any = (0,), *rest: Any
 ) -> None:
-    rounds_up, counts_padding, divisor = [*rest, *[False, True, None][len(rest) :]]
+    options = [*rest, *[False, True, None][len(rest) :]]
+    rounds_up, counts_padding, divisor = options
     window = _window(node, x, 2, kernel, stride or kernel, padding, (1,))
     covers_all = all(taps >= size for taps, size in zip(window.kernel, window.size, strict=True))
     if covers_all and window.out_size == (1, 1) and not any(padding) and divisor is None:
