@@ -38,8 +38,10 @@ class WeightFisher:
 
     def add_gradient(self, gradient: Tensor) -> None:
         """From the gradient of the weight itself, which is noisier, but exists for any kind of layer."""
-        squares = gradient.float().square()
-        self._add(squares.sum(-1), squares.sum(-2))
+        # One expert at a time, whose squares stay in the CPU's cache.
+        squares = (matrix.float().square() for matrix in (gradient if gradient.dim() == 3 else [gradient]))
+        rows, columns = map(torch.stack, zip(*((each.sum(-1), each.sum(-2)) for each in squares), strict=True))
+        self._add(rows.view(gradient.shape[:-1]), columns.view(*gradient.shape[:-2], -1))
 
     def is_finite(self) -> bool:
         return self.rows is None or bool(self.rows.sum().isfinite())

@@ -59,7 +59,7 @@ def _rounds(format: Format, size: int) -> list[Moves]:
     if format.has_global_scale:  # nvfp4's largest value may be better off at level 4 than at 6.
         return [_moves(format, 10, 0.3, 0.12), refit]
     if _may_flip(format):
-        return [_flipping_moves(16), refit]
+        return [_flipping_moves(12), refit]
     # The longer a group, the more steps its extremes lie beyond the bulk of its values.
     length = max(size / 64, 1)
     steps = length**0.5 if format.kind == "uint" else 3 * length**0.25

@@ -67,11 +67,9 @@ def _wider_formats(format: Format) -> list[Format]:
     return [format, *wider, *[Format("int8")] * (format.bits < 8)]
 
 
-def _menu(target: Target, scheme: Scheme) -> list[Format]:
-    if not scheme.choices:
-        return _wider_formats(scheme.weights)
+def choices_for(target: Target, scheme: Scheme) -> list[Format]:
+    """Those of the scheme's choices that fit the weight. compressed-tensors has no partial groups."""
     columns = target.arrangement.stored_shape(target.weight.shape)[-1]
-    # compressed-tensors has no partial groups.
     return [each for each in scheme.choices if not (scheme.zero_points and columns % (each.group_size or columns))]
 
 
@@ -93,7 +91,7 @@ def spend_bits(
     """Formats for the weights that `fishers` names, such that all the `counted` ones average at most so many bits."""
     shapes = {target.name: target.arrangement.stored_shape(target.weight.shape) for target in counted}
     free = {target.name: target for target in counted if target.name in fishers}
-    menus = {name: _menu(target, schemes[name]) for name, target in free.items()}
+    menus = {name: choices_for(t, schemes[name]) or _wider_formats(schemes[name].weights) for name, t in free.items()}
     elements = sum(map(math.prod, shapes.values()))
     fixed = sum(packed_bits(schemes[name].weights, shape) for name, shape in shapes.items() if name not in free)
     least = fixed + sum(min(packed_bits(format, shapes[name]) for format in menu) for name, menu in menus.items())

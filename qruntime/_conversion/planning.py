@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qruntime._accuracy.fisher import InputFisher, WeightFisher
 from qruntime._accuracy.statistics import InputStats
 from qruntime._conversion.batch_norms import finer_schemes
-from qruntime._conversion.budget import TooFewBits, spend_bits
+from qruntime._conversion.budget import TooFewBits, choices_for, spend_bits
 from qruntime._conversion.failures import ModelError, first_line
 from qruntime._conversion.fused_scales import with_shared_peaks
 from qruntime._conversion.outliers import roundings_to_measure, schemes_for_outliers
@@ -58,6 +58,8 @@ class SchemePlan:
 
     def _scheme(self, target: Target) -> Scheme:
         scheme = self.recipe.scheme_for(target)
+        if choices := choices_for(target, scheme):  # The first serves where no budget can be spent.
+            scheme = replace(scheme, weights=choices[0])
         is_plain = target.role != "projection" and all(_is_plain(owner.module) for owner in target.owners)
         return scheme if is_plain else replace(scheme, static_inputs=False)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import qruntime as qr
 from qruntime._cli.main import main
+from qruntime._conversion.driver import convert_model
 from qruntime._model import targets
 from qruntime._model.recipe import Recipe
 from tests.accuracy.models import language_model, methods, output_error, quantized, tokens, whisper
@@ -66,6 +67,23 @@ def test_it_is_the_commands_default_and_suits_each_format(name, format, tmp_path
     result = json.loads(capsys.readouterr().out)
     assert "mixed widths" in result["choice"] and "built-in text" in result["distance"]["inputs"]
     assert output_error(model, qr.load(tmp_path / name), gguf_models.IDS) < 0.35
+
+
+_EXPORTED = ["lfm2_moe", "qwen3_5_moe", "granite4", "gemma4", "glm4_moe_lite", "nemotron_h", "mixtral", "qwen4"]
+
+
+@pytest.mark.parametrize("format", ["gguf", "compressed-tensors"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == _EXPORTED[0] else [pytest.mark.full]) for name in _EXPORTED]
+)
+@pytest.mark.filterwarnings("error:vLLM will refuse", "ignore:.*no tokenizer was found")
+def test_experts_and_hybrids_are_exported_as_they_were_converted(name, format, tmp_path):
+    model, path = gguf_models.tiny(name), tmp_path / ("out.gguf" if format == "gguf" else "out")
+    qr.save(model, path, format=format, scheme="auto")
+    loaded = qr.load(path)
+    assert any(weight.format.bits == 4 for weight in loaded.parameters() if isinstance(weight, qr.QTensor))
+    convert_model(model, Recipe("auto", output_format=format))
+    assert output_error(qr.dequantize_model(model), qr.dequantize_model(loaded), gguf_models.IDS) < 0.01
 
 
 def test_a_large_table_gets_int8_unless_it_is_skipped(monkeypatch):

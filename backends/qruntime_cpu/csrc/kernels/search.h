@@ -11,13 +11,62 @@ struct Grid {
   Floats step, offset;
 };
 
+// The level of each bin of a table element, which has at most 16 levels in rising order.
+class LevelOfBin {
+ public:
+#if QRUNTIME_VECTOR_BITS == 512 && defined(__AVX512F__)
+  explicit LevelOfBin(const float* levels) {
+    if (!levels) return;
+    Floats starts = splat(__builtin_inff());  // The first bin of each level.
+    distinct_ = splat(levels[0]);
+    for (int bin = 1, level = 0; bin < kTableBins && level < 15; ++bin) {
+      if (levels[bin] != levels[bin - 1]) starts[++level] = bin, distinct_[level] = levels[bin];
+    }
+    for (int step = 0; step < 4; ++step) {
+      for (int level = 0; level < 16; ++level) starts_ahead_[step][level] = starts[(level + (8 >> step)) % 16];
+    }
+  }
+
+  // A binary search in registers is several times as fast as a gather.
+  INLINE Floats operator()(Floats bin) const {
+    Ints level = bin >= starts_ahead_[0][0] ? Ints{} + 8 : Ints{};
+    for (int step = 1; step < 4; ++step) level = bin >= pick(starts_ahead_[step], level) ? level + (8 >> step) : level;
+    return pick(distinct_, level);
+  }
+
+ private:
+  static INLINE Floats pick(Floats from, Ints index) {
+    return (Floats)_mm512_permutexvar_ps((__m512i)index, (__m512)from);
+  }
+
+  Floats distinct_{}, starts_ahead_[4]{};
+#else
+  explicit LevelOfBin(const float* levels) : levels_(levels) {}
+
+  INLINE Floats operator()(Floats bin) const {
+    const Floats clamped = min(splat(kTableBins - 1), max(Floats{}, bin));
+    return gather(__builtin_convertvector(clamped, Ints), std::make_index_sequence<kLanes>());
+  }
+
+ private:
+  template <size_t... Lane>
+  INLINE Floats gather(Ints bins, std::index_sequence<Lane...>) const {
+    return Floats{levels_[bins[Lane]]...};
+  }
+
+  const float* levels_;
+#endif
+};
+
 // One group of kLanes rows. Its values are moved and scaled to lie within -1 and 1, so that their squares neither
 // overflow nor vanish.
 template <bool kIsTable>
 class GroupSearch {
  public:
-  INLINE GroupSearch(const Search& search, Floats* values, const float* importance, int64_t size)
+  INLINE GroupSearch(const Search& search, const LevelOfBin& table, Floats* values, const float* importance,
+                     int64_t size)
       : search_(search),
+        table_(table),
         values_(values),
         importance_(importance),
         size_(size),
@@ -77,8 +126,7 @@ class GroupSearch {
       const float bins_per_level = kTableBins / (greatest_ - least_);
       const Floats to_bins = slope * bins_per_level, first_bin = splat(-least_ * bins_per_level);
       for (int64_t i = 0; i < size_; ++i) {
-        const Floats bin = min(splat(kTableBins - 1), max(Floats{}, fma(values_[i], to_bins, first_bin)));
-        add(values_[i], splat(importance_[i]), look_up(__builtin_convertvector(bin, Ints), kEachLane));
+        add(values_[i], splat(importance_[i]), table_(fma(values_[i], to_bins, first_bin)));
       }
       return Floats{};
     } else {
@@ -91,11 +139,6 @@ class GroupSearch {
       }
       return centre_level;
     }
-  }
-
-  template <size_t... Lane>
-  INLINE Floats look_up(Ints bins, std::index_sequence<Lane...>) const {
-    return Floats{search_.level_of_bin[bins[Lane]]...};
   }
 
   // Each move gives levels, and those get their best step and offset by least squares.
@@ -138,9 +181,8 @@ class GroupSearch {
     return sum;
   }
 
-  static constexpr auto kEachLane = std::make_index_sequence<kLanes>();
-
   const Search& search_;
+  const LevelOfBin& table_;
   const Floats* values_;
   const float* importance_;
   const int64_t size_;
@@ -155,6 +197,7 @@ class GroupSearch {
 inline void search_rows(const Search& search, const float* rows, float* scratch, float* steps, float* offsets) {
   const Encoding& e = *search.encoding;
   Floats* values = reinterpret_cast<Floats*>(scratch);
+  const LevelOfBin table(search.level_of_bin);
   for (int64_t row = 0; row < kSearchRows; row += kLanes) {
     for (int64_t group = 0; group < e.groups; ++group) {
       const int64_t first = group * e.group, size = min(e.group, e.columns - first);
@@ -167,8 +210,8 @@ inline void search_rows(const Search& search, const float* rows, float* scratch,
       for (; i < size; ++i) {
         for (int lane = 0; lane < kLanes; ++lane) values[i][lane] = from[lane * e.columns + i];
       }
-      const Grid grid = search.level_of_bin ? GroupSearch<true>(search, values, importance, size).best()
-                                            : GroupSearch<false>(search, values, importance, size).best();
+      const Grid grid = search.level_of_bin ? GroupSearch<true>(search, table, values, importance, size).best()
+                                            : GroupSearch<false>(search, table, values, importance, size).best();
       for (int lane = 0; lane < kLanes; ++lane) {
         steps[(row + lane) * e.groups + group] = grid.step[lane];
         offsets[(row + lane) * e.groups + group] = grid.offset[lane];
