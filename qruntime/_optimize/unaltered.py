@@ -52,6 +52,10 @@ def check_library_code(model: nn.Module) -> None:
     for cls, name in {type(module): name for name, module in model.named_modules()}.items():
         if cls.__module__.partition(".")[0] not in _LIBRARIES or cls.__module__.startswith("torch.nn.utils."):
             raise Unsupported(f"{name or 'it'} is a {cls.__module__}.{cls.__name__}, which is not supported")
+        if (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "ParamWrapper"):
+            raise Unsupported(
+                f"{name} has a LoRA adapter on its parameters, as experts take it, which is not supported"
+            )
         for title, function, is_method in reached_functions(cls):
             places = libraries if is_method else installed
             if not all(code and code.co_filename.startswith(places) for code in _codes(function)):

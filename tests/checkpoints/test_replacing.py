@@ -212,6 +212,14 @@ def test_a_float_gguf_file_is_never_replaced_by_a_quantized_one(size, out):
     assert_refused(lambda: exported(tiny("llama", "int8-g32"), file), out, "float weights")
 
 
+@pytest.mark.parametrize("size", [None, "60KB"])
+def test_nor_is_one_that_we_cannot_read(size, out):
+    exported(tiny(), out / "model.gguf", max_shard_size=size)
+    with max(out.glob("*.gguf")).open("r+b") as stream:
+        stream.write(b"GGUF" + (3).to_bytes(4, "big"))
+    assert_refused(lambda: exported(tiny("llama", "int8-g32"), out / "model.gguf"), out, "float weights.*big-endian")
+
+
 def test_a_gguf_name_means_gguf(source, out):
     assert main(["quantize", str(source), "--scheme", "int8-g32", "--method", "round", "-o", str(out / "a.GGUF")]) == 0
     assert (out / "a.GGUF").read_bytes().startswith(b"GGUF")

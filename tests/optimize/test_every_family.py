@@ -150,6 +150,14 @@ def test_latent_attention_follows_writes_and_adapters(scheme):
         before = found
 
 
+def test_an_adapter_on_the_experts_is_left_eager_by_name():
+    import peft
+
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    report = qr.optimize(peft.get_peft_model(language_model("qwen3_moe"), config).eval())
+    assert report.path == "eager" and "experts has a LoRA adapter on its parameters" in report.reason
+
+
 def test_a_bias_that_lets_padding_into_a_convolution_sends_padded_calls_to_the_own_forward():
     model = language_model("lfm2", None)
     model.model.layers[0].conv.in_proj.bias = torch.nn.Parameter(torch.randn(192))

@@ -69,6 +69,15 @@ def _with_ends(vocabulary: dict[str, Any], size: int, ends: list[int]) -> dict[s
     return vocabulary | {f"tokenizer.ggml.{key}": index for key, index in added.items()}
 
 
+def _may_hold_weights(file: Path) -> bool:
+    """A header that we cannot read may be whole: big-endian, of a later version, or another user's."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(4) == b"GGUF"
+    except OSError:
+        return file.is_file()
+
+
 def replaced_files(file: Path, is_quantized: bool) -> set[str]:
     """The names of the earlier save at this path, whole or in splits. Raises if one of them must not be replaced."""
     whole = file.with_name(whole_name(file.name))
@@ -81,7 +90,10 @@ def replaced_files(file: Path, is_quantized: bool) -> set[str]:
     for files in filter(None, sets.values()):
         try:
             types = {tensor.type for each in files for tensor in read_header(each)[1].values()}
-        except CheckpointError:  # A damaged GGUF file is no loss.
+        except CheckpointError as error:
+            if is_quantized and any(map(_may_hold_weights, files)):
+                cause = f"may hold float weights, which a quantized model never replaces ({error})"
+                raise FileExistsError(f"{files[0]} {cause}; move it away, or choose another name") from None
             if has_gguf_name(files[0]) or not files[0].exists() or files[0].stat().st_size == 0:
                 continue
             raise FileExistsError(f"{files[0]} is not a GGUF file; move it away, or choose another name") from None

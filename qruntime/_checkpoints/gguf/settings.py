@@ -83,8 +83,11 @@ class Count(Setting):
         setattr(config, self.name, file.keys.count(self.key, _value(self.default, config), self.least))
 
     def write(self, config: Config, out: Written) -> None:
-        if (value := getattr(config, self.name, None)) is not None:
-            out.keys[self.key] = int(value)
+        if (value := getattr(config, self.name, None)) is None:
+            return
+        if value < self.least:
+            raise ValueError(f"needs {self.name} to be {self.least} or more, and this model has {value}")
+        out.keys[self.key] = int(value)
 
 
 @dataclass

@@ -59,10 +59,11 @@ LATENT |= GROUPED | dict(num_key_value_heads=4)
 PROPORTIONAL = ropes(dict(rope_type="proportional", partial_rotary_factor=0.25))
 GEMMA4 = PROPORTIONAL | dict(head_dim=16, global_head_dim=32, sliding_window=12, final_logit_softcapping=3.0)
 MAMBA = dict(mamba_n_heads=8, mamba_d_state=16, mamba_chunk_size=16, shared_intermediate_size=96) | MULTIPLIERS
-NEMOTRON = dict(head_dim=32, ssm_state_size=16, mamba_num_heads=6, mamba_head_dim=16, n_groups=2, chunk_size=16)
+NEMOTRON = dict(head_dim=32, ssm_state_size=16, mamba_num_heads=12, mamba_head_dim=16, n_groups=2, chunk_size=16)
 QWEN4 = DELTA | SHARED | MROPE | layers(LINEAR, LINEAR, FULL) | dict(hc_count=2, hc_lowrank=32)
-QWEN4 |= dict(ple_layer_ids=[2], ple_embed_dim=128, heads_per_ngram=2, ngram_vocab_size_base=50, split_ngram_parts=2)
-QWEN4 |= dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=32, indexer_budget=16, indexer_compress_ratio=4)
+QWEN4 |= dict(ple_layer_ids=[2], heads_per_ngram=1, ngram_vocab_size_base=50, split_ngram_parts=2)
+# With few heads, many blocks would tie at a score of zero.
+QWEN4 |= dict(indexer_n_heads=16, indexer_kv_heads=1, indexer_head_dim=32, indexer_budget=16, indexer_compress_ratio=4)
 QWEN4 |= dict(output_gate_type="sigmoid")
 
 OPTIONS = {
@@ -148,6 +149,11 @@ OPTIONS = {
         "granitemoehybrid",
         MAMBA | layers(FULL, FULL) | dict(num_local_experts=0, num_experts_per_tok=0, position_embedding_type="rope"),
     ),
+    "granite4_moe-attention": ("granitemoehybrid", MAMBA | layers(FULL, FULL) | EXPERTS),
+    "granite4_moe-rope": (
+        "granitemoehybrid",
+        MAMBA | layers(FULL, FULL) | EXPERTS | {"position_embedding_type": "rope"},
+    ),
     "deepseek_v3": ("deepseek_v3", LATENT | dict(first_k_dense_replace=1) | rope(**YARN, **MSCALES)),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | dict(n_group=1, topk_group=1)),
     "glm4_moe": ("glm4_moe", GROUPED | dict(head_dim=32, attention_bias=True, use_qk_norm=True, n_shared_experts=2)),
@@ -185,13 +191,15 @@ WIDER = dict(moe_intermediate_size=256, shared_expert_intermediate_size=256, sha
 WIDER |= dict(moe_shared_expert_intermediate_size=256, linear_num_value_heads=8, mamba_num_heads=16)
 WIDER |= dict(num_attention_heads_per_layer=[16, 8])
 PLAIN_NAMES = [name for name in OPTIONS if "-" not in name]
-RUN_NATIVELY = [name for name in PLAIN_NAMES if name != "qwen4"]
 
 
 def wide(name):
+    """Each token takes every expert, or llama.cpp's coarser rounding of inputs would tip some to another."""
     options = OPTIONS[name][1]
+    count = options.get("num_experts") or options.get("num_local_experts") or options.get("n_routed_experts", 0)
+    changes = WIDER | dict(num_experts_per_tok=count, top_k_experts=count, n_group=1, topk_group=1)
     kv_heads = {"num_key_value_heads": 16} if options.get("num_key_value_heads") == 4 else {}
-    return WIDE | {key: value for key, value in WIDER.items() if key in options} | kv_heads
+    return WIDE | {key: value for key, value in changes.items() if key in options} | kv_heads
 
 
 def tiny(name="llama", scheme=None, **changes):

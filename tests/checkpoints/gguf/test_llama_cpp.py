@@ -12,7 +12,6 @@ from qruntime._text.templates import render
 from tests.checkpoints.gguf.models import (
     OPTIONS,
     PLAIN_NAMES,
-    RUN_NATIVELY,
     TEXT,
     divergence,
     exported,
@@ -58,7 +57,7 @@ def test_it_opens_our_splits(tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *((name, "Q4_K_M") for name in RUN_NATIVELY),
+        *((name, "Q4_K_M") for name in PLAIN_NAMES),
         *(("llama", kind) for kind in ("Q2_K", "Q3_K_M", "Q5_K_M", "Q5_0", "Q4_1", "IQ4_XS", "IQ4_NL", "IQ3_S")),
         ("gpt_oss", "MXFP4_MOE"),
     ],

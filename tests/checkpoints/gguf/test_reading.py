@@ -14,7 +14,7 @@ import qruntime as qr
 from tests.checkpoints.gguf import files
 from tests.checkpoints.gguf.models import (
     OPTIONS,
-    RUN_NATIVELY,
+    PLAIN_NAMES,
     WIDE,
     assert_same_weights,
     exported,
@@ -53,7 +53,7 @@ USUAL = ("llama", "gpt2", "gpt_oss", "qwen3_5_moe", "gemma4", "lfm2", "granite4"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in USUAL else pytest.mark.full) for name in RUN_NATIVELY]
+    "name", [pytest.param(name, marks=() if name in USUAL else pytest.mark.full) for name in PLAIN_NAMES]
 )
 def test_each_family_stays_packed_and_takes_the_native_path(name, tmp_path):
     model = tiny(name, "int4-g32")

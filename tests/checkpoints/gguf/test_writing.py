@@ -13,7 +13,18 @@ from qruntime._cli.main import main
 from qruntime._frontend import StoredModel
 from qruntime._model.added_bias import add_bias
 from tests.checkpoints.gguf import files
-from tests.checkpoints.gguf.models import TEXT, WIDE, assert_same_weights, exported, logits, rope, tiny, tokenizer
+from tests.checkpoints.gguf.models import (
+    TEXT,
+    WIDE,
+    assert_same_weights,
+    exported,
+    layers,
+    logits,
+    rope,
+    tiny,
+    tiny_encoder,
+    tokenizer,
+)
 from tests.tensor.transforms import set_transform
 
 DOWN = "blk.1.ffn_down.weight"
@@ -100,6 +111,15 @@ def with_huge_weights():
         (lambda: tiny("olmoe", clip_qkv=1.0), "clip_qkv"),
         (lambda: tiny("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1), "sliding window"),
         (lambda: tiny("llama", **rope(rope_type="dynamic", factor=2.0)), "dynamic"),
+        (lambda: tiny("qwen4", ple_embed_dim=128), "ple_embed_dim"),
+        (lambda: tiny("qwen4", ngram_size=9), "ngram_size"),
+        (lambda: tiny("lfm2", conv_L_cache=1), "conv_L_cache"),
+        (lambda: tiny("qwen3_5", layer_types=["full_attention"] * 2), "type linear_attention"),
+        (lambda: tiny("lfm2", layer_types=["full_attention"] * 2), "type conv"),
+        (lambda: tiny("lfm3", **layers("conv", "sliding_attention")), "a layer of full attention"),
+        (lambda: tiny_encoder("modernbert", **layers("sliding_attention")), "a layer of full attention"),
+        (lambda: tiny("granite4", mamba_conv_bias=False), "mamba_conv_bias"),
+        (lambda: tiny("nemotron_h", use_conv_bias=False), "use_conv_bias"),
     ],
 )
 def test_what_llama_cpp_would_not_run_is_refused_by_name(make, cause, tmp_path):
@@ -107,6 +127,12 @@ def test_what_llama_cpp_would_not_run_is_refused_by_name(make, cause, tmp_path):
     with pytest.raises(qr.CheckpointError, match=cause):
         qr.save(make(), file, format="gguf")
     assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(file, b"old")]
+
+
+def test_granite_with_experts_and_no_rope_gets_the_architecture_that_can_leave_it_out(tmp_path):
+    file = exported(model := tiny("granite4_moe-attention"), tmp_path / "model.gguf")
+    assert gguf.GGUFReader(file).fields["general.architecture"].contents() == "granite"
+    torch.testing.assert_close(logits(qr.load(file)), logits(model))
 
 
 def test_what_llama_cpp_ignores_is_recorded_and_told(tmp_path):

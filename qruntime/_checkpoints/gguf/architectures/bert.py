@@ -5,6 +5,7 @@ from typing import Any
 
 from qruntime._checkpoints.files.entries import Entry
 from qruntime._checkpoints.gguf.architectures.common import (
+    HAS_FULL_LAYER,
     HEADS,
     HEADS_FILL_WIDTH,
     MLP,
@@ -100,6 +101,7 @@ _MODERN = (
     HeadSize(),
     Number("attention.layer_norm_epsilon", "norm_eps"),
     Windows(3, full_at=0, is_optional=True, name="local_attention"),
+    HAS_FULL_LAYER,
     TwoRopes(),
     Activation(),
 )

@@ -145,6 +145,14 @@ class Hybrid(Setting):
         )
 
 
+# llama.cpp aborts if it has made a mask or a cache that no layer uses.
+HAS_FULL_LAYER = Needs(lambda c: {FULL, "indexed_attention"} & {*c.layer_types}, "a layer of full attention")
+
+
+def mixed_with(kind: str) -> tuple[Setting, ...]:
+    return HAS_FULL_LAYER, Needs(lambda c: kind in c.layer_types, f"a layer of the type {kind}")
+
+
 def has_experts(file: File) -> bool:
     return bool(file.keys.count("expert_count", 0, least=0))
 

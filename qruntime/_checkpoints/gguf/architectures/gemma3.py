@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from qruntime._checkpoints.gguf.architectures.common import ATTENTION, CAUSAL, MLP, RMS_NORM, SIZES, Windows
+from qruntime._checkpoints.gguf.architectures.common import (
+    ATTENTION,
+    CAUSAL,
+    HAS_FULL_LAYER,
+    MLP,
+    RMS_NORM,
+    SIZES,
+    Windows,
+)
 from qruntime._checkpoints.gguf.architectures.embedding import DenseLayers, Pooling
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Change, Place
@@ -46,6 +54,7 @@ _ENCODER = (
     Implied(query_pre_attn_scalar=_query_scalar),
     Pooling(),
     DenseLayers(),
+    HAS_FULL_LAYER,
 )
 _GEMMA = Family(
     "gemma3",

@@ -20,7 +20,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
     interleaved_heads,
 )
 from qruntime._checkpoints.gguf.architectures.llama import BIAS_FLAGS, BIASES
-from qruntime._checkpoints.gguf.architectures.mamba import NO_STEP_LIMIT, mamba_places
+from qruntime._checkpoints.gguf.architectures.mamba import mamba_places, mamba_settings
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.rope import Rope
 from qruntime._checkpoints.gguf.settings import (
@@ -79,8 +79,7 @@ _MAMBA = (
     Valid("ssm.group_count", lambda c: c.mamba_n_heads % c.mamba_n_groups == 0, "must divide the heads"),
     Assumed(mamba_expand=2),
     Derived("ssm.inner_size", lambda c: 2 * c.hidden_size),
-    NO_STEP_LIMIT,
-    Present("mamba_conv_bias", "ssm_conv1d.bias"),
+    *mamba_settings("mamba_conv_bias"),
 )
 _DENSE = (Count("feed_forward_length", "shared_intermediate_size"), Implied(num_local_experts=0, num_experts_per_tok=0))
 _SPARSE = (MLP, *experts("num_local_experts"), Count("expert_shared_feed_forward_length", "shared_intermediate_size"))
@@ -101,10 +100,23 @@ def _granite4(architecture: str, *settings: Setting, **conditions: Any) -> Famil
 
 _MOE = Family("granitemoe", "GraniteMoeForCausalLM", (*_GRANITE, *experts("num_local_experts")), _sparse_places, BIASES)
 _NO_MAMBA = Implied(mamba_n_heads=1)
+_SHARED_MOE = _granite4(
+    "granitemoe",
+    _NO_MAMBA,
+    *_SPARSE,
+    reads=lambda file: file.has("ffn_up_shexp.weight"),
+    writes=lambda c: c.num_local_experts and not _has_mamba(c),
+)
 
 FAMILIES = [
     Family("granite", "GraniteForCausalLM", _GRANITE, interleaved_heads, BIASES),
     _MOE,
+    # llama.cpp's granitemoe always applies RoPE, and its granite also takes experts.
+    replace(
+        _SHARED_MOE,
+        architecture="granite",
+        writes=lambda c: c.num_local_experts and not _has_mamba(c) and c.position_embedding_type != "rope",
+    ),
     replace(_MOE, architecture="granite", named_like="granitemoe", reads=has_experts, is_written=False),
     _granite4("granitehybrid", *_MAMBA, *_DENSE),
     _granite4(
@@ -118,11 +130,5 @@ FAMILIES = [
         reads=lambda file: not file.keys.flag(_HAS_ROPE, True),
         writes=lambda c: not (c.num_local_experts or _has_mamba(c)),
     ),
-    _granite4(
-        "granitemoe",
-        _NO_MAMBA,
-        *_SPARSE,
-        reads=lambda file: file.has("ffn_up_shexp.weight"),
-        writes=lambda c: c.num_local_experts and not _has_mamba(c),
-    ),
+    _SHARED_MOE,
 ]

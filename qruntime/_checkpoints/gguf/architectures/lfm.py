@@ -13,6 +13,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
     Hybrid,
     Windows,
     experts,
+    mixed_with,
 )
 from qruntime._checkpoints.gguf.family import Family, Places
 from qruntime._checkpoints.gguf.places import Place
@@ -47,6 +48,7 @@ _LFM = (
     Number("attention.layer_norm_rms_epsilon", "norm_eps"),
     Count("shortconv.l_cache", "conv_L_cache", least=2),
     Assumed(conv_bias=False),
+    *mixed_with("conv"),
 )
 _LFM2 = (*_LFM, Hybrid("conv"), Rope(), HEADS_FILL_WIDTH, Derived(WINDOW, 0, is_written=False))
 _DENSE = (*_LFM2, LfmWidth("feed_forward_length", "intermediate_size"), Implied(block_auto_adjust_ff_dim=False))

@@ -2,11 +2,20 @@
 
 import math
 
+from qruntime._checkpoints.gguf.architectures.common import mixed_with
 from qruntime._checkpoints.gguf.family import Places
 from qruntime._checkpoints.gguf.places import NEGATIVE_EXP, Place
-from qruntime._checkpoints.gguf.settings import Needs
+from qruntime._checkpoints.gguf.settings import LINEAR, Needs, Present, Setting
 
-NO_STEP_LIMIT = Needs(lambda c: tuple(c.time_step_limit) == (0, math.inf), "a time_step_limit of (0, inf)")
+
+def mamba_settings(has_conv_bias: str) -> tuple[Setting, ...]:
+    """It takes the config's name for that flag."""
+    return (
+        *mixed_with(LINEAR),
+        Needs(lambda c: tuple(c.time_step_limit) == (0, math.inf), "a time_step_limit of (0, inf)"),
+        Present(has_conv_bias, "ssm_conv1d.bias"),
+        Needs(lambda c: getattr(c, has_conv_bias), f"{has_conv_bias}=True"),
+    )
 
 
 def mamba_places(groups: int, kernel: int) -> Places:

@@ -13,7 +13,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
     HeadSize,
     Hybrid,
 )
-from qruntime._checkpoints.gguf.architectures.mamba import NO_STEP_LIMIT, mamba_places
+from qruntime._checkpoints.gguf.architectures.mamba import mamba_places, mamba_settings
 from qruntime._checkpoints.gguf.family import Family
 from qruntime._checkpoints.gguf.settings import (
     LINEAR,
@@ -87,9 +87,8 @@ _SETTINGS = (
     Count("ssm.time_step_rank", "mamba_num_heads"),
     Valid("ssm.group_count", lambda c: c.mamba_num_heads % c.n_groups == 0, "must divide the heads"),
     InnerSize(),
-    NO_STEP_LIMIT,
+    *mamba_settings("use_conv_bias"),
     Assumed(mlp_hidden_act="relu2", mamba_hidden_act="silu"),
-    Present("use_conv_bias", "ssm_conv1d.bias"),
     Present("mlp_bias", "ffn_up.bias"),
 )
 _SPARSE = (

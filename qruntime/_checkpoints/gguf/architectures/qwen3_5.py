@@ -11,6 +11,7 @@ from qruntime._checkpoints.gguf.architectures.common import (
     SILU,
     SIZES,
     experts,
+    mixed_with,
 )
 from qruntime._checkpoints.gguf.architectures.qwen import ALL_SPARSE, SHARED_EXPERT, SHARED_EXPERT_GATE
 from qruntime._checkpoints.gguf.family import Family, Places
@@ -54,6 +55,7 @@ DELTA = (
     SILU,
     Rope(is_partial=True),
     DeltaLayers(),
+    *mixed_with(LINEAR),
     Count("ssm.conv_kernel", "linear_conv_kernel_dim"),
     Count("ssm.state_size", "linear_key_head_dim"),
     Count("ssm.group_count", "linear_num_key_heads"),

@@ -38,6 +38,8 @@ _NGRAM_SIZES = (
     Count("ple.heads_per_ngram", "heads_per_ngram"),
     Valid("ple.heads_per_ngram", lambda c: _hashes(c) <= _MAX_HASHES, f"the limit is {_MAX_HASHES} heads in all"),
     Count("ple.conv_kernel", "ple_conv_kernel_size"),
+    Needs(lambda c: c.ple_embed_dim == c.hidden_size, "a ple_embed_dim that is the hidden_size"),
+    Needs(lambda c: c.ngram_size <= 8 and _hashes(c) <= 64, "an ngram_size of at most 8, and at most 64 n-gram heads"),
 )
 
 
