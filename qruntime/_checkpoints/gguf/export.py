@@ -19,7 +19,7 @@ from qruntime._checkpoints.files.atomic import staged
 from qruntime._checkpoints.files.entries import QuantizedEntry
 from qruntime._checkpoints.files.gguf_paths import has_gguf_name, splits_of, whole_name
 from qruntime._checkpoints.gguf.architectures import family_of_model
-from qruntime._checkpoints.gguf.architectures.embedding import DENSE_LAYERS
+from qruntime._checkpoints.gguf.architectures.embedding import DENSE_LAYERS, dense_keys
 from qruntime._checkpoints.gguf.blocks import LAYOUTS
 from qruntime._checkpoints.gguf.container import NUMBER_DTYPES, PLAIN_DTYPES, Metadata, read_header
 from qruntime._checkpoints.gguf.entries import family_tensors
@@ -216,11 +216,12 @@ class Export:
         for plan in plans:
             counts[plan.type] += math.prod(plan.shape) * plan.name.startswith("blk.")
         usual = counts.most_common(1)[0][0]
+        keys = self.settings.keys | dense_keys({plan.name: plan.shape for plan in plans})
         return {
             "general.type": "model",
             "general.file_type": int(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **{f"{self.family.architecture}.{key}": value for key, value in self.settings.keys.items()},
+            **{f"{self.family.architecture}.{key}": value for key, value in keys.items()},
             **self.vocabulary,
             **self.settings.other_keys,
             **self.generation,

@@ -77,6 +77,20 @@ def test_an_embedding_model_comes_back_with_its_pooling_and_takes_the_native_pat
     assert qr.optimize(qr.load(exported(model, tmp_path / "packed.gguf"))).path == "native"
 
 
+@pytest.mark.filterwarnings("ignore:.*dense layers")
+def test_dense_layers_are_written_with_the_keys_that_size_them(tmp_path):
+    file = exported(tiny_encoder("embedding_gemma", pooling_mode="mean"), tmp_path / "bare.gguf")
+    dense = {"dense_2.weight": np.ones((96, 64), np.float32), "dense_3.weight": np.ones((64, 96), np.float32)}
+    model = qr.load(files.changed(file, tmp_path / "model.gguf", dense))
+    keys = files.read(exported(model, tmp_path / "again.gguf"))[1]
+    assert [keys[f"gemma-embedding.dense_{n}_feat_{side}"] for n in (2, 3) for side in ("in", "out")] == [
+        64,
+        96,
+        96,
+        64,
+    ]
+
+
 def test_a_classifier_that_would_be_another_is_refused(tmp_path):
     file = converted(reranker(), tmp_path / "model.gguf")
     with pytest.raises(qr.CheckpointError, match="only one of them"):

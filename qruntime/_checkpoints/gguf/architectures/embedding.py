@@ -54,6 +54,16 @@ class DenseLayers(Setting):
             out.notes.append("the file lacks the dense layers that follow the pooling, and so gives other embeddings")
 
 
+def dense_keys(shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:
+    """From the shapes of a file's tensors. llama.cpp takes those of the dense layers from these keys."""
+    return {
+        f"{name.removesuffix('.weight')}_feat_{side}": size
+        for name in DENSE_LAYERS
+        if name in shapes
+        for side, size in zip(("out", "in"), shapes[name], strict=True)
+    }
+
+
 def dense_entries(file: File, model: nn.Module) -> list[Entry]:
     """Empty unless the model is a `Sequential` for those layers."""
     names = [name for name in DENSE_LAYERS if name in file.tensors and type(model) is nn.Sequential]
