@@ -77,7 +77,9 @@ def test_reading_weights_on_demand_gives_the_same_model(options):
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize("broken", ["recording.Recorder._add", "stages.Stage.fetch", "backward._random_loss"])
+@pytest.mark.parametrize(
+    "broken", ["recording.Recorder._add", "stages.CalibrationStage.fetch", "backward._random_loss"]
+)
 def test_an_error_of_ours_is_never_taken_for_the_models(broken, calibrated, monkeypatch):
     def bug(*arguments):
         raise KeyError("ours")
