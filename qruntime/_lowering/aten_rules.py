@@ -149,7 +149,7 @@ def _average_pool(
         return g.place(node, p.MeanOp(g.rows(x), window.images))
     # What a window covers beyond the padding never counts.
     _require(divisor is None and not (rounds_up and counts_padding and any(padding)))
-    return g.place(node, p.PoolOp(g.rows(x), window, False, counts_padding and any(padding)))
+    return g.place(node, p.PoolOp(g.rows(x), window, False, bool(counts_padding) and any(padding)))
 
 
 @_rule(aten._adaptive_avg_pool2d.default)
