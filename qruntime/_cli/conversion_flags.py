@@ -83,7 +83,7 @@ def _calibration(arguments: argparse.Namespace, stored: StoredModel) -> list[Any
         return None
     if arguments.method == "round" and not _measures_inputs(arguments):
         raise ValueError("--method round makes no use of --calibration; leave out one of them")
-    model, path, count = stored.model, Path(arguments.calibration), arguments.calibration_windows
+    model, path, count = stored.model, Path(arguments.calibration).expanduser(), arguments.calibration_windows
     if arguments.calibration == SELF_CALIBRATION:
         check_can_write(model)
         return SELF_CALIBRATION

@@ -23,6 +23,10 @@ def _number(low: float, high: float = math.inf) -> Callable[[str], float]:
     return number
 
 
+def _top_k(text: str) -> int:
+    return 0 if text == "0" else common.positive_int(text)
+
+
 def _stop_string(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("a stop string cannot be empty")
@@ -66,7 +70,7 @@ def add_generation_arguments(parser: argparse.ArgumentParser, max_new_tokens: in
         "sampling", "These overrule the model's generation config. If neither samples, the likeliest token is taken."
     ).add_argument
     add("--temperature", type=_number(0), metavar="T", help="0 takes the likeliest token")
-    add("--top-k", type=common.positive_int, metavar="K")
+    add("--top-k", type=_top_k, metavar="K", help="0 sets no limit")
     add("--top-p", type=_number(0, 1), metavar="P")
     add("--min-p", type=_number(0, 1), metavar="P")
     add("--repetition-penalty", type=_number(0.01), metavar="FACTOR")

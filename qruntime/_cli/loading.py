@@ -89,6 +89,10 @@ class ModelLoader:
             value = getattr(self.arguments, flag[2:].replace("-", "_"))
             for each in (value if isinstance(value, list) else [value]) * (flag != "--scheme"):
                 words += [flag] if each is True else [flag, "=".join(each) if isinstance(each, tuple) else str(each)]
+        if self.device.type != "cpu":  # The scheme auto chooses by the device.
+            words += ["--device", self.arguments.device]
+        if self.arguments.dtype:
+            words += ["--dtype", self.arguments.dtype]
         return shlex.join([*words, "-o", "FOLDER"])
 
     def start_engine(self, generator: TextGenerator) -> None:

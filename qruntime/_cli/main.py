@@ -9,6 +9,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,21 @@ import qruntime
 from qruntime._errors import printable
 
 COMMANDS = ("doctor", "generate", "chat", "serve", "quantize", "compare", "bench", "check-backend")
+
+# The library's advice names the keywords of `quantize_model`, and a command's user needs the flags.
+_FLAGS = {
+    "bits_per_weight=": "--bits-per-weight ",
+    "calibration=": "--calibration ",
+    "method=": "--method ",
+    "overrides=": "--override flags ",
+    "rotate=True": "--rotate",
+    "skip=": "--skip ",
+}
+_KEYWORD = re.compile(rf"(?<!\S)({'|'.join(_FLAGS)})")
+
+
+def _one_line(message: object) -> str:
+    return printable(" ".join(_KEYWORD.sub(lambda found: _FLAGS[found[0]], str(message)).split()))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +68,7 @@ def _printable_diagnostics() -> Iterator[None]:
 
     def short_warning(message: Warning | str, *_: Any, **__: Any) -> str:
         """A file and a line of source mean nothing to someone who ran a command."""
-        return f"qruntime: warning: {printable(str(message))}\n"
+        return f"qruntime: warning: {_one_line(message)}\n"
 
     warnings.formatwarning = short_warning
     logging.setLogRecordFactory(printable_record)
@@ -84,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("QRUNTIME_TRACEBACK"):
             raise
-        cause = printable(" ".join(str(error).split())) or type(error).__name__
+        cause = _one_line(error) or type(error).__name__
         print(f"qruntime: error: {cause}", file=sys.stderr)
         return 1
     return 0 if result.get("ok", True) else 1

@@ -142,7 +142,9 @@ class Api:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(f"{error.detail}: {request.method} {request.scope['path']}", error.status_code)
+        routes = ", ".join(route.path for route in request.app.routes if "{" not in route.path)
+        hint = f". The routes are {routes}" * (error.status_code == 404)
+        error = ApiError(f"{error.detail}: {request.method} {request.scope['path']}{hint}", error.status_code)
     return (
         error if isinstance(error, ApiError) else ApiError(f"the server failed: {type(error).__name__}", 500)
     ).response()

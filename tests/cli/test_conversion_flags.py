@@ -59,6 +59,7 @@ def test_a_text_longer_than_the_context(line, run):
         ("compare gpt2 --calibration-windows 4", "needs --calibration"),
         ("quantize gpt2 -o out --scheme w4a8 --method round --calibration text", "makes no use of --calibration"),
         ("quantize dit -o out --scheme w4a8 --calibration text", "does not read"),
+        ("quantize gpt2 -o out --scheme w8a16 --bits-per-weight 2", "error: --bits-per-weight 2.0 is less"),
     ],
 )
 def test_flags_that_do_not_apply(line, cause, run, capsys):

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import shlex
 import shutil
 import string
 import subprocess
@@ -68,6 +69,18 @@ def test_a_float_model_gets_the_scheme_auto(run, model, tmp_path):
     assert run("generate", "--prompt", "a", folder=str(tmp_path))["scheme"] == "auto"
 
 
+def test_a_long_conversion_names_the_command_that_keeps_it(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("qruntime._cli.loading._LONG_CONVERSION_SECONDS", 0)
+    qr.save(qr.dequantize_model(qr.load(model)), "my model")
+    flags = ["--scheme=w8a16", "--dtype=bfloat16", "--skip=*.mlp", "--override=*.o_proj=int4"]
+    assert main(["generate", "my model", "--prompt=a", "--max-new-tokens=1", *flags]) == 0
+    assert main(shlex.split(capsys.readouterr().err.splitlines()[-1])[1:]) == 0
+    layer = qr.load("FOLDER").model.layers[0]
+    assert layer.self_attn.o_proj.weight.format.bits == 4 and layer.self_attn.o_proj.weight.dtype == torch.bfloat16
+    assert not isinstance(layer.mlp.up_proj.weight, qr.QTensor)
+
+
 def test_a_piped_prompt_is_read_as_people_save_it(run):
     given = run("generate", "--prompt", "café")
     assert given["path"] == "native"
@@ -79,6 +92,8 @@ def test_a_piped_prompt_is_read_as_people_save_it(run):
 def test_sampling_follows_the_seed(run):
     first, again, other = (run("generate", "--temperature", "2", "--seed", seed)["text"] for seed in "112")
     assert first == again != other
+    unlimited, whole = (run("generate", "--temperature=9", "--seed=1", f"--top-k={k}")["text"] for k in (0, 1000))
+    assert unlimited == whole
     assert run("generate", "--top-k", "1")["text"] == run("generate", "--temperature", "0")["text"]
 
 
