@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from qruntime._checkpoints.building import restore_buffers
+from qruntime._checkpoints.files.source import local_path
 from qruntime._checkpoints.loader import Loader
 from qruntime._checkpoints.opening import find_origin, open_checkpoint, open_model, open_tokenizer
 from qruntime._checkpoints.origin import remember_origin
-from qruntime._checkpoints.saving import choose_format, parse_size, refuse_disk_offload, save_model
+from qruntime._checkpoints.saving import check_recipe, choose_format, parse_size, refuse_disk_offload, save_model
 from qruntime._checkpoints.tokenizers import load_processor
 from qruntime._engine.generate_batch import attach_generate_batch
 from qruntime._model.heap import trim_heap
@@ -250,18 +251,21 @@ def save(
     Raises:
         FileExistsError: The save would replace float weights with quantized ones, or a file that no save wrote.
     """
-    from qruntime._conversion.adapters import has_adapters, merged_copy, merged_copy_in_int8
+    from qruntime._conversion.adapters import has_adapters, merged_copy, merged_copy_in_int8, refuse_unmerged
     from qruntime._conversion.driver import convert_model
 
-    model, path = unwrapped(model), Path(folder).expanduser()
+    model, path = unwrapped(model), local_path(folder)
     format, limit = choose_format(path, format), None if max_shard_size is None else parse_size(max_shard_size)
     refuse_disk_offload(model)
     if scheme is not None:
         recipe, model = Recipe(scheme, output_format=format), merged_copy(model)
-        convert_model(dequantize_model(model), recipe)
+        check_recipe(dequantize_model(model), recipe)
+        convert_model(model, recipe)
         finish(model)
     elif format == "gguf" and has_adapters(model):
         model = merged_copy_in_int8(model)
+    elif format == "compressed-tensors":
+        refuse_unmerged(model)
     save_model(model, path, format, limit, tokenizer)
 
 

@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import re
+import shlex
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -158,6 +159,9 @@ def _builder(source: Source, dtype: torch.dtype) -> Callable[[], nn.Module]:
         return lambda: _construct(cls, values, dtype)
     if "model_type" in values:
         return _transformers_builder(source, values, dtype)
+    if source.json("adapter_config.json") is not None:
+        merging = shlex.join(["qruntime", "quantize", str(source.folder), "-o", "FOLDER"])
+        raise CheckpointError(f"{source.folder} holds only an adapter. To merge it into its model, run: {merging}")
     cause = "does not name a transformers or diffusers model" if source.config else "is missing"
     raise source.error(f"this file {cause}; build the model yourself and use load_into", "config.json")
 
@@ -203,8 +207,6 @@ def _check_sizes(build: Callable[[], nn.Module], checkpoint: Checkpoint) -> None
 @torch.inference_mode(False)
 def build_model(path: str | os.PathLike[str], dtype: torch.dtype | None, device: torch.device) -> Loader:
     """The loader of a new model, whose parameters are still on the meta device."""
-    if dtype is not None and dtype not in SHOWN_DTYPES:
-        raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
     checkpoint = Checkpoint.of(source := Source(path))
     with _blaming_the_config(source), _BUILD_LOCK:  # The libraries' lazy imports are not safe in threads either.
         build = _builder(source, dtype or _saved_dtype(checkpoint))

@@ -23,6 +23,7 @@ from qruntime._model.added_bias import added_bias_names
 from qruntime._model.extras import Extras, rounds_statically
 from qruntime._model.fused import fused_groups
 from qruntime._model.hf_libraries import library_of
+from qruntime._model.recipe import Recipe
 from qruntime._model.report import listed
 from qruntime._model.stacks import forward_adapter_of
 from qruntime._quant.bits import pack_bits
@@ -30,6 +31,7 @@ from qruntime._quant.format import Format
 from qruntime._quant.packed import Packed
 from qruntime._quant.slicing import Slice, by_row, scale_span, slice_packed
 from qruntime._quant.values import nearest_codes, widen
+from qruntime._tensor.arrangement import Arrangement
 from qruntime._tensor.qtensor import QTensor, canonical, float_values
 
 _FP8 = "float8_e4m3fn"
@@ -148,17 +150,21 @@ def _original_names(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, T
 
 
 @contextlib.contextmanager
-def _exporting(slot: Slot) -> Iterator[None]:
+def _exporting(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise CheckpointError(f"{slot.name} cannot be exported to compressed-tensors: {error}") from None
+        raise CheckpointError(f"{name} cannot be exported to compressed-tensors: {error}") from None
+
+
+def _check_is_plain(arrangement: Arrangement) -> None:
+    if arrangement.kind != "plain":
+        raise ValueError(f"it has linear layers, but no {arrangement.kind} weights")
 
 
 def _codes(slot: Slot) -> Packed:
     assert isinstance(slot.tensor, QTensor)
-    if (kind := slot.tensor._arrangement.kind) != "plain":
-        raise ValueError(f"it has linear layers, but no {kind} weights")
+    _check_is_plain(slot.tensor._arrangement)
     if transform := slot.tensor._contents.transform:
         names = {"permutation": "input_permutation", "up": "low-rank factors", "down": "low-rank factors"}
         what = next((names.get(name, name) for name in transform.tensors), "a rotation")
@@ -206,14 +212,18 @@ def _input_scale(slot: Slot) -> Tensor | None:
     return None if extras.input_scale is None else extras.input_scale.float().reshape(1)
 
 
-def _stays_quantized(slot: Slot) -> bool:
+def _is_layer(slot: Slot) -> bool:
     """vLLM quantizes no convolutions or routers, and wants embeddings in float, with any head that is tied to one."""
-    is_layer = slot.target is not None and slot.target.role in ("linear", "head", "experts") and len(slot.owners) == 1
-    is_layer = is_layer and not (slot.target and forward_adapter_of(slot.target.owners[0].layer))
+    if slot.target is None or slot.target.role not in ("linear", "head", "experts") or len(slot.owners) > 1:
+        return False
+    return not forward_adapter_of(slot.target.owners[0].layer)
+
+
+def _stays_quantized(slot: Slot) -> bool:
     # A weight with static scales does not stand alone, so it is exported with them or refused.
     extras = getattr(slot.owners[slot.name].module, "extras", None)
     is_static = isinstance(extras, Extras) and rounds_statically(extras) and extras.input_zero_point is None
-    return isinstance(slot.tensor, QTensor) and (is_layer or is_static)
+    return isinstance(slot.tensor, QTensor) and (_is_layer(slot) or is_static)
 
 
 def _quantization_config(groups: dict[str, list[str]], heads: set[str], ignored: list[str]) -> dict[str, Any]:
@@ -247,7 +257,7 @@ def _layers(model: nn.Module, slots: list[Slot]) -> dict[str, _ExportedLayer]:
     """By the name of the float weight that each stands for."""
     layers: dict[str, _ExportedLayer] = {}
     for slot, published in _published_rows(model, slots).items():
-        with _exporting(slot):
+        with _exporting(slot.name):
             whole = _codes(slot)
             layers |= {name: _layer(slot, _matrix(whole, name, rows)) for name, rows in published.items()}
     return layers
@@ -304,6 +314,21 @@ def _unrotate(slots: list[Slot]) -> None:
             'rotation. To keep int8 inputs in most layers, save the float model with scheme="w8a8"',
             stacklevel=5,
         )
+
+
+def check_exportable(model: nn.Module, recipe: Recipe) -> None:
+    """Before a conversion, refuse the layers and formats that the export would refuse after it."""
+    slots = find_slots(model)
+    for target in recipe.targets_in(model):
+        if target.why_left is not None or target.name not in slots or not _is_layer(slots[target.name]):
+            continue
+        scheme, columns = recipe.scheme_for(target), target.weight.shape[-1]
+        with _exporting(target.name):
+            _check_is_plain(target.arrangement)
+            if recipe.bits_per_weight is None and not scheme.choices:  # Otherwise the formats are yet to be chosen.
+                _arguments(scheme.weights, columns)
+                if scheme.inputs:
+                    _arguments(scheme.inputs, columns, is_input=True)
 
 
 def compressed_tensors_contents(model: nn.Module) -> tuple[list[Bundle], dict[str, Any]]:

@@ -12,12 +12,15 @@ from qruntime._checkpoints.files.gguf_paths import find_gguf
 from qruntime._checkpoints.files.source import Source, locate
 from qruntime._checkpoints.loader import Checkpoint, Loader
 from qruntime._checkpoints.tokenizers import read_folder_tokenizer
+from qruntime._tensor.qtensor import SHOWN_DTYPES
 
 
 def open_model(
     path: str | os.PathLike[str], gguf_file: str | None, dtype: torch.dtype | None, device: torch.device
 ) -> Loader:
     """The loader of a new model, whose parameters are still on the meta device."""
+    if dtype is not None and dtype not in SHOWN_DTYPES:
+        raise TypeError(f"dtype must be a float dtype of 16 bits or more, such as torch.bfloat16, got {dtype!r}")
     if (file := find_gguf(path, gguf_file)) is None:
         return build_model(path, dtype, device)
     from qruntime._checkpoints.gguf.source import GgufSource

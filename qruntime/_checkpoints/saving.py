@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from qruntime._checkpoints import own_format
-from qruntime._checkpoints.compressed_tensors_export import compressed_tensors_contents
+from qruntime._checkpoints.compressed_tensors_export import check_exportable, compressed_tensors_contents
 from qruntime._checkpoints.files.atomic import last_complete, staged
-from qruntime._checkpoints.files.gguf_paths import has_gguf_name
-from qruntime._checkpoints.files.source import INDEX_SUFFIX
+from qruntime._checkpoints.files.gguf_paths import has_gguf_name, split_names
+from qruntime._checkpoints.files.source import INDEX_SUFFIX, Source
 from qruntime._checkpoints.files.tensor_files import write_file
 from qruntime._checkpoints.files.text import read_json
 from qruntime._checkpoints.mtp import mtp_bundles
@@ -29,7 +29,7 @@ from qruntime._checkpoints.tokenizers import PROCESSOR_FILES, TOKENIZER_FILES, F
 from qruntime._errors import CheckpointError
 from qruntime._model.added_bias import added_bias_names
 from qruntime._model.hf_libraries import library_of
-from qruntime._quant.format import Format
+from qruntime._model.recipe import Recipe
 from qruntime._tensor.qtensor import QTensor
 
 FORMATS = ("qruntime", "compressed-tensors", "gguf")
@@ -185,12 +185,22 @@ def _save_folder(
         _write_weights(_shards(bundles, limit), metadata | manifest(files), new, stem)
 
 
-def check_save(model: nn.Module, path: Path, format: str, origin: Path, formats: Iterable[Format]) -> None:
-    """Before a conversion to these formats, refuse what could then not be written, or not be written there."""
-    if format == "gguf":
+def check_recipe(model: nn.Module, recipe: Recipe) -> None:
+    """Before a conversion, refuse the schemes that its output format cannot hold."""
+    if recipe.output_format == "gguf":
+        from qruntime._checkpoints.gguf.export import Export
+
+        Export.check_formats(each.weights for each in (recipe.scheme, *recipe.overrides.values()))
+    elif recipe.output_format == "compressed-tensors":
+        check_exportable(model, recipe)
+
+
+def check_save(model: nn.Module, path: Path, origin: Path, recipe: Recipe) -> None:
+    """Before a conversion, refuse what could then not be written, or not be written there."""
+    check_recipe(model, recipe)
+    if (format := recipe.output_format) == "gguf":
         from qruntime._checkpoints.gguf.export import Export, replaced_files
 
-        Export.check_formats(formats)
         Export(model, origin, origin)
         replaced_files(last_complete(path), is_quantized=True)
     elif path.is_dir():
@@ -219,6 +229,12 @@ def save_with(
     companions = _companions(origin, tokenizer)
     _save_folder(model, path, format, limit or _USUAL_SHARD_SIZE, origin, companions, is_tokenizer_given)
     return path
+
+
+def written_bytes(path: Path) -> int:
+    """The size of the weights' files, from what `save_with` returned."""
+    files = Source(path).file_metadata if path.is_dir() else map(path.with_name, split_names(path.name))
+    return sum(file.stat().st_size for file in files)
 
 
 @contextlib.contextmanager

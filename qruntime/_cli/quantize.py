@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from qruntime._checkpoints.files.gguf_paths import splits_of
-from qruntime._checkpoints.files.source import Source
+from qruntime._checkpoints.files.source import Source, local_path
 from qruntime._checkpoints.pooling import record_pooling
-from qruntime._checkpoints.saving import FORMATS, check_save, choose_format, parse_size, save_with
+from qruntime._checkpoints.saving import FORMATS, check_save, choose_format, parse_size, save_with, written_bytes
 from qruntime._checkpoints.tokenizers import has_tokenizer
 from qruntime._cli.common import DTYPES, device_and_dtype
 from qruntime._cli.conversion_flags import add_conversion_arguments, conversion_options, refuse_conversion_flags
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a folder, a hub id or a GGUF file; or the folder of a peft adapter, to merge into its model")
     add("--base", metavar="MODEL", help="the model of that adapter (default: the one that its config names)")
     add("--scheme", help="such as w4a8 or int4-g128, for a model that is not quantized yet (default: auto)")
-    add("-o", "--output", type=Path, required=True, metavar="PATH", help="the folder, or the GGUF file, to write")
+    add("-o", "--output", required=True, metavar="PATH", help="the folder, or the GGUF file, to write")
     add("--format", choices=FORMATS, help="for qruntime, vLLM or llama.cpp (default: gguf for a PATH.gguf)")
     add("--max-shard-size", metavar="SIZE", help="of each file (default: 5GB, and for GGUF no limit)")
     add("--dtype", choices=DTYPES, help="of the activations and of what stays float (default: the model's)")
@@ -55,7 +55,7 @@ def _spare_the_model(output: Path, source: Source, is_gguf: bool) -> None:
 
 
 def _adapter(arguments: argparse.Namespace, output: Path) -> Path | None:
-    if not is_adapter_folder(folder := Path(arguments.model).expanduser()):
+    if not is_adapter_folder(folder := local_path(arguments.model)):
         if arguments.base:
             raise ValueError(f"--base is for the folder of an adapter, which {arguments.model} is not")
         return None
@@ -66,7 +66,7 @@ def _adapter(arguments: argparse.Namespace, output: Path) -> Path | None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    output = arguments.output.expanduser()
+    output = local_path(arguments.output)
     limit = None if arguments.max_shard_size is None else parse_size(arguments.max_shard_size)
     scheme = parse_scheme(arguments.scheme or AUTO)
     device, _ = device_and_dtype(arguments)
@@ -87,8 +87,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     else:
         options = conversion_options(arguments, stored)
         recipe = Recipe(scheme, **options, output_format=format).for_model(stored.model, device)
-        formats = [each.weights for each in (recipe.scheme, *recipe.overrides.values())]
-        check_save(stored.model, output, format, source.origin, formats)
+        check_save(stored.model, output, source.origin, recipe)
         report = stored.load_with_adapter(adapter, recipe) if adapter else stored.load_converting(recipe)
     output = save_with(stored.model, output, format, limit, source.origin, tokenizer)
     weights = [weight for weight in stored.model.parameters() if isinstance(weight, QTensor)]
@@ -99,6 +98,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "weights": dict(collections.Counter(weight.format.name for weight in weights)),
         "bytes_before": sum(tensor.nbytes for tensor in source.tensors.values()),
         "bytes_after": parameter_bytes(stored.model),
+        "bytes_written": written_bytes(output),
         "choice": report.choice or None,
         "notes": list(report.notes),
         "distance": report.distance and dataclasses.asdict(report.distance),
@@ -107,7 +107,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> str:
     weights = ", ".join(f"{count} in {format}" for format, count in result["weights"].items()) or "none"
-    sizes = f"{format_bytes(result['bytes_before'])} -> {format_bytes(result['bytes_after'])}"
+    sizes = f"{format_bytes(result['bytes_before'])} -> {format_bytes(result['bytes_written'])}"
     distance = [f"the model has {Distance(**result['distance'])}"] if result["distance"] else []
     choice = [f"auto chose {result['choice']}"] if result["choice"] else []
     written = f"wrote {result['output']} ({sizes}); quantized weights: {weights}"

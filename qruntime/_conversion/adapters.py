@@ -53,6 +53,15 @@ def has_adapters(model: nn.Module) -> bool:
     return bool(_adapter_layers(_base_model(model))) or any(map(_has_factors, model.parameters()))
 
 
+def refuse_unmerged(model: nn.Module) -> None:
+    """Widening only the adapted weights, as for GGUF, would leave vLLM's fused layers with two schemes."""
+    if _adapter_layers(model) or _base_model(model) is not model:
+        raise CheckpointError(
+            "compressed-tensors cannot hold peft's adapters. To merge them and quantize the result, pass a scheme, "
+            'such as scheme="auto"'
+        )
+
+
 def _unshare(layer: nn.Module) -> list[nn.Module]:
     """Give it float copies of its parameters, since a merge writes to them. Returns the parts that were quantized."""
     were_quantized = []

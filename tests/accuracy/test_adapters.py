@@ -1,6 +1,8 @@
 """From a fine-tuned model to a GGUF file in one step."""
 
 import copy
+import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -49,6 +51,16 @@ def test_a_quantized_model_gets_8_bits_where_its_adapter_is(is_merged, tmp_path)
     torch.testing.assert_close(logits(model), expected, atol=1e-3, rtol=0)
 
 
+def test_compressed_tensors_gets_no_wrapped_layers(tmp_path):
+    tuned, _ = fine_tuned(tiny("llama", "w8a16"))
+    for model in (tuned, tuned.get_base_model()):
+        with pytest.raises(qr.CheckpointError, match="pass a scheme"):
+            qr.save(model, tmp_path / "out", format="compressed-tensors")
+    tuned.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(qr.CheckpointError, match=r"only an adapter.* qruntime quantize"):
+        qr.load(tmp_path / "adapter")
+
+
 @pytest.fixture
 def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -58,12 +70,13 @@ def folders(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("added_tokens", [0, 32])
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-def test_the_command_takes_an_adapters_folder(added_tokens, folders):
+def test_the_command_takes_an_adapters_folder(added_tokens, folders, capsys):
     model = qr.load("base")
     model.resize_token_embeddings(VOCABULARY + added_tokens, mean_resizing=False)
     tuned, before = fine_tuned(model)
     tuned.save_pretrained("adapter", save_embedding_layers=bool(added_tokens))
-    assert main(["quantize", "adapter", "--scheme", "w8a16", "-o", "tuned.gguf"]) == 0
+    assert main(["quantize", "adapter", "--scheme", "w8a16", "-o", "tuned.gguf", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bytes_written"] == Path("tuned.gguf").stat().st_size
     assert_keeps_the_adapter("tuned.gguf", logits(tuned), before, 0.01)
     assert qr.load_tokenizer("tuned.gguf").encode("the fox") == tokenizer().encode("the fox")
 

@@ -62,6 +62,8 @@ def test_it_converts_to_compressed_tensors_and_back(tmp_path):
         ("./float -o out --scheme w4a8 --max-shard-size 0", "shard size"),
         ("./quantized -o out --scheme w4a8", "already quantized"),
         ("./quantized -o out --skip lm_head", "already quantized"),
+        ("./float --output= --scheme w4a8", "the path is empty"),
+        ("https://huggingface.co/a/b -o out", "give its id"),
         ("./absent -o out --scheme w4a8", "no such file or folder"),
     ],
 )
@@ -73,6 +75,28 @@ def test_mistakes_get_one_line_and_change_nothing(arguments, cause, tmp_path, mo
     assert quantize(*arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and files(tmp_path) == before
+
+
+def test_an_empty_path_is_not_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    qr.save(model := float_model("llama")[0], ".")
+    for call in (qr.load, qr.load_tokenizer, lambda path: qr.load_into(model, path), lambda path: qr.save(model, path)):
+        with pytest.raises(ValueError, match="the path is empty"):
+            call("")
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "cause"),
+    [("llama", "int4-g24", "do not divide"), ("llama", "nf4", "has no nf4"), ("gpt2", "auto", "no transposed")],
+)
+def test_an_export_is_refused_before_the_conversion(name, scheme, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("qruntime._conversion.driver.convert_model", None)
+    monkeypatch.setattr("qruntime._frontend.StoredModel.load_converting", None)
+    qr.save(model := float_model(name)[0], tmp_path / "float")
+    assert quantize(tmp_path / "float", "-o", tmp_path / "out", "--scheme", scheme, "--format=compressed-tensors") == 1
+    assert cause in capsys.readouterr().err
+    with pytest.raises(qr.CheckpointError, match=cause):
+        qr.save(model, tmp_path / "out", scheme=scheme, format="compressed-tensors")
 
 
 def peak_bytes(code):

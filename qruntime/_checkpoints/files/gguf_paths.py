@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qruntime._checkpoints.files.atomic import last_complete
 from qruntime._checkpoints.files.hub import download
-from qruntime._checkpoints.files.source import HUB_ID
+from qruntime._checkpoints.files.source import HUB_ID, local_path
 from qruntime._errors import CheckpointError
 
 _SPLIT = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
@@ -64,7 +64,7 @@ def _only_model_in(folder: Path) -> Path | None:
 
 def find_gguf(path: str | os.PathLike[str], gguf_file: str | None = None) -> Path | None:
     """None for any other checkpoint. `gguf_file` is a name within a folder or a repository."""
-    local = last_complete(Path(path).expanduser())
+    local = last_complete(local_path(path))
     if gguf_file is not None:
         if local.is_dir():
             return local / gguf_file

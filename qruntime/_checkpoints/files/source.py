@@ -50,13 +50,23 @@ def is_hub_id(path: str | os.PathLike[str]) -> bool:
     return isinstance(path, str) and bool(HUB_ID.fullmatch(path)) and not is_file_name
 
 
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """An empty path usually comes from a variable that is not set, and `Path` would read it as the current folder."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"expected a path, got {type(path).__name__}")
+    if path == "":
+        raise ValueError('the path is empty; for the current folder, give "."')
+    return Path(path).expanduser()
+
+
 def locate(path: str | os.PathLike[str], with_weights: bool = True, revision: str | None = None) -> Path:
     """The local file or folder for a path or a hub id."""
-    local = last_complete(Path(path).expanduser())
+    local = last_complete(local_path(path))
     if local.exists():
         return local
     if not is_hub_id(path):
-        raise CheckpointError(f"{path}: no such file or folder")
+        hint = "; for a model on the hub, give its id, as in OWNER/REPOSITORY" * ("://" in str(path))
+        raise CheckpointError(f"{path}: no such file or folder{hint}")
     needed = ["*.json", "*.txt", "*.model", "*.jinja", *["*.safetensors"] * with_weights]
 
     def names(fetch: Fetch) -> list[str]:

@@ -107,8 +107,6 @@ class GgufSource(Source):
     @torch.inference_mode(False)
     def build(self, dtype: torch.dtype | None, device: torch.device) -> Loader:
         """The loader of a new model, whose parameters are still on the meta device."""
-        if dtype is not None and dtype not in SHOWN_DTYPES:
-            raise TypeError(f"dtype must be a float dtype of 16 bits or more, got {dtype!r}")
         family = family_of_file(self.file)
         model = self._meta_model(family, dtype or self._usual_dtype(family))
         # Only now are the sizes known to be those of the tensors.
