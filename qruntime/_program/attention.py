@@ -11,6 +11,9 @@ from qruntime._program.program import ProgramOp, Value
 from qruntime._program.states import KVCache
 from qruntime._program.store import first_seen
 
+_MOST_SCORES = 1 << 27
+"""Of one call with a mask. On a GPU, torch may hold them all, and a long prompt's would not fit."""
+
 
 @dataclass(frozen=True, eq=False)
 class AttentionOp(ProgramOp):
@@ -132,21 +135,26 @@ class AttentionOp(ProgramOp):
         blocks: Tensor | None = None,
     ) -> Tensor:
         """For one sequence. q, k and v are `[positions, heads, dim]`."""
-        seen, added = self._mask_and_bias(len(q), k, ahead)
-        if key_mask is not None:
-            seen = key_mask.T if seen is None else seen & key_mask.T
-        if blocks is not None and seen is not None:
-            seen = seen & self._in_blocks(blocks, len(k))
-        return self._attend(q, k, v, seen, added)
-
-    def _mask_and_bias(self, queries: int, keys: Tensor, ahead: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """`[queries, keys]` and `[heads, queries, keys]`. A video has too many pairs to spell out needlessly."""
         if not (self.causal or self.window) and self.bias is None and self.sinks is None:
-            return None, None
+            # A video has too many pairs to spell out needlessly.
+            return self._attend(q, k, v, None if key_mask is None else key_mask.T, None)
+        size, results = max(_MOST_SCORES // (self.heads * max(len(k), 1)), 1), []
+        for start in range(0, max(len(q), 1), size):
+            rows = slice(start, start + size)
+            seen, added = self._mask_and_bias(range(-len(q), 0)[rows], k, None if ahead is None else ahead[rows])
+            if key_mask is not None:
+                seen = seen & key_mask.T
+            if blocks is not None:
+                seen = seen & self._in_blocks(blocks[rows], len(k))
+            results.append(self._attend(q[rows], k, v, seen, added))
+        return torch.cat(results)
+
+    def _mask_and_bias(self, queries: range, keys: Tensor, ahead: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """`[queries, keys]` and `[heads, queries, keys]`. The queries' positions count from the end of the keys."""
         # How far each key is after each query.
         places = torch.arange(-len(keys), 0, device=keys.device)
-        distances = places - torch.arange(-queries, 0, device=keys.device).unsqueeze(1)
-        seen = distances <= ((0 if ahead is None else ahead) if self.causal else queries)
+        distances = places - torch.arange(queries.start, queries.stop, device=keys.device).unsqueeze(1)
+        seen = distances <= ((0 if ahead is None else ahead) if self.causal else -queries.start)
         if self.window:
             seen &= (distances if self.causal else -distances.abs()) > -self.window
         if self.bias is None:
