@@ -89,6 +89,7 @@ def stand_in_graphs(kernel_class=None):
     members = {
         "Graph": functools.partial(Graph, made),
         "graph_pool_handle": object,
+        "empty_cache": lambda: None,
         "device": contextlib.nullcontext,
         "is_current_stream_capturing": lambda: Graph.recording is not None,
     }

@@ -1,9 +1,12 @@
 """Attention for many queries, on torch's own fused kernels."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qruntime._ops.transfers import staged
 from qruntime._program.attention import AttentionOp
@@ -14,8 +17,20 @@ from qruntime._program.program import ProgramOp
 from qruntime._program.states import PAGE
 from qruntime._program.store import first_seen
 
-# Not cuDNN's, which builds a plan for each new length, and has given wrong results on a B200.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+_CHOOSING = threading.RLock()
+"""torch's choice of attention kernels is the whole process's, so two threads would undo each other's."""
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Its attention builds a plan for each length of a cache, and has given wrong results on a B200."""
+    with _CHOOSING:
+        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        try:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def attend_with_torch(
@@ -31,7 +46,7 @@ def attend_with_torch(
         seen = range(first_seen(op.window, batch.past[index]), batch.past[index] + count)
         keys, values = pages.gather(_index(step, tables[index], seen))
         queries = q[rows].unflatten(1, (op.heads, -1))
-        with sdpa_kernel(_BACKENDS):
+        with without_cudnn():
             if ahead is None and op.sinks is None and len(seen) <= (op.window or len(seen)):
                 y[rows].unflatten(1, (op.heads, -1)).copy_(_causal(queries, keys, values, op.scale))
             else:

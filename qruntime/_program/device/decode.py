@@ -101,6 +101,7 @@ class DecodeSteps:
         self._may_capture = True
         self._buckets: dict[tuple[int, int], _Bucket] = {}
         self._record: Record | None = None
+        """Kept only beside a graph of its own, since torch refuses a pool whose graphs have all been freed."""
         self._store: Store | None = None
         """The one that the graphs run on. Holding it keeps its memory, and so the graphs, for the next call."""
         self._described: object = None
@@ -135,20 +136,19 @@ class DecodeSteps:
                 replay()
             return bucket.outputs
         expected = bucket.run_eagerly()
-        if bucket.eager_steps > _EAGER_STEPS and self._may_capture:
-            self._record = self._record or new_recorder(store.device)
-            if self._record:
-                expected = {value: whole(expected[value]).clone() for value in self._schedule.program.outputs.values()}
-                self._capture(bucket, self._record, store, expected)
+        is_due = bucket.eager_steps > _EAGER_STEPS and self._may_capture
+        if is_due and (record := self._record or new_recorder(store.device)):
+            expected = {value: whole(expected[value]).clone() for value in self._schedule.program.outputs.values()}
+            self._capture(bucket, record, store, expected)
         return expected
 
     def _capture(self, bucket: _Bucket, record: Record, store: Store, expected: Tensors) -> None:
         real = bucket.step.batch.totals[TOKENS]
         try:
-            if self._store is None:
+            if store.described is None:  # Otherwise there are graphs on it, which may be another program's.
                 _make_room(store)
-                self._described = store.described = store.described or object()
-                self._store = store
+                store.described = object()
+            self._store, self._described = store, store.described
             replays, outputs = bucket.capture(record)
             error = max([distance(whole(outputs[x])[:real], y[:real]) for x, y in expected.items()], default=0.0)
             verdict = f"was {error:.0%} off" if error > TOLERANCE else None
@@ -157,7 +157,7 @@ class DecodeSteps:
         except Exception as failure:  # Drivers and vendors' libraries raise every kind.
             verdict = "ran out of memory" if is_out_of_memory(failure) else raised(failure)
         if verdict is None:
-            bucket.replays, bucket.outputs = replays, outputs
+            bucket.replays, bucket.outputs, self._record = replays, outputs, record
             return
         self._forget_graphs()
         self._may_capture = False

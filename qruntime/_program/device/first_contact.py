@@ -50,13 +50,16 @@ class FirstContact:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self.failures: list[str] = []
+        self._failures: dict[tuple[str, str], str] = {}
         self._verdicts: dict[Hashable, str | None] = {}
 
+    @property
+    def failures(self) -> list[str]:
+        return list(dict.fromkeys(self._failures.values()))
+
     def report(self, what: str, verdict: str, instead: str) -> None:
-        failure = f"{self.backend}.{what} {verdict} in its first trial"
-        if failure not in self.failures:
-            self.failures.append(failure)
+        """Only the first verdict is told, since each shape is off by another amount."""
+        failure = self._failures.setdefault((what, instead), f"{self.backend}.{what} {verdict} in its first trial")
         warn_once(failure, f"{instead}: {failure}; please report that")
 
     def chooser(self, kernel: Fusion, reference: Fusion) -> Callable[[Step, Tensors], Fusion]:

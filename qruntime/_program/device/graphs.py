@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -26,6 +26,24 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return getattr(torch, device.type).device(device) if device.type in _GRAPH_CLASSES else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def _spare_generator(device: torch.device) -> Iterator[None]:
+    """For the start of a capture, which up to torch 2.11 takes over the GPU's default generator.
+
+    No other thread could sample until the capture had ended, and none ever again if it failed.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    own = generator.graphsafe_get_state()
+    try:
+        generator.graphsafe_set_state(generator.clone_state())
+        yield
+    finally:
+        generator.graphsafe_set_state(own)
+
+
 def new_recorder(device: torch.device) -> Record | None:
     """Its graphs share one pool of memory, so no two of them may run at once. None if the device has no graphs."""
     if device.type not in _GRAPH_CLASSES:
@@ -37,7 +55,10 @@ def new_recorder(device: torch.device) -> Record | None:
         graph, collects = getattr(module, _GRAPH_CLASSES[device.type])(), gc.isenabled()
         stream.wait_stream(module.current_stream())
         with _RECORDING, module.stream(stream):
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # Other threads may go on working.
+            # A graph's pool cannot use the memory that a prefill has left cached, and torch frees none while capturing.
+            module.empty_cache()
+            with _spare_generator(device):
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # Other threads may go on working.
             gc.disable()  # Freeing an older graph now would spoil this one.
             try:
                 launch()

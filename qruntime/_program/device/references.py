@@ -11,6 +11,7 @@ from qruntime._ops.transfers import staged, to_host
 from qruntime._program import row_ops
 from qruntime._program.attention import AttentionOp
 from qruntime._program.batch import Batch
+from qruntime._program.device.attention import without_cudnn
 from qruntime._program.device.fusion import Fusion, Tensors, whole
 from qruntime._program.device.step import Step
 from qruntime._program.program import Node, Program, ProgramOp, Value
@@ -71,6 +72,8 @@ def _function(op: ProgramOp, device: torch.device) -> Callable[..., Any]:
         return lambda batch, x: _by_head(op, x)
     if isinstance(op, MoeOp) and op.on_host:
         return lambda batch, x, ids, weights: _on_host(op, batch, x, ids, weights)
+    if isinstance(op, AttentionOp) and op.cache:
+        return without_cudnn()(op.reference)
     return op.reference
 
 

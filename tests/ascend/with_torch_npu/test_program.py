@@ -252,5 +252,5 @@ def test_each_call_passes_the_vendors_meta_function_and_converter(executor):
 def test_the_vendors_graphs_have_what_the_stand_ins_have():
     assert {"pool", "capture_error_mode"} <= inspect.signature(torch.npu.NPUGraph.capture_begin).parameters.keys()
     names = ("graph_pool_handle", "Stream", "stream", "current_stream", "device", "is_current_stream_capturing")
-    assert all(callable(getattr(torch.npu, name)) for name in (*names, "mem_get_info"))
+    assert all(callable(getattr(torch.npu, name)) for name in (*names, "mem_get_info", "empty_cache"))
     assert callable(torch.npu.NPUGraph.capture_end) and callable(torch.npu.NPUGraph.replay)
