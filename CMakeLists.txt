@@ -30,7 +30,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Every fused multiply-add is written out, so that quantizing rounds as torch does.
 set(flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  list(APPEND flags -Wno-maybe-uninitialized) # GCC 12 warns about its own AVX-512 header.
+  list(APPEND flags -Wno-maybe-uninitialized -Wno-uninitialized) # GCC 12 warns about its own AVX-512 header.
 endif()
 spell_for_compiler(flags)
 add_compile_options(${flags})
@@ -94,7 +94,11 @@ if(TARGETS_X86)
     add_instruction_set(avxvnni 256 1 ${avx2} -mavxvnni)
   endif()
   add_instruction_set(avx512 512 0 ${avx512})
-  add_instruction_set(avx512vnni 512 1 ${avx512} -mavx512vnni)
+  check_cxx_compiler_flag(-mavx512bf16 HAS_BF16_FLAG)
+  if(HAS_BF16_FLAG) # Only the bf16 tile uses it, on processors that have it.
+    set(bf16 -mavx512bf16)
+  endif()
+  add_instruction_set(avx512vnni 512 1 ${avx512} -mavx512vnni ${bf16})
   check_cxx_compiler_flag(-mamx-int8 HAS_AMX_FLAG)
   if(QRUNTIME_EMULATE)
     add_matrix_unit(amx avx512vnni)

@@ -10,7 +10,7 @@ def qruntime_backend() -> Backend | Unavailable:
     try:
         from qruntime_cpu.backend import make_backend  # Deferred: the extension may be missing.
         from qruntime_cpu.bit_planes import register_bit_planes
-        from qruntime_cpu.handoff import processor_multiplies_bf16
+        from qruntime_cpu.handoff import has_bf16_matrix_unit
         from qruntime_cpu.search import register_search
     except ImportError as error:
         reason = (
@@ -22,6 +22,6 @@ def qruntime_backend() -> Backend | Unavailable:
     cap = os.environ.get("QRUNTIME_CPU_ISA", "")
     try:
         register_search(cap.strip().lower())
-        return make_backend(cap.strip().lower(), bf16_handoff=not cap and processor_multiplies_bf16())
+        return make_backend(cap.strip().lower(), bf16_handoff=not cap and has_bf16_matrix_unit())
     except ValueError as error:
         return Unavailable("cpu", f"QRUNTIME_CPU_ISA is {cap!r}: {error}", device_type="cpu")

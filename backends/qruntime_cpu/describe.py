@@ -75,11 +75,13 @@ def encoding_fields(encoding: Encoding, shape: Shape) -> tuple[object, ...]:
     )
 
 
-def input_fields(dtype: torch.dtype, format: Format | None, columns: int, rotation: int = 0) -> tuple[int, ...]:
+def input_fields(
+    dtype: torch.dtype, format: Format | None, columns: int, rotation: int = 0, may_use_bf16: bool = False
+) -> tuple[int, ...]:
     if format is None:
-        return dtype_number(dtype), dtype_number(None), columns, False, rotation
-    group = min(format.group_size or columns, columns)
-    return dtype_number(dtype), dtype_number(format.code_dtype), group, format.granularity == "tensor", rotation
+        return dtype_number(dtype), dtype_number(None), columns, False, rotation, may_use_bf16
+    group, one_scale = min(format.group_size or columns, columns), format.granularity == "tensor"
+    return dtype_number(dtype), dtype_number(format.code_dtype), group, one_scale, rotation, False
 
 
 def values_fields(tensor: Tensor | None) -> tuple[Tensor, int] | None:

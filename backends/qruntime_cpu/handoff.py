@@ -1,4 +1,4 @@
-"""Where the processor multiplies bf16 itself, torch's matmul of many rows beats any fp32 kernel. This feeds it."""
+"""We have no bf16 tiles for AMX or Arm. There, torch's bf16 matmul of many rows beats our kernels, so this feeds it."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from qruntime.backend import Packed, Precision, Problem, Run
 from qruntime_cpu import _native
 from qruntime_cpu.describe import CPU, dtype_number, encoding_fields
-from qruntime_cpu.kernels import NativeMatmul
+from qruntime_cpu.kernels import NativeMatmul, is_weight_only_bf16
 from qruntime_cpu.layout import PANEL_ROWS
 
 # With fewer rows or weights, dequantizing costs more than the faster matmul saves.
@@ -16,9 +16,9 @@ _MIN_WEIGHTS = 1 << 16
 _SLICE_WEIGHTS = 1 << 21
 
 
-def processor_multiplies_bf16() -> bool:
+def has_bf16_matrix_unit() -> bool:
     has: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.mkldnn.is_available() and any(has.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    return torch.backends.mkldnn.is_available() and any(has.get(name) for name in ("amx_bf16", "bf16"))
 
 
 class Bf16Linear(NativeMatmul):
@@ -29,8 +29,7 @@ class Bf16Linear(NativeMatmul):
         self.name += "_bf16"
 
     def offers(self, problem: Problem) -> bool:
-        in_bf16 = problem.x_dtype == problem.out_dtype == torch.bfloat16 and problem.input_format is None
-        in_bf16 = in_bf16 and not problem.rotation
+        in_bf16 = is_weight_only_bf16(problem) and not problem.rotation
         return in_bf16 and problem.shape[0] * problem.shape[1] >= _MIN_WEIGHTS
 
     def precision(self, problem: Problem) -> Precision:

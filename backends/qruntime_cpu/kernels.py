@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from qruntime.backend import CANONICAL, Kernel, Op, Packed, Problem, Run
+from qruntime.backend import CANONICAL, Kernel, Op, Packed, Precision, Problem, Run
 from qruntime_cpu import _native
 from qruntime_cpu.describe import CPU, activation_number, allocate, dtype_number, encoding_fields, input_fields
 
@@ -49,27 +49,36 @@ class Dequantize(NativeKernel):
         return run
 
 
-def _why_not_multiply(problem: Problem) -> str | None:
-    for encoding in (problem.encoding, problem.down_encoding):
-        if encoding and encoding.format.bits < 8 and encoding.layout == CANONICAL:
-            return f"{encoding.format} weights must be packed for the CPU"
-    return None
+def is_weight_only_bf16(problem: Problem) -> bool:
+    return problem.x_dtype == problem.out_dtype == torch.bfloat16 and problem.input_format is None
 
 
-class NativeMatmul(NativeKernel):
+class MatmulKernel(NativeKernel):
+    def why_not(self, problem: Problem) -> str | None:
+        for encoding in (problem.encoding, problem.down_encoding):
+            if encoding and encoding.format.bits < 8 and encoding.layout == CANONICAL:
+                return f"{encoding.format} weights must be packed for the CPU"
+        return None
+
+    def precision(self, problem: Problem) -> Precision:
+        return Precision(operands=2.0**-8) if self.uses_bf16(problem) else Precision()
+
+    def uses_bf16(self, problem: Problem) -> bool:
+        """Whether many rows meet weights that are rounded to bf16, in the processor's bf16 dot product."""
+        return is_weight_only_bf16(problem) and _native.multiplies_bf16(self.kernels)
+
+
+class NativeMatmul(MatmulKernel):
     """linear and grouped_gemm."""
 
     ignores_shapes = rotates = True
-
-    def why_not(self, problem: Problem) -> str | None:
-        return _why_not_multiply(problem)
 
     def bind(self, problem: Problem) -> Run:
         (width, depth), dtype = problem.shape[-2:], problem.out_dtype
         plan = _native.plan_matmul(
             self.kernels,
             encoding_fields(problem.encoding, problem.shape),
-            input_fields(problem.x_dtype, problem.input_format, depth, problem.rotation),
+            input_fields(problem.x_dtype, problem.input_format, depth, problem.rotation, self.uses_bf16(problem)),
             dtype_number(problem.bias_dtype),
             dtype_number(dtype),
             problem.group_list_type,
@@ -89,15 +98,12 @@ class NativeMatmul(NativeKernel):
         return run
 
 
-class Moe(NativeKernel):
+class Moe(MatmulKernel):
     rotates = True
 
     def offers(self, problem: Problem) -> bool:
         # One scale for all routed rows needs all of them at once, so the core composes that from grouped_gemm.
         return problem.input_format is None or problem.input_format.granularity != "tensor"
-
-    def why_not(self, problem: Problem) -> str | None:
-        return _why_not_multiply(problem)
 
     def bind(self, problem: Problem) -> Run:
         assert problem.down_encoding and problem.down_shape
@@ -105,9 +111,9 @@ class Moe(NativeKernel):
         plan = _native.plan_moe(
             self.kernels,
             encoding_fields(problem.encoding, problem.shape),
-            input_fields(problem.x_dtype, problem.input_format, hidden, problem.rotation),
+            input_fields(problem.x_dtype, problem.input_format, hidden, problem.rotation, self.uses_bf16(problem)),
             encoding_fields(problem.down_encoding, problem.down_shape),
-            input_fields(torch.float32, problem.input_format, inner, problem.down_rotation),
+            input_fields(torch.float32, problem.input_format, inner, problem.down_rotation, self.uses_bf16(problem)),
             activation_number(problem.activation),
             dtype_number(problem.bias_dtype),
             dtype_number(dtype),

@@ -49,13 +49,17 @@ def _rounding(format: Format | None, scale: Tensor | None, columns: int, rotatio
     return encoding_fields(encoding, (_ANY_ROWS, columns)), rotation, scale
 
 
-def _projection(p: Projection, takes_one_kernel: bool, matrix: int = 0) -> tuple[Any, ...]:
-    """`takes_one_kernel` has a float weight sum in the same order for any number of rows."""
+def _projection(p: Projection, takes_one_kernel: bool, in_bf16: bool = False, matrix: int = 0) -> tuple[Any, ...]:
+    """`takes_one_kernel` has a float weight sum in the same order for any number of rows.
+
+    With `in_bf16`, the operands of a weight-only matmul may be rounded to bf16.
+    """
     w, format, is_static = p.weight, p.input_format, p.input_scale is not None
     if isinstance(w, Packed):
         weight: tuple[Any, ...] = True, encoding_fields(w.encoding, w.shape), w.parts
     else:
         weight = False, (dtype_number(w.dtype), *(p.stack or (1,)), *w.shape[-2:], not w.is_contiguous()), w
+    in_bf16 = in_bf16 and isinstance(w, Packed) and not format  # A float router keeps all its digits.
     is_byte = format and format.bits == 8 and format.kind != "uint"
     if format and is_byte and is_static:  # All its groups have the one scale.
         format = Format(format.element, "tensor")
@@ -64,7 +68,7 @@ def _projection(p: Projection, takes_one_kernel: bool, matrix: int = 0) -> tuple
     rounding = _rounding(format, p.input_scale, p.inputs, p.rotation) if spans_rows or not in_kernels else None
     return (
         *(*weight, matrix),
-        input_fields(torch.float32, format if in_kernels else None, p.inputs, 0 if rounding else p.rotation),
+        input_fields(torch.float32, format if in_kernels else None, p.inputs, 0 if rounding else p.rotation, in_bf16),
         takes_one_kernel,
         values_fields(p.bias),
         p.input_scale if in_kernels else None,
@@ -109,6 +113,7 @@ class PlanWriter:
         )
         # With int8 inputs, a row's bits do not depend on the other rows. Routers and adapters must not spoil that.
         self.takes_one_kernel = rounds_inputs(program)
+        self.in_bf16 = program.dtype == torch.bfloat16 and not self.takes_one_kernel
 
     def fields(self) -> dict[str, Any]:
         used = [(p, math.prod(p.stack)) for p in self.linears] + self.experts
@@ -144,7 +149,10 @@ class PlanWriter:
             (count,) = p.stack or (1,)
             for matrix in range(count):
                 own, index = (p.matrix(matrix), 0) if p.is_float_stack else (p, matrix)
-                pair = _projection(own, self.takes_one_kernel, index), self._ref(node.outputs[0], matrix, count)
+                pair = (
+                    _projection(own, self.takes_one_kernel, self.in_bf16, index),
+                    self._ref(node.outputs[0], matrix, count),
+                )
                 by_input.setdefault(self._ref(node.op.x, matrix, count), []).append(pair)
         return tuple(
             dict(zip(("x", "projections", "outs"), (x, *zip(*pairs, strict=True)), strict=True))
@@ -161,7 +169,7 @@ class PlanWriter:
             elif isinstance(value, Tensor):
                 fields[name], fields[f"{name}_size"] = values_fields(value), value.numel()
             elif isinstance(value, Projection):
-                fields[name] = _projection(value, self.takes_one_kernel)
+                fields[name] = _projection(value, self.takes_one_kernel, self.in_bf16)
             else:
                 fields[name] = activation_number(value) if name == "function" else value
         fields["state"] = self.state_numbers[op.state] if op.state else -1

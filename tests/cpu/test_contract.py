@@ -64,6 +64,23 @@ def test_bf16_handoff(format):
     assert assert_all_pass(chosen, backend) == {f"linear_{backend.note}_bf16"}
 
 
+@pytest.mark.parametrize("format", ["int4-g128", "uint4-g64", "int8", "nvfp4", "fp8-b128x128"])
+def test_many_bf16_rows(backend, format):
+    dense = [Case("linear", format, rows, 130, 520, torch.bfloat16, bias=True) for rows in (16, 17, 35)]
+    stacked = [Case(op, format, 70, 72, 136, torch.bfloat16, experts=3) for op in ("grouped_gemm", "moe")]
+    assert_all_pass(dense + stacked, backend)
+
+
+def test_the_bf16_dot_product_takes_many_rows_where_the_processor_has_it(backend):
+    """It alone rounds the weights. These are 1 + 2^-9 and -1, so their sum shows which kernel ran."""
+    codes = torch.tensor([1, 0, -1, 0], dtype=torch.int8).repeat_interleave(32).repeat(64, 1)
+    w = qr.QTensor.from_codes(codes, torch.tensor([1 + 2**-9, 1]).repeat(64, 1), "int8-g64")
+    with qr.use_backend(backend):
+        y = qr.linear(torch.ones(40, 128, dtype=torch.bfloat16), w)
+    has_it = backend.note == "avx512vnni" and torch.cpu._is_avx512_bf16_supported()
+    assert y.unique().item() == (0 if has_it else 32 * 2**-9)
+
+
 @pytest.mark.parametrize("size", [1e-38, 1e-30, 1.0, 1e30])
 def test_few_float_rows_keep_their_digits_beside_an_outlier(backend, size):
     """Such rows go through the integer kernels, as four bytes for each value."""

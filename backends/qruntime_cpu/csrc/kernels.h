@@ -40,11 +40,12 @@ constexpr int64_t word_columns(Arithmetic a) { return a == Arithmetic::kFloat ? 
 
 // What x is, and the format that it is rounded through.
 struct InputFormat {
-  DType source;          // A float type, or `code` if x arrives quantized.
-  DType code;            // int8, an fp8 type, or kNone to leave x in float.
-  int64_t group;         // No larger than a row.
-  bool one_scale;        // For all rows.
-  int64_t rotation = 0;  // The size of the blocks in which x is rotated first.
+  DType source;               // A float type, or `code` if x arrives quantized.
+  DType code;                 // int8, an fp8 type, or kNone to leave x in float.
+  int64_t group;              // No larger than a row.
+  bool one_scale;             // For all rows.
+  int64_t rotation = 0;       // The size of the blocks in which x is rotated first.
+  bool may_use_bf16 = false;  // Whether a float x and the weights may both be rounded to bf16.
 };
 
 // A run is a stretch of a row of int8 inputs along which neither the input's scale nor the weight's changes.
@@ -72,6 +73,8 @@ struct Plan {
   // Above 0, x is float, and each row is prepared as kDigits rows of int8. That pays for up to so many rows.
   int64_t digit_rows = 0;
   bool on_matrix_unit = false;  // Whether AMX or i8mm takes the staged strips that have kFewestMatrixRows.
+  // Above 0, a row of float x has its values once more from here on, in bf16, for staged strips of kFewestBf16Rows.
+  int64_t bf16_offset = 0;
 
   // A table's values are multiplied as integers, whose unit goes into the scales of x.
   float input_factor() const { return run && weight.element.table ? weight.element.table->unit : 1; }
@@ -80,7 +83,7 @@ struct Plan {
   bool prepares_like(const Plan& other) const {
     const auto key = [](const Plan& p) {
       return std::tuple(p.input.source, p.input.code, p.input.group, p.input.one_scale, p.input.rotation, p.arithmetic,
-                        p.run, p.excess, p.input_factor(), p.digit_rows > 0);
+                        p.run, p.excess, p.input_factor(), p.digit_rows > 0, p.bf16_offset);
     };
     return key(*this) == key(other);
   }
@@ -89,7 +92,7 @@ struct Plan {
 // The limits of a strip.
 constexpr int64_t kStripRows = 288;
 constexpr int64_t kStripColumns = 64;
-constexpr int64_t kFewestMatrixRows = 9;
+constexpr int64_t kFewestMatrixRows = 9, kFewestBf16Rows = 17;
 
 // What a convolution adds to a strip. Its x is then [taps][rows] pointers to pixels.
 struct Convolved {
@@ -207,6 +210,7 @@ struct Kernels {
   int64_t tile_columns;  // Strips are a multiple of this wide.
   int64_t chunk_words;   // Words of x that are multiplied with one staged chunk of weights.
   int64_t matrix_run;    // The shortest run that goes to a matrix unit, or 0 to use none.
+  bool has_bf16_tile;    // The processor may yet lack its instructions.
 
   void (*widen)(const void* from, DType type, float* to, int64_t count);
   void (*narrow)(const float* from, void* to, DType type, int64_t count);

@@ -1,5 +1,7 @@
 #include "plan.h"
 
+#include "processor.h"
+
 namespace qruntime {
 namespace {
 
@@ -61,10 +63,17 @@ int64_t direct_rows(const Kernels& kernels, const Plan& plan) {
 
 }  // namespace
 
+bool multiplies_bf16(const Kernels& kernels) {
+  static const bool processor_can = detect_features().avx512bf16;
+  return kernels.has_bf16_tile && processor_can;
+}
+
 Plan make_plan(const Kernels& kernels, const Encoding& weight, const InputFormat& input, int64_t longest_run) {
   Plan plan = {weight, input, Arithmetic::kFloat, 0, 0, 0, 0, 0, 0};
   choose_integer_arithmetic(kernels, longest_run, plan);
   plan.direct_rows = direct_rows(kernels, plan);
+  if (input.may_use_bf16 && input.code == DType::kNone && multiplies_bf16(kernels))
+    plan.bf16_offset = round_up(weight.columns, kBlockColumns) * sizeof(float);
   size_rows(plan, kLineBytes);
   return plan;
 }
@@ -86,7 +95,7 @@ std::optional<Plan> make_digit_plan(const Kernels& kernels, const Plan& in_float
 void size_rows(Plan& plan, int64_t unit) {
   const int64_t depth = round_up(plan.weight.columns, kBlockColumns);
   const int64_t runs = plan.run ? ceil_div(depth, plan.run) : 0;
-  plan.runs_offset = depth * 4 / word_columns(plan.arithmetic);
+  plan.runs_offset = depth * 4 / word_columns(plan.arithmetic) + plan.bf16_offset / 2;
   // An odd number of units spreads the rows of a tile over all the sets of a cache.
   plan.row_bytes = (ceil_div(plan.runs_offset + runs * sizeof(Run), unit) | 1) * unit;
 }

@@ -7,6 +7,8 @@
 
 namespace qruntime {
 
+bool multiplies_bf16(const Kernels& kernels);
+
 // `longest_run` is a further limit on `Plan::run`.
 Plan make_plan(const Kernels& kernels, const Encoding& weight, const InputFormat& input, int64_t longest_run = 1024);
 

@@ -20,7 +20,7 @@ namespace qruntime {
 
 #if QRUNTIME_EMULATED
 
-Features detect_features() { return {true, true, true, true, true, true, true}; }
+Features detect_features() { return {true, true, true, true, true, true, true, true}; }
 
 #elif defined(__x86_64__)
 
@@ -60,7 +60,7 @@ Features detect_features() {
   constexpr int kAvx2 = 5, kAvx512F = 16, kDq = 17, kBw = 30, kVl = 31;         // Leaf 7, ebx
   constexpr int kAvx512Vnni = 11;                                               // Leaf 7, ecx
   constexpr int kAmxTile = 24, kAmxInt8 = 25;                                   // Leaf 7, edx
-  constexpr int kAvxVnni = 4;                                                   // Leaf 7.1, eax
+  constexpr int kAvxVnni = 4, kAvx512Bf16 = 5;                                  // Leaf 7.1, eax
   const uint32_t saved = saved_registers();
   const Leaf extended = cpuid(7);
   Features has = {};
@@ -69,6 +69,7 @@ Features detect_features() {
   has.avx512 =
       has.avx2 && has_bits(saved, kMasks, kZmmHalves, kUpperZmm) && has_bits(extended.ebx, kAvx512F, kDq, kBw, kVl);
   has.avx512vnni = has.avx512 && has_bits(extended.ecx, kAvx512Vnni);
+  has.avx512bf16 = has.avx512vnni && extended.eax >= 1 && has_bits(cpuid(7, 1).eax, kAvx512Bf16);
   has.amx = has.avx512vnni && has_bits(saved, kTileShapes, kTiles) && has_bits(extended.edx, kAmxTile, kAmxInt8);
   return has;
 }

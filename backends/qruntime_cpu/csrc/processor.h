@@ -4,7 +4,7 @@
 namespace qruntime {
 
 struct Features {
-  bool neon, i8mm, avx2, avxvnni, avx512, avx512vnni, amx;
+  bool neon, i8mm, avx2, avxvnni, avx512, avx512vnni, avx512bf16, amx;
 };
 
 Features detect_features();

@@ -82,7 +82,8 @@ void check_matmul(const Kernels& kernels) {
                 matrices = pick({1, 1, 3});
   const Tensor canonical = random_tensor(random_encoding(matrices, width, depth), extreme);
   Tensor packed = as_kernels_take_it(canonical);
-  const InputFormat input = random_input(depth, true);
+  InputFormat input = random_input(depth, true);
+  input.may_use_bf16 = !extreme && draw(0, 1);
   current_case += " rows " + std::to_string(rows);
 
   const Bytes x = random_items(input.source, rows * depth, extreme && input.source <= DType::kBFloat16, extreme);
@@ -114,7 +115,8 @@ void check_matmul(const Kernels& kernels) {
       for (int64_t k = 0; k < depth; ++k) exact += a[k] * b[k].exact, size += std::abs(a[k]) * b[k].size;
     }
     // One rounding for each addition, and at most eight on the way to each term.
-    require_close(item(y, out_type, i), exact, (depth + 8) * kRounding * size, out_type, i);
+    const double to_bf16 = plan.bf16_offset && rows >= kFewestBf16Rows ? 0x1p-7 : 0;  // Of both operands.
+    require_close(item(y, out_type, i), exact, ((depth + 8) * kRounding + to_bf16) * size, out_type, i);
   }
 }
 

@@ -118,6 +118,7 @@ inline void prepare_row(const Plan& plan, const void* x, const float* scales, fl
   if (rotation) rotate(is_wide ? static_cast<const float*>(x) : values, values, columns, rotation);
   std::fill(values + columns, values + depth, 0.0f);
   if (!in_float) return as_integers(values);
+  if (plan.bf16_offset) narrow(values, prepared + plan.bf16_offset, DType::kBFloat16, depth);
   if (plan.input.code != DType::kNone) {
     round_through(plan.input, scales, values, columns, reinterpret_cast<uint8_t*>(scratch));
   }

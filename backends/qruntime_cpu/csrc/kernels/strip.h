@@ -50,6 +50,29 @@ class VectorTiles {
   const int64_t rows_;
 };
 
+#if QRUNTIME_BF16
+// Float weights are rounded to bf16 once they are staged, and one instruction then takes two columns.
+class Bf16Tiles : public VectorTiles {
+ public:
+  using VectorTiles::VectorTiles;
+
+  int64_t prefetches() const { return ceil_div(VectorTiles::prefetches(), 2); }
+
+  void arrange(Chunk& chunk) const {
+    for (int64_t k = 0; k < chunk.count / 2; ++k) {
+      UNROLL
+      for (int v = 0; v < kTileVectors; ++v)
+        chunk.weights[k][v] = bf16_pairs((Floats)chunk.weights[2 * k][v], (Floats)chunk.weights[2 * k + 1][v]);
+    }
+  }
+
+  void multiply(const Plan& input, const ChunkPart& chunk, const TileRows& rows, int count, Prefetcher& prefetch) {
+    with_constant<6, 5, 4, 3, 2, 1>(
+        count, [&](auto known) { float_tile<known, true>(chunk, rows, prefetch, input.bf16_offset); });
+  }
+};
+#endif
+
 // The parts of a chunk that meet one row of x each: all of it, unless it spans several taps of a convolution.
 class ChunkParts {
  public:
@@ -127,6 +150,10 @@ inline void multiply_rows(const Strip& strip, const OutputWriter* writer, Floats
 #ifdef MATRIX_UNIT
   if (!strip.direct && strip.plan->on_matrix_unit && strip.rows >= kFewestMatrixRows)
     return multiply_staged<MatrixTiles>(strip, writer, totals);
+#endif
+#if QRUNTIME_BF16
+  if (!strip.direct && strip.plan->bf16_offset && strip.rows >= kFewestBf16Rows)
+    return multiply_staged<Bf16Tiles>(strip, writer, totals);
 #endif
   if (!strip.direct) return multiply_staged<VectorTiles>(strip, writer, totals);
   std::memset(totals, 0, strip.rows * kStripColumns * sizeof(float));

@@ -51,27 +51,39 @@ struct TileRows {
   }
 };
 
-// totals += x * chunk^T
-template <int Rows>
-NOINLINE void float_tile(const ChunkPart& chunk, const TileRows& rows, Prefetcher& shared_prefetcher) {
-  constexpr int kTurnWords = turn_words(Arithmetic::kFloat);
+// A word is one fp32 value, or with `InBf16` two columns' values.
+template <bool InBf16>
+INLINE Floats multiply_add_floats(Floats sum, Words weights, Words x) {
+#if QRUNTIME_BF16
+  if (InBf16) return dot_bf16(sum, weights, x);
+#endif
+  return fma((Floats)weights, (Floats)x, sum);
+}
+
+// totals += x * chunk^T. The values begin `start` bytes into each row of x.
+template <int Rows, bool InBf16 = false>
+NOINLINE void float_tile(const ChunkPart& chunk, const TileRows& rows, Prefetcher& shared_prefetcher,
+                         int64_t start = 0) {
+  constexpr int kTurnWords = turn_words(Arithmetic::kFloat), kColumnBytes = InBf16 ? 2 : 4;
   static_assert(turn_prefetches(Arithmetic::kFloat) == 1);
-  const float* x[Rows];
+  start += chunk.column * kColumnBytes;
+  const uint8_t* x[Rows];
   UNROLL
-  for (int r = 0; r < Rows; ++r) x[r] = reinterpret_cast<const float*>(rows.x[r]) + chunk.column;
+  for (int r = 0; r < Rows; ++r) x[r] = rows.x[r] + start;
   Prefetcher prefetch = shared_prefetcher;
   Floats sums[Rows][kTileVectors] = {};
-  for (int64_t k = 0, count = chunk.count; k < count; k += kTurnWords) {
+  for (int64_t k = 0, words = chunk.count * kColumnBytes / 4; k < words; k += kTurnWords) {
     prefetch();
-    if (k * sizeof(float) % kLineBytes == 0) rows.prefetch_next<Rows>((chunk.column + k) * sizeof(float));
+    if (4 * k % kLineBytes == 0) rows.prefetch_next<Rows>(start + 4 * k);
     UNROLL
     for (int i = 0; i < kTurnWords; ++i) {
       UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Floats value = splat(x[r][k + i]);
+        const Words word =
+            InBf16 ? splat_word(load<uint32_t>(x[r] + 4 * (k + i))) : (Words)splat(load<float>(x[r] + 4 * (k + i)));
         UNROLL
         for (int v = 0; v < kTileVectors; ++v)
-          sums[r][v] = fma((Floats)chunk.weights[(k + i) * kTileVectors + v], value, sums[r][v]);
+          sums[r][v] = multiply_add_floats<InBf16>(sums[r][v], chunk.weights[(k + i) * kTileVectors + v], word);
       }
     }
   }

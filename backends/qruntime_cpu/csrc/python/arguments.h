@@ -121,7 +121,7 @@ class Arguments {
 
   InputFormat input_format() {
     Arguments f(next());
-    return {f.number<DType>(), f.number<DType>(), f.number(), f.number<bool>(), f.number()};
+    return {f.number<DType>(), f.number<DType>(), f.number(), f.number<bool>(), f.number(), f.number<bool>()};
   }
 
   Plan plan(const Kernels& kernels) {

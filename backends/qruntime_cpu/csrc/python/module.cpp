@@ -55,6 +55,8 @@ PyObject* py_choose_kernels(Arguments& a) {
   return Py_BuildValue("sN", kernels.name, PyCapsule_New(const_cast<Kernels*>(&kernels), "kernels", nullptr));
 }
 
+PyObject* py_multiplies_bf16(Arguments& a) { return PyBool_FromLong(multiplies_bf16(a.kernels())); }
+
 // glibc maps allocations of this size anew each time, so every page of them has yet to be faulted in.
 constexpr int64_t kAlwaysFreshBytes = 32 << 20;
 
@@ -240,6 +242,7 @@ PyMethodDef methods[] = {
     METHOD(use_openmp),
     METHOD(record_jobs),
     METHOD(choose_kernels),
+    METHOD(multiplies_bf16),
     METHOD(plan_matmul),
     METHOD(matmul),
     METHOD(plan_moe),

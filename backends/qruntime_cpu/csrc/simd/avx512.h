@@ -58,6 +58,18 @@ INLINE Words dot_bytes(Words sum, Words u, Words s) {
 INLINE Words dot_shorts(Words sum, Words a, Words b) { return sum + short_products(a, b); }
 #endif
 
+#if QRUNTIME_BF16
+// Each lane of `a` and `b` is a pair of bf16 values. Subnormal values count as zero.
+INLINE Floats dot_bf16(Floats sum, Words a, Words b) {
+  return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+}
+
+INLINE Words bf16_pairs(Floats low, Floats high) {
+  const Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (16 << 16);
+  return (Words)_mm512_permutexvar_epi16(raw(order), (__m512i)_mm512_cvtne2ps_pbh((__m512)high, (__m512)low));
+}
+#endif
+
 INLINE void load_transposed(const uint32_t* from, int64_t stride, Words* to) {
   __m512i rows[4];
   UNROLL

@@ -50,6 +50,12 @@ INLINE void store(void* to, T value) {
 
 }  // namespace qruntime::ISA
 
+#if QRUNTIME_VECTOR_BITS == 512 && QRUNTIME_VNNI && (defined(__AVX512BF16__) || QRUNTIME_EMULATED)
+#define QRUNTIME_BF16 1
+#else
+#define QRUNTIME_BF16 0
+#endif
+
 #if QRUNTIME_VECTOR_BITS == 512
 #include "simd/avx512.h"
 #elif QRUNTIME_VECTOR_BITS == 256

@@ -45,6 +45,31 @@ V fused(V a, V b, V c) {
   return c;
 }
 
+inline float bf16_value(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &(bits <<= 16), sizeof value);
+  return std::fpclassify(value) == FP_SUBNORMAL ? 0 : value;
+}
+
+// The upper pair is added first.
+inline __m512 dot_bf16(__m512 sum, __m512i a, __m512i b) {
+  uint16_t left[32], right[32];
+  std::memcpy(left, &a, sizeof left), std::memcpy(right, &b, sizeof right);
+  for (int i = 31; i >= 0; --i) sum[i / 2] = std::fma(bf16_value(left[i]), bf16_value(right[i]), sum[i / 2]);
+  return sum;
+}
+
+inline __m512i to_bf16(__m512 high, __m512 low) {
+  uint32_t from[32];
+  uint16_t to[32];
+  std::memcpy(from, &low, sizeof low), std::memcpy(from + 16, &high, sizeof high);
+  for (int i = 0; i < 32; ++i) {
+    const bool is_nan = (from[i] & 0x7fffffff) > 0x7f800000;
+    to[i] = (is_nan ? from[i] | 0x400000 : from[i] + 0x7fff + (from[i] >> 16 & 1)) >> 16;
+  }
+  return _mm512_loadu_si512(to);
+}
+
 }  // namespace emulated
 
 #undef _mm256_fmadd_ps
@@ -61,6 +86,9 @@ V fused(V a, V b, V c) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 
+#define __m512bh __m512i
+#define _mm512_dpbf16_ps emulated::dot_bf16
+#define _mm512_cvtne2ps_pbh emulated::to_bf16
 #define _mm256_fmadd_ps emulated::fused
 #define _mm512_fmadd_ps emulated::fused
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
