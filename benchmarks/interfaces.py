@@ -7,25 +7,20 @@ for its multiply-adds at the rate of torch's int8 matmul. The shapes are ones th
 """
 
 import argparse
-import contextlib
 import copy
 import functools
 import itertools
-import socket
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import openai
 import peft
 import torch
 import transformers
 
 import qruntime as qr
 from benchmarks.kernels.timing import cold_bytes, fastest_of
+from benchmarks.servers import SERVE, running
 from qruntime._cli.common import table
 
 WEIGHTS, INPUTS, BYTES_PER_WEIGHT = "uint4-g64", "int8-g64", 4.5 / 8
@@ -153,7 +148,7 @@ class Model:
             prompt, more = self.ids(tokens).tolist(), {"ignore_eos": True}
             return client.completions.create(model=name, prompt=prompt, max_tokens=NEW_TOKENS, extra_body=more)
 
-        with served(self.folder) as (client, name):
+        with running(*SERVE, self.folder, "--draft", "none") as (client, name):
             for tokens in (11, 600):
                 yield self.case(functools.partial(call, tokens), tokens, NEW_TOKENS)
 
@@ -178,25 +173,6 @@ class Model:
                 2 * self.bytes,
                 2 * tokens * self.weights,
             )
-
-
-@contextlib.contextmanager
-def served(folder: str) -> Iterator[tuple[openai.OpenAI, str]]:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    flags = ["--port", str(port), "--threads", str(torch.get_num_threads()), "--draft", "none"]
-    command = [sys.executable, "-m", "qruntime", "serve", folder, *flags]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, contextlib.ExitStack() as stack:
-        stack.callback(server.terminate)
-        while server.poll() is None:
-            with contextlib.suppress(openai.APIConnectionError):
-                name = client.models.list().data[0].id
-                break
-            time.sleep(0.2)
-        else:
-            raise RuntimeError("the server did not start")
-        yield client, name
 
 
 @torch.no_grad()

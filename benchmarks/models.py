@@ -1,9 +1,9 @@
 """Whole language models beside llama.cpp: tokens a second on a prompt, and then for single steps.
 
-    python benchmarks/models.py MODEL [--gguf FILE] [--depth 256] [--batch 8] [--busy 1]
+    python -m benchmarks.models MODEL [--depth 256] [--batch 8] [--busy 1]
 
-The contenders take turns in one process, and each keeps its best round. llama.cpp runs `--gguf`, or else the same model
-written as Q4_0, with flash attention on and off. It needs the bench extra.
+MODEL is a name in zoo.py, which runs beside llama.cpp's Q4_0 of it, or a GGUF file, which runs in both. The contenders
+take turns in one process, and each keeps its best round. It needs the bench extra.
 """
 
 import argparse
@@ -12,16 +12,15 @@ import copy
 import ctypes
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llama_cpp
 import torch
 
 import qruntime as qr
+from benchmarks import zoo
 from qruntime._cli.common import table
 from qruntime._engine.stopwatch import time_generate
 
@@ -77,16 +76,11 @@ def through_llama_cpp(file: str, ids: list[int], flash: bool) -> Contender:
     return lambda: timed(feed, len(ids) - STEPS)
 
 
-def as_q4_0(name: str, folder: str) -> str:
-    file = str(Path(folder, "model.gguf"))
-    flags = ["--scheme", "int4-g32", "--method", "round", "--format", "gguf", "-o", file]
-    subprocess.run([sys.executable, "-m", "qruntime", "quantize", name, *flags], check=True, capture_output=True)
-    return file
-
-
-def contenders(arguments: argparse.Namespace, gguf: str) -> dict[str, Contender]:
-    model = qr.load(arguments.model, dtype=torch.float32)
-    if not any(isinstance(weight, qr.QTensor) for weight in model.parameters()):
+def contenders(arguments: argparse.Namespace) -> dict[str, Contender]:
+    is_gguf = arguments.model.endswith(".gguf")
+    gguf = arguments.model if is_gguf else str(zoo.q4_0(arguments.model))
+    model = qr.load(gguf if is_gguf else zoo.folder(arguments.model), dtype=torch.float32)
+    if not is_gguf:
         qr.quantize_model(model, arguments.scheme, method="round")  # How the codes were chosen has no effect on speed.
     others = {"not optimized": copy.deepcopy(model)} if arguments.eager else {}
     print(f"{arguments.model}: {qr.optimize(model)}, {torch.get_num_threads()} threads")
@@ -103,8 +97,7 @@ def contenders(arguments: argparse.Namespace, gguf: str) -> dict[str, Contender]
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", help="for llama.cpp (default: MODEL if that is one, and otherwise MODEL as Q4_0)")
+    parser.add_argument("model", nargs="?", default="smol", help=", ".join([*zoo.HUB, *zoo.SHAPED, "or a GGUF file"]))
     parser.add_argument("--scheme", default="w4a8")
     parser.add_argument("--depth", type=int, default=256, help="tokens in the prompt")
     parser.add_argument("--batch", type=int, default=1, help="also time so many sequences at once")
@@ -115,11 +108,8 @@ def main() -> None:
     torch.manual_seed(0)
     llama_cpp.llama_log_set(SILENCE, None)
     llama_cpp.llama_backend_init()
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as spinners:
-        is_gguf = arguments.model.endswith(".gguf")
-        runs = contenders(
-            arguments, arguments.gguf or (arguments.model if is_gguf else as_q4_0(arguments.model, folder))
-        )
+    runs = contenders(arguments)
+    with contextlib.ExitStack() as spinners:
         for _ in range(arguments.busy):
             spinners.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
         best = dict.fromkeys(runs, (0.0, 0.0))

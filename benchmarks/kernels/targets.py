@@ -63,12 +63,12 @@ CASES = {
 
 # Speed over the best peer that each case must reach; a one-row case also passes at 90% of read speed.
 TARGETS = {
-    "w4a8-m1": 1.5, "w4a8-m16": 1.6, "w4a8-m256": 1.6, "w4a8g32-m1": 1.4, "w4a8g32-m256": 1.3,
-    "preset-m1": 1.4, "preset-m256": 1.4, "w8a8-m1": 1.1, "w8a8-m16": 1.0, "w8a8-m256": 1.0,
-    "w7a8-m16": 1.1, "w7a8-m256": 1.1, "w4a16-m1": 1.7, "w4a16-m16": 1.5, "w4a16-m256": 0.95, "w4a16-bf16-m256": 0.95,
+    "w4a8-m1": 1.5, "w4a8-m16": 1.9, "w4a8-m256": 2.2, "w4a8g32-m1": 1.4, "w4a8g32-m256": 2.0,
+    "preset-m1": 1.4, "preset-m256": 2.5, "w8a8-m1": 1.1, "w8a8-m16": 1.0, "w8a8-m256": 1.0,
+    "w7a8-m16": 1.1, "w7a8-m256": 1.1, "w4a16-m1": 1.7, "w4a16-m16": 1.5, "w4a16-m256": 0.95, "w4a16-bf16-m256": 1.0,
     "w8a16-m1": 1.5, "w8a16-m16": 1.3, "w8a16-m256": 0.95, "plain-m1": 1.5, "mxfp4-m1": 1.3, "fp8-m1": 2.0,
     "w2a8-m1": 1.3, "w3a8-m1": 1.3, "w5a8-m1": 1.3, "w6a8-m1": 1.3,
-    "moe-w4a8-m1": 1.5, "moe-w4a8-m32": 2.0, "moe-w4a8-m256": 1.7,
+    "moe-w4a8-m1": 1.5, "moe-w4a8-m32": 4.0, "moe-w4a8-m256": 2.5,
 }  # fmt: skip
 
 
@@ -76,6 +76,8 @@ def meets(label: str, ratio: float, share_of_read_speed: float) -> bool:
     target = TARGETS[label]
     if label in ("w8a8-m16", "w8a8-m256") and lacks_vnni():
         target = 0.75  # exact 8-bit sums take four instructions where the peers' 7-bit ones take three
+    if label.startswith("w7a8") and not lacks_vnni():
+        target = 0.9  # the format is for processors without VNNI
     return ratio >= target or (CASES[label].rows == 1 and share_of_read_speed >= 0.9)
 
 
