@@ -32,7 +32,9 @@ def check_prompt(tokens: list[int], vocabulary: int, context: int, room: int = 1
 def default_budget(device: torch.device) -> int:
     """Half of the device's free memory. It is taken only as sequences need it."""
     if device.type != "cpu":
-        return int(torch.get_device_module(device).mem_get_info(device)[0]) // 2
+        module = torch.get_device_module(device)
+        cached = module.memory_reserved(device) - module.memory_allocated(device)  # The driver counts this as taken.
+        return int(module.mem_get_info(device)[0] + cached) // 2
     import psutil
 
     return int(psutil.virtual_memory().available) // 2
