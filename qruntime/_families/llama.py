@@ -1,5 +1,6 @@
 """Llama, and the families whose layers show how they differ from it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from qruntime._lowering.blocks import feed_forward, self_attention
@@ -7,12 +8,12 @@ from qruntime._lowering.family import Decoder
 from qruntime._lowering.graph import Expr, Graph
 
 
-def llama(g: Graph, model: Any) -> Expr:
+def llama(g: Graph, model: Any, mlp: Callable[[Graph, Any, Expr], Expr] = feed_forward) -> Expr:
     x, rope = g.embed_tokens(model.embed_tokens), g.rope_table(model.rotary_emb)
 
     def block(layer: Any, x: Expr) -> Expr:
         x = x + self_attention(g, layer.self_attn, g.norm(layer.input_layernorm, x), rope)
-        return x + feed_forward(g, layer.mlp, g.norm(layer.post_attention_layernorm, x))
+        return x + mlp(g, layer.mlp, g.norm(layer.post_attention_layernorm, x))
 
     return g.norm(model.norm, g.stack(model.layers, x, block))
 

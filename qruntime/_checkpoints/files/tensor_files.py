@@ -15,7 +15,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -147,26 +147,33 @@ def _stored_tensor(file: Path, name: str, record: Any, data_start: int, version:
     raise CheckpointError(f"{file}: {name}: the header's entry is malformed")
 
 
-def _parse_header(file: Path) -> tuple[dict[str, Any], int, os.stat_result]:
-    """The header, where the data starts, and the file's status."""
+@contextlib.contextmanager
+def opened(file: Path) -> Iterator[BinaryIO]:
+    """For reading a header. The system's errors become a `CheckpointError` that names the file."""
     try:
         with file.open("rb") as stream:
-            status, opening = os.fstat(stream.fileno()), stream.read(32)
-            size = status.st_size
-            for magic, cause in _OTHER_FILES.items():
-                if opening.startswith(magic):
-                    raise CheckpointError(f"{file}: {cause}")
-            length = int.from_bytes(opening[:8], "little")
-            if size > 8 and (opening[8:9] != b"{" or length > MAX_JSON_BYTES):
-                raise CheckpointError(f"{file}: this is not a safetensors file, or its header is damaged")
-            if size < 8 + max(length, 1):
-                raise CheckpointError(f"{file}: the file is truncated: it ends inside its header, at {size} bytes")
-            stream.seek(8)
-            text = stream.read(length)
+            yield stream
     except FileNotFoundError:
         raise CheckpointError(f"{file}: the file is missing") from None
     except OSError as error:
         raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
+
+
+def _parse_header(file: Path) -> tuple[dict[str, Any], int, os.stat_result]:
+    """The header, where the data starts, and the file's status."""
+    with opened(file) as stream:
+        status, opening = os.fstat(stream.fileno()), stream.read(32)
+        size = status.st_size
+        for magic, cause in _OTHER_FILES.items():
+            if opening.startswith(magic):
+                raise CheckpointError(f"{file}: {cause}")
+        length = int.from_bytes(opening[:8], "little")
+        if size > 8 and (opening[8:9] != b"{" or length > MAX_JSON_BYTES):
+            raise CheckpointError(f"{file}: this is not a safetensors file, or its header is damaged")
+        if size < 8 + max(length, 1):
+            raise CheckpointError(f"{file}: the file is truncated: it ends inside its header, at {size} bytes")
+        stream.seek(8)
+        text = stream.read(length)
     try:
         return limited_json(text.decode()), 8 + length, status
     except (ValueError, RecursionError) as error:

@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 import torch
 
-from qruntime._checkpoints.files.tensor_files import StoredTensor
+from qruntime._checkpoints.files.tensor_files import StoredTensor, opened
 from qruntime._errors import CheckpointError
 from qruntime._quant.packed import Shape
 
@@ -264,10 +264,5 @@ class _Header:
 
 
 def read_header(file: Path) -> tuple[Metadata, dict[str, GgufTensor]]:
-    try:
-        with file.open("rb") as stream:
-            return _Header(file, stream).read()
-    except FileNotFoundError:
-        raise CheckpointError(f"{file}: the file is missing") from None
-    except OSError as error:
-        raise CheckpointError(f"{file}: cannot be read: {error.strerror}") from error
+    with opened(file) as stream:
+        return _Header(file, stream).read()
