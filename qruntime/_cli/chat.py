@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     for line in typed_messages() if is_typed else _piped_lines(generator.most_characters):
         try:
             generator.check_characters(len(line))
-            if (text := line.strip()) in ("/bye", "/exit"):
+            if (text := line.strip()) in ("/bye", "/exit", "/quit"):
                 break
             if text == "/clear":
                 conversation.messages = []
