@@ -4,10 +4,14 @@ Outside it are only the methods that a subclass of Tensor or Module has to call 
 which has no time for a call.
 """
 
+import contextlib
 import functools
+import gc
 import importlib
+import logging
 import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +28,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdRef
 
 __all__ = ["DisableTorchFunctionSubclass", "OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -94,9 +99,55 @@ def dynamo_errors() -> tuple[type[Exception], ...]:
     return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
 
 
-def floats_as_constants() -> Any:
+def capture_settings(most_graphs: int) -> Any:
     """Dynamo would otherwise turn a float that has changed into a tensor, whose value the graph then reads."""
-    return torch._dynamo.config.patch(specialize_float=True)
+    return torch._dynamo.config.patch(specialize_float=True, recompile_limit=most_graphs)
+
+
+@contextlib.contextmanager
+def forgetting(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Takes them out of the weak dictionaries that Dynamo puts them in meanwhile, and needs only while it traces.
+
+    `Module.to` refuses a QTensor that has a weak reference.
+    """
+    earlier = {id(each): each for tensor in tensors for each in weakref.getweakrefs(tensor)}
+    try:
+        yield
+    finally:
+        references = [each for tensor in tensors for each in weakref.getweakrefs(tensor) if id(each) not in earlier]
+        if references:
+            with torch._dynamo.convert_frame.compile_lock:  # Another thread may be tracing.
+                for each in references:
+                    if type(each) is WeakIdRef and each.__callback__ is not None:
+                        each.__callback__(each)
+            has_plain_ones = any(type(each) is weakref.ref for each in references)
+            references.clear()
+            if has_plain_ones:  # A trace that has failed leaves them in its garbage.
+                gc.collect()
+
+
+@contextlib.contextmanager
+def without_shape_errors_logged() -> Iterator[None]:
+    """Dynamo prints a whole traceback for an operator whose arguments do not fit, besides raising."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
+
+
+def mark_as_dynamo_would(weight: Tensor) -> None:
+    """It sets an attribute on each parameter that it traces."""
+    importlib.import_module("torch._dynamo").mark_static_address(weight, guard=False)
+
+
+def is_out_of_graphs(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
 
 
 def is_compiler_imported() -> bool:

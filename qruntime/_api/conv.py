@@ -68,7 +68,9 @@ def _static_conv(
         if isinstance(y, Tensor):
             return y
     rounded = static_values(static_codes(x.detach(), *static), *static).to(x.dtype)
-    return torch.convolution(x - x.detach() + rounded if needs_grad(x) else rounded, w.dequantize(), bias, *geometry)
+    x = x - x.detach() + rounded if needs_grad(x) else rounded
+    convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[w.dim() - 3]  # The CPU's autocast passes over `convolution`.
+    return convolve(x, w.dequantize(), bias, stride, padding, dilation, groups)
 
 
 def static_conv(*arguments: Any) -> Tensor:

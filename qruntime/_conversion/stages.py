@@ -19,6 +19,7 @@ from qruntime._conversion.samples import Call
 from qruntime._model.snapshot import Snapshot, configs_of
 from qruntime._model.targets import Target
 from qruntime._model.weight_norm import refresh_normed_weight
+from qruntime._optimize.replacement import remove_replacements
 from qruntime._tensor.qtensor import QTensor
 from qruntime._torch_internals import is_compiler_imported, registers, tree_map_only
 
@@ -153,6 +154,7 @@ def restored_afterwards(model: nn.Module) -> Iterator[None]:
     """
     snapshot = Snapshot(model)
     try:
+        remove_replacements(model)  # They would warn of the hooks.
         for module in model.modules():
             module.training = False
             _, buffers = registers(module)

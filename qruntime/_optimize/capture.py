@@ -24,10 +24,18 @@ from qruntime._ops.registration import PLAIN_TYPES
 from qruntime._optimize.guards import CONTAINERS, PLAIN_VALUES
 from qruntime._program import Program, TorchExecutor
 from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import dynamo_errors, floats_as_constants
+from qruntime._torch_internals import (
+    capture_settings,
+    dynamo_errors,
+    forgetting,
+    is_out_of_graphs,
+    without_shape_errors_logged,
+)
 
 # Lowering takes as long as some tens of calls. So after the first few shapes, one has to come often to be worth it.
 _FIRST_SHAPES, _CALLS_FOR_A_SHAPE, _MOST_SHAPES = 4, 16, 16
+# Dynamo makes a graph for each memory format, each axis of size 1 and each grad mode, and by default gives up after 8.
+_MOST_GRAPHS = 64
 
 _LAYER = r"(L\['module'\]|module)(\._modules\['[^']*'\])*"
 _OWN_TENSOR = re.compile(r"L_module(_dict)?(_modules_\w+)?_(parameters|buffers)_")
@@ -66,14 +74,15 @@ def _compiled(backend: Callable[..., Any], options: dict[str, Any] | None = None
         options=options,
     )
 
-    def call(*arguments: Any) -> Any:
-        try:
-            with floats_as_constants():
+    def call(quantized: Sequence[Tensor], *arguments: Any) -> Any:
+        with forgetting(quantized), capture_settings(_MOST_GRAPHS):
+            try:
                 return function(*arguments)
-        except dynamo_errors() as error:
-            cause = str(error).strip().partition("\n")[0]
-            is_certain = not re.search("exception|fake tensor|bind|argument", cause, re.IGNORECASE)
-            raise NotCaptured(f"Dynamo cannot capture its forward ({cause})", is_certain) from None
+            except dynamo_errors() as error:  # It holds the whole trace, so it must end before that is forgotten.
+                cause = str(error).strip().partition("\n")[0]
+                cause = f"its calls need more than {_MOST_GRAPHS} graphs" if is_out_of_graphs(error) else cause
+        is_certain = not re.search("exception|fake tensor|bind|argument", cause, re.IGNORECASE)
+        raise NotCaptured(f"Dynamo cannot capture its forward ({cause})", is_certain)
 
     return call
 
@@ -84,9 +93,10 @@ def try_capture(module: nn.Module, x: Tensor) -> None:
     def stop(graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
         raise _Traced
 
+    quantized = [weight for weight in module.parameters() if isinstance(weight, QTensor)]
     try:
-        with torch.no_grad():
-            _compiled(stop)(module, (x,), {})
+        with torch.no_grad(), without_shape_errors_logged():  # The input's size is a guess.
+            _compiled(stop)(quantized, module, (x,), {})
     except _Traced:
         pass
 
@@ -116,7 +126,8 @@ class Plans:
 
     def __init__(self, module: nn.Module, executor: TorchExecutor) -> None:
         self.executor, self.tensors = executor, {id(t): t for t in (*module.parameters(), *module.buffers())}
-        self.codes = {id(t): t for q in self.tensors.values() if isinstance(q, QTensor) for t in q._contents.tensors}
+        self.quantized = [t for t in self.tensors.values() if isinstance(t, QTensor)]
+        self.codes = {id(t): t for q in self.quantized for t in q._contents.tensors}
         self.functions: dict[object, Callable[..., Any]] = {}
         self.programs: list[Program] = []
         """Those that were made last."""
@@ -159,7 +170,7 @@ class Capture:
 
     def __call__(self, module: nn.Module, plans: Plans, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         self._current.module, self._current.plans = weakref.ref(module), weakref.ref(plans)
-        return self._function(module, arguments, options)
+        return self._function(plans.quantized, module, arguments, options)
 
 
 def _graph_runner(graph: fx.GraphModule, first: Sequence[Any], current: threading.local) -> Callable[..., Any]:

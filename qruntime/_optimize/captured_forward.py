@@ -14,8 +14,7 @@ from qruntime._optimize.capture import Capture, NotCaptured, Plans, try_capture
 from qruntime._optimize.guards import Reliance, fingerprint
 from qruntime._optimize.replacement import FastPath, Replacement
 from qruntime._optimize.unaltered import check_no_hooks, is_replaced_by_others
-from qruntime._tensor.qtensor import QTensor
-from qruntime._torch_internals import tree_leaves
+from qruntime._torch_internals import mark_as_dynamo_would, tree_leaves
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _LEAST_SHARE = 0.02  # Of a module's weights that integer convolutions must hold for it to be worth capturing.
@@ -37,8 +36,10 @@ class CapturedForward(Replacement):
             return lambda call: None, Reliance()
         check_no_hooks(module)
         plans = Plans(module, _executor_for(module))
+        for weight in plans.quantized:  # During a call, it would look like a change that the forward has made.
+            mark_as_dynamo_would(weight)
         # Capturing takes seconds. It need not be done again after a write to a weight, or a while in training mode.
-        formats = [(repr(t), t._arrangement) for t in plans.tensors.values() if isinstance(t, QTensor)]
+        formats = [(repr(t), t._arrangement) for t in plans.quantized]
         layers = [(name, id(layer), *vars(layer)) for name, layer in module.named_modules(remove_duplicate=False)]
         tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
         state = fingerprint(module), formats, layers, [(name, id(tensor), tensor.stride()) for name, tensor in tensors]

@@ -21,7 +21,13 @@ from qruntime._dispatch.registry import thread_choice
 from qruntime._errors import FallbackWarning
 from qruntime._lowering.weights import Unsupported
 from qruntime._optimize.guards import Guards, Reliance
-from qruntime._torch_internals import DisableTorchFunctionSubclass, is_any_autocast_enabled, is_intercepted, submodules
+from qruntime._torch_internals import (
+    DisableTorchFunctionSubclass,
+    is_any_autocast_enabled,
+    is_intercepted,
+    submodules,
+    tree_leaves,
+)
 
 FastPath = Callable[[dict[str, Any]], Any]
 """Takes a call's arguments by name. If only the model's own method can give the result, it raises Unsupported, or
@@ -186,6 +192,13 @@ def remove_replacements(model: nn.Module) -> None:
             del vars(module)[name]
 
 
+def is_own_method(module: nn.Module, name: str, value: Any) -> bool:
+    """Whether an attribute only repeats the class's method. Unpickling and the removal of a hook leave one."""
+    if isinstance(value, functools.partial):
+        return value.func is getattr(type(module), name, None) and any(each is module for each in value.args)
+    return inspect.ismethod(value) and value.__self__ is module and value.__func__ is getattr(type(module), name, None)
+
+
 def shallow_replica(module: nn.Module, depth: int = -1) -> Any:
     """A copy of the layers down to a depth, or of all, that has their plain methods and shares everything else.
 
@@ -197,8 +210,7 @@ def shallow_replica(module: nn.Module, depth: int = -1) -> Any:
             value = {k: None if c is None else shallow_replica(c, depth - 1) for k, c in submodules(module).items()}
         elif depth and "hooks" in name and isinstance(value, dict):
             value = copy.copy(value)
-        is_own_method = isinstance(value, functools.partial) and any(each is module for each in value.args)
-        if not isinstance(value, Replacement) and not (is_own_method and value.func is getattr(type(module), name, 0)):
+        if not isinstance(value, Replacement) and not is_own_method(module, name, value):
             vars(replica)[name] = value
     return replica
 
@@ -206,6 +218,9 @@ def shallow_replica(module: nn.Module, depth: int = -1) -> Any:
 def replicate(model: nn.Module) -> Any:
     """A copy of the layers that shares every tensor, and has their plain methods. It may be altered freely."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    # torch cannot copy a tensor that was computed with gradients, such as the views with which peft ties adapters.
+    held = tree_leaves([vars(module) for module in model.modules()])
+    shared |= {id(each): each for each in held if isinstance(each, Tensor) and not each.is_leaf}
     replica = copy.deepcopy(model, shared)
     remove_replacements(replica)
     return replica

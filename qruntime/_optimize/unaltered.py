@@ -16,7 +16,7 @@ from qruntime._model.added_bias import add_bias_hook
 from qruntime._model.extras import is_extras_forward
 from qruntime._model.hf_libraries import has_plain_attention, is_recording_hook
 from qruntime._model.offload import is_crossing_hook
-from qruntime._optimize.replacement import Replacement
+from qruntime._optimize.replacement import Replacement, is_own_method
 from qruntime._torch_internals import forward_hooks, global_forward_hooks
 
 _LIBRARIES = ("torch", "transformers", "kernels", "diffusers", "peft", "qruntime")  # transformers wraps with `kernels`.
@@ -24,7 +24,7 @@ _LIBRARIES = ("torch", "transformers", "kernels", "diffusers", "peft", "qruntime
 
 def is_replaced_by_others(module: nn.Module, name: str = "forward") -> bool:
     method = vars(module).get(name)
-    is_own = isinstance(method, functools.partial) and method.func is getattr(type(module), name)
+    is_own = is_own_method(module, name, method)
     return not (method is None or is_own or isinstance(method, Replacement) or is_extras_forward(method))
 
 

@@ -140,8 +140,9 @@ def test_a_loaded_pipeline_is_quantized_whole(tmp_path):
     assert formats(vae.encoder) == {} != formats(vae.decoder)
     pipeline.save_pretrained(tmp_path)
     assert_same(diffusers.LDMPipeline.from_pretrained(tmp_path).unet, alone, inputs)
-    qr.optimize(pipeline)
-    assert_same(unet, alone, inputs)
+    assert qr.optimize(pipeline).parts["unet"].path == "native"
+    found, expected = output(unet, inputs), output(alone, inputs)
+    assert (found - expected).norm() < expected.norm() / 127  # A program adds in another order, which may tip a code.
     assert qr.dequantize_model(pipeline) is pipeline and formats(unet) == formats(vae) == {}
 
 

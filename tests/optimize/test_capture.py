@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import random
 import weakref
 
@@ -210,6 +211,42 @@ def test_other_shapes_stay_on_the_fast_path(x):
         run_natively(model, each, programs=1)
 
 
+def test_a_captured_network_can_be_moved_and_cast(x):
+    model, plain = pair(Block(), x)
+    for dtype in (torch.float32, torch.bfloat16, torch.float32):
+        found, expected = (each.to(dtype)(x.to(dtype)) for each in (model, plain))
+        assert found.dtype == dtype and (found - expected).norm() < 2**-6 * expected.norm()
+    run_natively(model.cpu(), x)
+
+
+def test_dynamos_own_limit_on_graphs_does_not_end_the_fast_path(x):
+    model, _ = pair(nn.Sequential(conv(), nn.ReLU()))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        model(x)
+        run_natively(model, x[:1], programs=1)
+
+
+def test_static_convolutions_follow_autocast(x):
+    _, model = pair(nn.Sequential(conv(), conv()), x)
+    expected = model(x)
+    with torch.autocast("cpu"):
+        found = model(x.bfloat16())
+    assert found.dtype == torch.bfloat16 and (found - expected).norm() < 2**-5 * expected.norm()
+
+
+def test_a_forward_that_a_removed_hook_has_put_back_is_the_layers_own(x):
+    model, _ = pair(nn.Sequential(conv(), nn.ReLU()))
+    model[1].forward = model[1].forward
+    run_natively(model, x, programs=1)
+
+
+@pytest.mark.filterwarnings("error::qruntime.FallbackWarning")
+def test_an_optimized_network_is_calibrated_with_no_warning(x):
+    model, _ = pair(Block())
+    qr.quantize_model(qr.dequantize_model(model), "w8a8", calibration=[x], static_inputs=True)
+    run_natively(model, x, programs=1)
+
+
 def test_a_classifier_stays_dynamic_and_may_have_its_channels_last(x):
     model, plain = pair(nn.Sequential(conv(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 8)), x)
     assert hasattr(model[0], "extras") and not hasattr(model[3], "extras")
@@ -244,6 +281,18 @@ def test_the_report_names_what_cannot_be_captured(x):
     parts = qr.optimize(model).parts
     assert (parts[""].path, parts["block"].path) == ("eager", "native") and "cannot capture" in parts[""].reason
     assert_same(run_natively(model, x), plain(x))
+
+
+def test_a_network_for_one_size_is_optimized_in_silence(x, monkeypatch):
+    class Fixed(Block):
+        def forward(self, x):
+            return super().forward(x) + torch.ones(8, 8)
+
+    records = []
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "callHandlers", records.append)
+    model, plain = pair(Fixed())
+    assert not records
+    assert_same(model.cpu()(x), plain(x))
 
 
 def test_a_hook_runs(x):
