@@ -49,6 +49,8 @@ def _random_loss(output: Any) -> Tensor:
         totals = scores.detach().exp().cumsum_(-1)
         drawn = (totals < torch.rand_like(totals[:, -1:]) * totals[:, -1:]).count_nonzero(-1)
         return scores.gather(1, drawn[:, None]).sum() / len(scores) ** 0.5
+    if isinstance(output, Mapping) and {"text_embeds", "image_embeds"} <= output.keys():  # CLIP starts with scores.
+        output = torch.cat([output["text_embeds"], output["image_embeds"]])
     tracked = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
     if not tracked:
         raise ModelError("none of the model's outputs has a gradient")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qruntime._accuracy.quality import divergence, relative_error
 from qruntime._conversion.failures import ModelError, first_line
-from qruntime._conversion.probes import Probe, sees_images, with_image
+from qruntime._conversion.probes import WITH_IMAGE, Probe, sees_images, with_image
 from qruntime._conversion.samples import Call, tensors_in
 from qruntime._conversion.sensitivity import losses_of
 from qruntime._conversion.stages import FloatModel, call_model, restored_afterwards
@@ -65,7 +65,7 @@ class DamageCheck:
             self.reference = self._outputs()
         if image:
             self.samples, self.reference = [*self.samples, image[0]], [*self.reference, image[1]]
-            self.description += " with a made-up image"
+            self.description += WITH_IMAGE
 
     def _with_image(self) -> tuple[Call, Output] | None:
         try:

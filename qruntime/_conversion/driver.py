@@ -23,7 +23,7 @@ from qruntime._conversion.reporting import (
     warn_of_misses,
     weight_report,
 )
-from qruntime._conversion.samples import Call, can_probe, excerpts
+from qruntime._conversion.samples import Call, can_probe, check_not_constant, excerpts
 from qruntime._conversion.self_calibration import samples_for
 from qruntime._conversion.sensitivity import output_hessians
 from qruntime._conversion.stages import FloatModel, Read, device_of
@@ -71,6 +71,8 @@ class _Conversion:
         self.calibration = None
         if recipe.calibration is not None:
             self.calibration = samples_for(self.model or FloatModel(model, [], self.read), recipe.calibration)
+            if any(scheme.static_inputs for scheme in self.plan.schemes.values()):
+                check_not_constant(self.calibration)
 
     def _float_model(self, model: nn.Module) -> FloatModel:
         """Calibration data is for the whole model. Made-up inputs are for the transformers model inside a wrapper."""

@@ -12,7 +12,7 @@ from qruntime._checkpoints.files.source import is_hub_id
 from qruntime._checkpoints.origin import local_origin, origin_of
 from qruntime._conversion.failures import ModelError, model_code
 from qruntime._conversion.media import noise_inputs, reads_media
-from qruntime._conversion.samples import Call, can_probe, probe_samples, random_tokens, token_call
+from qruntime._conversion.samples import Call, can_probe, probe_samples, random_tokens, token_call, vocabulary_size
 from qruntime._conversion.stages import device_of
 from qruntime._errors import CheckpointError
 from qruntime._model.hf_libraries import context_length, is_causal_language_model, library_of
@@ -24,6 +24,7 @@ _HELD_OUT_LENGTH = 64
 _RANDOM_TOKENS = 768
 _DECODER_LENGTH = 16
 _IMAGE_PATCHES = 4  # Along each side, after any pooling, for a vision tower that takes images of any size.
+WITH_IMAGE = " with a made-up image"
 
 
 class Probe(NamedTuple):
@@ -69,7 +70,7 @@ def _token_probe(model: Any, held_out: bool) -> Probe:
     guiding = (_CAUSAL_SEQUENCES, _CAUSAL_LENGTH) if is_causal_language_model(model) else (_PASSAGES, _LENGTH)
     count, length = (1, _HELD_OUT_LENGTH) if held_out else guiding
     with model_code():  # Not every model has a table of tokens to ask.
-        vocabulary, context = model.get_input_embeddings().num_embeddings, context_length(model)
+        vocabulary, context = vocabulary_size(model), context_length(model)
     length = min(length, max(context - 2, 1)) if context else length  # RoBERTa's positions start at 2.
     ids = _text_tokens(model, slice(-1, None) if held_out else slice(_PASSAGES), count, length, vocabulary)
     if ids is not None:
@@ -93,9 +94,12 @@ def made_up_inputs(model: Any, held_out: bool = False) -> Probe | None:
     """None if the model's kind of input is unknown. `held_out` inputs are not those that guide a conversion."""
     if library_of(model) != "transformers":
         return None
-    if can_probe(model):
-        return _token_probe(model, held_out)
-    return _media_probe(model, held_out) if reads_media(model) else None
+    if not can_probe(model):
+        return _media_probe(model, held_out) if reads_media(model) else None
+    probe = _token_probe(model, held_out)
+    if sees_images(model) and hasattr(model, "get_text_features") and not model.can_generate():  # It needs both.
+        return Probe([with_image(model, probe.samples[0])], probe.description + WITH_IMAGE)
+    return probe
 
 
 def random_token_samples(model: Any) -> list[Call]:

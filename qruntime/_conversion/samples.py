@@ -91,17 +91,33 @@ def calibration_samples(model: nn.Module, calibration: Iterable[Any]) -> list[Ca
     return samples
 
 
+def check_not_constant(samples: list[Call]) -> None:
+    """Placeholders such as zeros would give static scales at which every real input saturates."""
+    tensors = [tensor for sample in samples for tensor in sample.tensors() if tensor.numel()]
+    if all((tensor == tensor.flatten()[0]).all() for tensor in tensors):
+        raise ValueError("static input scales need real inputs, but each calibration input holds only one value")
+
+
 def can_probe(model: nn.Module) -> bool:
     """Whether this is a transformers model that reads tokens."""
     return getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "get_input_embeddings")
 
 
+def vocabulary_size(model: Any) -> int:
+    """A model of two towers, such as CLIP, names no table of tokens as its own."""
+    try:
+        return int(model.get_input_embeddings().num_embeddings)
+    except NotImplementedError:
+        return int(model.config.get_text_config().vocab_size)
+
+
 def random_tokens(model: Any, count: int, length: int, generator: torch.Generator) -> Tensor:
     """`[count, length]`. Tokenizers number common pieces first, so Zipf's law over the ids resembles text."""
-    config, vocabulary = model.config.get_text_config(), model.get_input_embeddings().num_embeddings
+    config, vocabulary = model.config.get_text_config(), vocabulary_size(model)
     uniform = torch.rand(count, length, generator=generator, dtype=torch.float32, device="cpu")
     ids = (_ZIPF_OFFSET * (1 + vocabulary / _ZIPF_OFFSET) ** uniform - _ZIPF_OFFSET).long().clamp(0, vocabulary - 1)
-    if (start := getattr(config, "bos_token_id", None)) in range(vocabulary):
+    start = getattr(config, "bos_token_id", None)
+    if isinstance(start, int) and 0 <= start < vocabulary:
         ids[:, 0] = start
     return ids
 

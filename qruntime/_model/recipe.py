@@ -18,6 +18,7 @@ from qruntime._quant.format import Format
 Method = Literal["auto", "search", "round"]
 METHODS = get_args(Method)
 SELF_CALIBRATION = "self"
+_GGUF_BLOCK = 32
 
 
 def rotation_for(columns: int) -> int:
@@ -110,7 +111,13 @@ class Recipe:
 
     def targets_in(self, model: nn.Module) -> list[Target]:
         """vLLM takes embeddings only in float."""
-        return find_targets(model, self.skip, self.embeddings, self.output_format != "compressed-tensors")
+        targets = find_targets(model, self.skip, self.embeddings, self.output_format != "compressed-tensors")
+        if self.choice and self.output_format == "gguf":
+            for target in (each for each in targets if each.why_left is None):
+                if target.arrangement.stored_shape(target.weight.shape)[-1] % _GGUF_BLOCK:
+                    target.why_left = f"GGUF quantizes only rows of a multiple of {_GGUF_BLOCK} values"
+                    target.is_unsupported = True
+        return targets
 
     @property
     def narrowest_bits(self) -> int:

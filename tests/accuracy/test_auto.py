@@ -158,3 +158,10 @@ def test_a_vision_tower_gets_8_bits_and_is_checked_with_an_image(name):
     assert "with a made-up image" in report.distance.inputs and not report.notes
     ruined = quantized(model, "w8a16", overrides={"vis*": "uint1"})[1]
     assert ruined.distance.error > 3 * quantized(model, "w8a16")[1].distance.error
+
+
+@pytest.mark.filterwarnings("ignore:large weights were left in float")
+def test_rows_that_gguf_cannot_quantize_stay_float(tmp_path):
+    file = gguf_models.exported(gguf_models.tiny(intermediate_size=72), tmp_path / "model.gguf", scheme="auto")
+    mlp = qr.load(file).model.layers[0].mlp
+    assert isinstance(mlp.up_proj.weight, qr.QTensor) and not isinstance(mlp.down_proj.weight, qr.QTensor)

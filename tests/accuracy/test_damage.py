@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+import transformers as tf
 from torch import nn
 
 import qruntime as qr
@@ -105,3 +106,20 @@ def test_a_second_conversion_says_that_it_did_nothing():
     with pytest.warns(UserWarning, match="already quantized: 3 weights stay int8"):
         report = qr.quantize_model(model, "w4a8")
     assert not report.converted and "already quantized" in report.summary()
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_both_towers_of_a_dual_encoder_are_checked_and_searched_for_outliers(family):
+    sizes = dict(hidden_size=256, intermediate_size=1024, num_hidden_layers=1, num_attention_heads=2)
+    text = sizes | dict(vocab_size=96, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    config = getattr(tf, f"{family}Config")(text_config=text, vision_config=sizes | dict(image_size=16, patch_size=8))
+    model = getattr(tf, f"{family}Model")(config)
+    for tower in (model.text_model, model.vision_model):
+        layer = tower.encoder.layers[0]
+        layer.layer_norm2.bias.data[0], layer.mlp.fc1.weight.data[:, 0] = 100, 0
+    report = qr.quantize_model(model, "auto")
+    assert report.distance.inputs.endswith("with a made-up image") and not report.notes
+    assert {each.name.split(".")[0] for each in report.weights if "outliers" in each.reason} >= {
+        "text_model",
+        "vision_model",
+    }

@@ -33,3 +33,8 @@ def test_a_layer_with_loud_tokens_stays_dynamic_and_is_named():
 def test_even_inputs_leave_the_weight_plain():
     _, report = quantized(nn.Linear(128, 32), "w8a8", calibration=[torch.randn(256, 128)], static_inputs=True)
     assert report.weights[0].reason == "linear; static input scale"
+
+
+def test_placeholders_are_refused_as_calibration():
+    with pytest.raises(ValueError, match="need real inputs"):
+        quantized(nn.Linear(128, 32), "w8a8", calibration=[torch.zeros(64, 128)], static_inputs=True)
