@@ -30,6 +30,8 @@ def _attach(model: nn.Module) -> None:
             hooks._attach(module)
     if "sentence_transformers" in sys.modules:
         importlib.import_module(f"{__name__}._sentence_transformers").attach(model)
+    if "peft" in sys.modules:
+        _hooks("_peft", "peft")
     if "diffusers" in sys.modules:  # It offloads any module, such as a text encoder from transformers.
         _hooks("_group_offload", "diffusers")
 

@@ -98,3 +98,20 @@ def test_the_command_refuses(command, cause, folders, capsys):
     tiny("mistral", hidden_size=128).save_pretrained("wider")
     assert main(["quantize", *command.split()]) != 0
     assert cause in capsys.readouterr().err
+
+
+def test_an_adapter_that_is_tied_to_the_embeddings_is_merged(tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    tuned, before = fine_tuned(model, ["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    assert_keeps_the_adapter(exported(tuned, tmp_path / "model.gguf"), logits(tuned), before, 0.001)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+def test_an_adapter_on_a_quantized_head_is_saved(tmp_path):
+    tuned, _ = fine_tuned(tiny("llama", "w8a16"), ["lm_head"])
+    tuned.save_pretrained(tmp_path / "peft")
+    model = tiny("llama", "w8a16")
+    model.load_adapter(str(tmp_path / "peft"))
+    model.save_pretrained(tmp_path / "transformers")
+    loaded = peft.PeftModel.from_pretrained(tiny("llama", "w8a16"), tmp_path / "transformers")
+    torch.testing.assert_close(logits(loaded), logits(tuned))
