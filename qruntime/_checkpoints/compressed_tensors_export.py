@@ -49,7 +49,7 @@ class _ExportedLayer:
 def _arguments(format: Format, columns: int, *, is_input: bool = False, is_static: bool = True) -> dict[str, Any]:
     """A format in the terms of compressed-tensors. Raises ValueError if it has none."""
     if format.kind not in ("int", "uint") and format.element not in (_FP8, "nvfp4", "mxfp4"):
-        raise ValueError(f'it has no {format.element}; save with scheme="auto" to get formats that it has')
+        raise ValueError(f'it has no {format.element}; start from the float model, with scheme="auto"')
     if is_input and (format.element not in ("int8", _FP8) or format.granularity in ("block", "expert")):
         raise ValueError(f"inputs in {format} are not supported")
     arguments: dict[str, Any] = {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qruntime._checkpoints.files.source import is_hub_id
+from qruntime._checkpoints.opening import open_tokenizer
 from qruntime._checkpoints.origin import local_origin, origin_of
 from qruntime._conversion.failures import ModelError, model_code
 from qruntime._conversion.media import noise_inputs, reads_media
@@ -33,6 +34,7 @@ class Probe(NamedTuple):
 
 
 def _tokenizer_file(model: Any) -> Path | None:
+    """A tokenizer.json, or the GGUF file that the model came from."""
     if is_hub_id(name := str(model.name_or_path)) and local_origin(model) is None:
         from huggingface_hub import try_to_load_from_cache
 
@@ -42,7 +44,7 @@ def _tokenizer_file(model: Any) -> Path | None:
         origin = origin_of(model)
     except (CheckpointError, FileNotFoundError):
         return None
-    return file if origin and (file := origin / "tokenizer.json").is_file() else None
+    return file if origin and (file := origin if origin.is_file() else origin / "tokenizer.json").is_file() else None
 
 
 def _text_tokens(model: Any, passages: slice, count: int, length: int, vocabulary: int) -> Tensor | None:
@@ -55,7 +57,7 @@ def _text_tokens(model: Any, passages: slice, count: int, length: int, vocabular
     each = len(texts) // count
     texts = ["\n\n".join(texts[start : start + each]) for start in range(0, len(texts), each)]
     try:
-        tokenizer = Tokenizer.from_file(str(file))
+        tokenizer = Tokenizer.from_file(str(file)) if file.suffix == ".json" else open_tokenizer(file).backend_tokenizer
         tokenizer.no_padding()
         tokenizer.enable_truncation(length)
         rows = [tokenizer.encode(text).ids for text in texts]

@@ -265,3 +265,8 @@ def test_the_gguf_package_is_imported_only_for_such_a_file(tmp_path):
     script = f"import sys, qruntime._cli.main; sys.modules['gguf'] = None; qruntime.load({str(file)!r})"
     error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert 'pip install ".[gguf]"' in error.splitlines()[-1]
+
+
+def test_a_files_own_tokenizer_reads_the_text_that_guides_quantizing(tmp_path):
+    exported(tiny(), tmp_path / "float.gguf", "bytes")
+    assert "built-in text" in qr.quantize_model(qr.load(tmp_path / "float.gguf"), "w8a8").summary()
