@@ -22,6 +22,8 @@ namespace qruntime {
 
 Features detect_features() { return {true, true, true, true, true, true, true, true}; }
 
+const bool kStreamsToFirstLevel = true;
+
 #elif defined(__x86_64__)
 
 // Not `__builtin_cpu_supports`: it needs a library that Clang leaves out on Windows, and older ones know few features.
@@ -51,7 +53,15 @@ uint32_t saved_registers() {
   return low;
 }
 
+bool is_zen5_or_later() {
+  constexpr unsigned kAuth = 0x68747541, kZen5 = 0x1a;  // The start of "AuthenticAMD", and a family.
+  const unsigned version = cpuid(1).eax;
+  return cpuid(0).ebx == kAuth && (version >> 8 & 0xf) + (version >> 20 & 0xff) >= kZen5;
+}
+
 }  // namespace
+
+const bool kStreamsToFirstLevel = is_zen5_or_later();
 
 Features detect_features() {
   constexpr int kXmm = 1, kYmm = 2, kMasks = 5, kZmmHalves = 6, kUpperZmm = 7;  // Saved registers
@@ -75,6 +85,8 @@ Features detect_features() {
 }
 
 #else
+
+const bool kStreamsToFirstLevel = false;
 
 Features detect_features() {
   Features has = {};

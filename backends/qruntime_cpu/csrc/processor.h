@@ -9,6 +9,10 @@ struct Features {
 
 Features detect_features();
 
+// Whether weights stream faster when they are prefetched into the first-level cache than into the second. On Zen 5,
+// that is by a third. Zen 4 is slower by as much.
+extern const bool kStreamsToFirstLevel;
+
 // Asks the operating system to let this process use AMX's tiles. Without that, their first use is fatal.
 bool request_amx();
 

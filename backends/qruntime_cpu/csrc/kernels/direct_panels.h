@@ -50,7 +50,7 @@ NOINLINE void direct_integer_tiles(const Strip& strip, int64_t first_panel, int 
         RunSums<kIntegerArithmetic<Width>, Rows, kTileVectors> sums(x, runs);
         int64_t k = begin;
         do {
-          if (part == 0 && !spreads) blocks.prefetch(ahead);
+          if (part == 0 && !spreads) blocks.prefetch(ahead, Rows == 1 || pass.count == 1);
           UNROLL
           for (int word = part * kPartWords; word < (part + 1) * kPartWords; ++word) {
             if (const int quad = word / kWords; spreads && word % kWords == 0)

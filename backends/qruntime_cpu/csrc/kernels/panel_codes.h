@@ -140,13 +140,17 @@ class BlockReader {
     return offset_of(column) + ahead < panel_bytes_ ? ahead : ahead + (streams - 1) * panel_bytes_;
   }
 
-  INLINE void prefetch_line(int64_t distance) const { prefetch_far(panels_[0] + offset_ + distance); }
+  INLINE void prefetch_line(int64_t distance) const { prefetch_soon(panels_[0] + offset_ + distance); }
 
-  INLINE void prefetch(int64_t distance) const {
-    UNROLL
-    for (int p = 0; p < Panels; ++p) {
+  // `is_soon` says that the lines are this strip's, or the first of the next.
+  INLINE void prefetch(int64_t distance, bool is_soon = true) const {
+    const auto line = [&](int i) { return panels_[i / Bits] + offset_ + distance + i % Bits * kLineBytes; };
+    if (kX86 && kStreamsToFirstLevel && is_soon) {
       UNROLL
-      for (int line = 0; line < Bits; ++line) prefetch_far(panels_[p] + offset_ + distance + line * kLineBytes);
+      for (int i = 0; i < Panels * Bits; ++i) __builtin_prefetch(line(i));
+    } else {
+      UNROLL
+      for (int i = 0; i < Panels * Bits; ++i) prefetch_far(line(i));
     }
   }
 

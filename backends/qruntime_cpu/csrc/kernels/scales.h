@@ -40,7 +40,7 @@ constexpr int64_t kGroupsAhead = 8;
 
 template <DType Type>
 INLINE void read_panel_values(const uint8_t* values, int64_t index, int64_t groups_ahead, Floats* to) {
-  prefetch_far(values + (index + groups_ahead * kPanelRows) * size_of(Type));
+  prefetch_soon(values + (index + groups_ahead * kPanelRows) * size_of(Type));
   UNROLL
   for (int v = 0; v < kPanelVectors; ++v) to[v] = load_as_floats<Type>(values + (index + v * kLanes) * size_of(Type));
 }
@@ -60,7 +60,7 @@ class SubScales {
   INLINE void read(const uint8_t* subs, int which, int64_t panel, int64_t group, int64_t ahead, Floats* to) const {
     const int64_t index = (panel * row_scales_ + (group >> in_nibbles_)) * kPanelRows;
     const int64_t super = panel * row_supers_ + (group >> super_shift_ << has_offsets_) + which;
-    prefetch_far(subs + index + ahead * kPanelRows);
+    prefetch_soon(subs + index + ahead * kPanelRows);
     read_panel_values<DType::kFloat16>(supers_, super * kPanelRows, 4, to);
     UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "processor.h"
 #include "simd/simd.h"
 
 namespace qruntime::ISA {
@@ -16,6 +17,11 @@ constexpr int64_t kStreamBytesAhead = kX86 && kLanes == 8 ? 1024 : 2048, kStream
 
 // Into the second-level cache, which can wait for more lines at once than the first: a third faster on Zen 4.
 INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// For what a kernel of few rows will read within the next few kilobytes.
+INLINE void prefetch_soon(const void* address) {
+  kX86&& kStreamsToFirstLevel ? __builtin_prefetch(address) : prefetch_far(address);
+}
 
 INLINE void prefetch_streams(const uint8_t* first, int64_t stride, int streams) {
   for (int64_t i = 0; i < kStreamStartBytes; i += kLineBytes) {
