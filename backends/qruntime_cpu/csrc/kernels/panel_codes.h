@@ -136,7 +136,8 @@ class BlockReader {
 
   // Where to prefetch when so many panels are read side by side. Near the end, each moves on to its successor.
   INLINE int64_t distance_ahead(int64_t column, int streams) const {
-    const int64_t ahead = kStreamBytesAhead * (streams > 2 && (Bits < 8 || Panels > 1) ? 1 : 2);
+    const int64_t usual = kX86 && kStreamsToFirstLevel ? kFirstLevelBytesAhead : kStreamBytesAhead;
+    const int64_t ahead = usual * (streams > 2 && (Bits < 8 || Panels > 1) ? 1 : 2);
     return offset_of(column) + ahead < panel_bytes_ ? ahead : ahead + (streams - 1) * panel_bytes_;
   }
 

@@ -102,7 +102,7 @@ NOINLINE void recur_as(const float* state, const RecurrentToken* tokens, int64_t
   Sums recalled;  // Before this token's decay.
   Sums::for_each_row(Delta ? key_dim : 0, [&](int64_t i, int chain) __attribute__((always_inline)) {
     const float* from = state + i * kStateColumns;
-    prefetch_far(from + kAhead), prefetch_far(from + kAhead + kStateColumns / 2);
+    prefetch_soon(from + kAhead), prefetch_soon(from + kAhead + kStateColumns / 2);
     Floats row[kStateVectors];
     UNROLL
     for (int v = 0; v < kStateVectors; ++v) row[v] = load<Floats>(from + v * kLanes);
@@ -130,8 +130,8 @@ NOINLINE void recur_as(const float* state, const RecurrentToken* tokens, int64_t
       Sums::for_each_row(key_dim, [&](int64_t i, int chain) __attribute__((always_inline)) {
         const float* from = state + i * kStateColumns;
         float* to = next_state + i * kStateColumns;
-        if (streams) prefetch_far(to + kAhead), prefetch_far(to + kAhead + kStateColumns / 2);
-        if (streams && !Delta) prefetch_far(from + kAhead), prefetch_far(from + kAhead + kStateColumns / 2);
+        if (streams) prefetch_soon(to + kAhead), prefetch_soon(to + kAhead + kStateColumns / 2);
+        if (streams && !Delta) prefetch_soon(from + kAhead), prefetch_soon(from + kAhead + kStateColumns / 2);
         Floats row[kStateVectors];
         UNROLL
         for (int v = 0; v < kStateVectors; ++v)

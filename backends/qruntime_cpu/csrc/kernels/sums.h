@@ -14,6 +14,7 @@ constexpr int kTilePanels = kTileColumns / kPanelRows;
 
 // How far ahead to prefetch in each of four streams, and how much of its start. AVX2's is measured on Zen 3.
 constexpr int64_t kStreamBytesAhead = kX86 && kLanes == 8 ? 1024 : 2048, kStreamStartBytes = 2048;
+constexpr int64_t kFirstLevelBytesAhead = 1536;
 
 // Into the second-level cache, which can wait for more lines at once than the first: a third faster on Zen 4.
 INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
