@@ -123,6 +123,8 @@ def test_the_command_line(tmp_path, capsys, is_quantized):
         stacks = [shape for shape in arrived if len(shape) == 3 and shape[0] == EXPERTS]
         return json.loads(capsys.readouterr().out)["text"], len(stacks)
 
-    expected = answer()
-    assert answer("--device", "sim", "--cpu-experts") == expected
+    scheme = [] if is_quantized else ["--scheme", "w4a8"]  # The default chooses its formats by the device.
+    expected = answer(*scheme)
+    assert answer(*scheme, "--device", "sim", "--cpu-experts") == expected
+    assert answer("--device", "sim", "--cpu-experts")[1] == 0
     assert answer("--device", "sim", "--cpu-experts", "2")[1] > 0

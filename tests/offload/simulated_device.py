@@ -1,6 +1,7 @@
 """Importing this gives torch a device "sim", for good. It computes on the CPU, but refuses to mix with it."""
 
 import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
@@ -51,12 +52,18 @@ class Simulated(torch.Tensor):
         kwargs = kwargs or {}
         if op.overloadpacket is aten.to:  # It arrives whole where autograd is off.
             return op.decompose(*args, **kwargs)
+        if (
+            op.name() == "qruntime::search_ranges"
+        ):  # A device runs it as torch operations, and reads `moves` on the host.
+            return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         on_host = [t for t in tree_leaves((args, kwargs)) if type(t) in (torch.Tensor, torch.nn.Parameter) and t.dim()]
         if on_host and op is aten.copy_.default and isinstance(args[0], cls):
             arrived.append(tuple(args[1].shape))
         elif on_host and op not in (aten.copy_.default, aten.index.Tensor):
             raise RuntimeError(f"{op} expected all tensors on one device, but found sim and cpu")
-        return _compute(op, args, kwargs)
+        result = _compute(op, args, kwargs)
+        # Such as `squeeze_`, which must change the wrapper's shape too.
+        return return_and_correct_aliasing(op, args, kwargs, result) if torch.Tag.inplace_view in op.tags else result
 
 
 def _compute(op, args, kwargs):

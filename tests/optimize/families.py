@@ -259,7 +259,7 @@ def randomized(model):
 
 def language_model(name="llama", scheme="w4a16", dtype=torch.float32, **options):
     build = tf.Mistral4ForCausalLM if name == "mistral4" else tf.AutoModelForCausalLM.from_config
-    model = randomized(build(CONFIGS[name]())).to(dtype)
+    model = randomized(build(copy.deepcopy(CONFIGS[name]()))).to(dtype)
     if scheme:
         qr.quantize_model(model, scheme, method="round", **options)
     return model

@@ -177,4 +177,5 @@ def test_the_reference_reads_no_group_sizes_while_a_graph_is_captured(monkeypatc
     expected = in_the_reference(call)
     monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
     monkeypatch.setattr(torch.Tensor, "tolist", None)
-    torch.testing.assert_close(in_the_reference(call), expected)
+    # The two add their terms in different orders, so an output that is near zero carries the others' rounding.
+    assert (in_the_reference(call) - expected).norm() < 1e-6 * expected.norm()
