@@ -77,7 +77,8 @@ constexpr int float_panels(int rows) {
 }
 
 // totals[Rows][kStripVectors] = x * (float_panels(Rows) panels)^T, for float inputs and regular groups.
-template <int Width, int Rows>
+// `ScalesLast` is for int8 with one scale a row, which can wait for the finished sums.
+template <int Width, int Rows, bool ScalesLast = false>
 NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8_t* const* rows, Floats* totals) {
   constexpr int kFloatPanels = float_panels(Rows), kVectors = kFloatPanels * kPanelVectors;
   constexpr int kChains =
@@ -94,7 +95,7 @@ NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8
     blocks.prefetch(blocks.distance_ahead(k, kFloatPanels));
     UNROLL
     for (int quad = 0; quad < kBlockQuads; ++quad) {
-      if (quad % 4 == 0 && reader.advance(k + 4 * quad, unusual)) reader.get(0, unusual, scales);
+      if (!ScalesLast && quad % 4 == 0 && reader.advance(k + 4 * quad, unusual)) reader.get(0, unusual, scales);
       typename FloatUnpacker<Width>::Quad codes[kVectors];
       UNROLL
       for (int v = 0; v < kVectors; ++v) codes[v] = unpack.load_quad(blocks.vector(v), quad);
@@ -102,7 +103,13 @@ NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8
       for (int j = 0; j < 4; ++j) {
         Floats weights[kVectors];
         UNROLL
-        for (int v = 0; v < kVectors; ++v) weights[v] = unpack.column(codes[v], j, scales.scale[v], scales.offset[v]);
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (ScalesLast) {
+            weights[v] = to_floats((Ints)((codes[v] ^ 0x80808080) << (24 - 8 * j)) >> 24);
+          } else {
+            weights[v] = unpack.column(codes[v], j, scales.scale[v], scales.offset[v]);
+          }
+        }
         UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Floats x = splat(reinterpret_cast<const float*>(rows[r])[k + 4 * quad + j]);
@@ -113,11 +120,13 @@ NOINLINE void direct_float_tile(const Weight& matrix, int64_t panel, const uint8
       }
     }
   }
+  if (ScalesLast && reader.advance(0, unusual)) reader.get(0, unusual, scales);
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      totals[r * kStripVectors + v] = kChains == 1 ? sums[0][r][v] : sums[0][r][v] + sums[kChains - 1][r][v];
+      const Floats sum = kChains == 1 ? sums[0][r][v] : sums[0][r][v] + sums[kChains - 1][r][v];
+      totals[r * kStripVectors + v] = ScalesLast ? sum * scales.scale[v] : sum;
     }
   }
 }
@@ -155,6 +164,8 @@ inline void multiply_panels_directly(const Strip& strip, Floats* totals) {
         Floats* to = totals + row * kStripVectors + panel * kPanelVectors;
         const uint8_t* const* x = strip.x + row;
         if (in_halves) return direct_integer_tiles<kWidth, 1, true>(strip, first + panel, together, x, pass, to);
+        if (kWidth == 8 && in_float && count == 1 && e.groups == 1 && e.element.kind == Kind::kInt)
+          return direct_float_tile<8, 1, true>(strip.matrix, first + panel, x, to);
         with_constant<1, 2, 3, 4>(count, [&](auto rows) {
           if (in_float)
             return direct_float_tile<std::max(kWidth, kTableCodes), rows>(strip.matrix, first + panel, x, to);
