@@ -86,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         argv = sys.argv[1:]
         atexit.register(gc.freeze)  # Python's last collections would walk all of torch and transformers.
+        if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):  # Page faults are a fifth of a conversion's time.
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it makes its first tensor.
     arguments = _parser(argv).parse_args(argv)
     try:
         with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout), _printable_diagnostics():
