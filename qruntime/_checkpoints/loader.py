@@ -33,6 +33,7 @@ from qruntime._checkpoints.slots import Slot, find_slots
 from qruntime._checkpoints.tables import may_be_large, read_table
 from qruntime._errors import CheckpointError
 from qruntime._model.extras import Extras, set_extras
+from qruntime._model.heap import trimming
 from qruntime._model.hf_libraries import library_of
 from qruntime._model.install import set_weight
 from qruntime._model.interrupts import uninterrupted
@@ -45,6 +46,8 @@ from qruntime._quant.slicing import Slice
 from qruntime._tensor.arrangement import PLAIN, TRANSPOSED, Arrangement
 from qruntime._tensor.qtensor import SHOWN_DTYPES, QTensor, float_values, wrap
 from qruntime._torch_internals import registers
+
+_TRIM_ELEMENTS = 1 << 26
 
 Formats = dict[str, tuple[Format, Format | None]]
 """The format of each quantized parameter, by name, and that of its inputs."""
@@ -228,7 +231,9 @@ class Loader:
         """Read everything but `leave`, and only then put it in. `slices` holds (axis, start, stop) by name."""
         staged: list[tuple[dict[str, Owner], Loaded]] = []
         slots = [slot for slot in dict.fromkeys(self.slots.values()) if not any(name in leave for name in slot.owners)]
-        for slot in tqdm(slots, "loading", unit="tensor", delay=2, leave=False, disable=None):
+        slots.sort(key=lambda slot: -slot.tensor.numel())  # Repacking holds a weight twice, so the largest go first.
+        progress = tqdm(slots, "loading", unit="tensor", delay=2, leave=False, disable=None)
+        for slot in trimming(progress, lambda slot: slot.tensor.numel(), _TRIM_ELEMENTS):
             part = next((Slice(*slices[name]) for name in slot.owners if slices and name in slices), None)
             names = [name for name in slot.owners if name in self.entries]
             if names and any(self._extras[name].changes_weight for name in slot.owners if name in self._extras):

@@ -28,7 +28,7 @@ from qruntime._conversion.self_calibration import samples_for
 from qruntime._conversion.sensitivity import output_hessians
 from qruntime._conversion.stages import FloatModel, Read, device_of
 from qruntime._conversion.weights import Converted, checked, convert_weight, install, without_autocast
-from qruntime._model.heap import trim_heap
+from qruntime._model.heap import trimming
 from qruntime._model.hf_libraries import main_part
 from qruntime._model.recipe import Recipe
 from qruntime._model.report import Report, listed, parameter_bytes
@@ -137,15 +137,10 @@ class _Conversion:
         progress = tqdm(None, "quantizing", len(self.chosen), unit="weight", delay=2, leave=False, disable=None)
 
         def convert(known: dict[str, list[InputStats]]) -> None:
-            untrimmed = 0
-            for name, stats in known.items():
-                target, hints = by_name[name], (stats, outputs.pop(name, None), self.plan.importance.get(name))
+            for name in trimming(known, lambda name: by_name[name].weight.numel(), _TRIM_ELEMENTS):
+                target, hints = by_name[name], (known[name], outputs.pop(name, None), self.plan.importance.get(name))
                 converted[name] = convert_weight(target, self.read(target), schemes[name], method, *hints)
                 progress.update()
-                untrimmed += target.weight.numel()
-                if untrimmed >= _TRIM_ELEMENTS:
-                    trim_heap()
-                    untrimmed = 0
 
         def read_converted(target: Target) -> Tensor:
             return converted[target.name].weight.dequantize() if target.name in converted else self.read(target)
