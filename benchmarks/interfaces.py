@@ -3,7 +3,7 @@
     python -m benchmarks.interfaces [MODEL] [--only linear moe]
 
 A case's limit is the longer of two times, both measured in the same run: that to read its bytes from memory, and that
-for its multiply-adds at the rate of torch's int8 matmul. The shapes are ones that no kernel was tuned for.
+for its multiply-adds at the int8 rate of oneDNN or FBGEMM. The shapes are ones that no kernel was tuned for.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import qruntime as qr
+from benchmarks.kernels.contenders import torch_engine
 from benchmarks.kernels.timing import cold_bytes, fastest_of
 from benchmarks.servers import SERVE, running
 from qruntime._cli.common import table
@@ -37,9 +38,10 @@ class Case(NamedTuple):
 def machine() -> tuple[float, float]:
     """Bytes read and multiply-adds, in a second."""
     stream, vector = torch.ones(cold_bytes() // 4096 // 4, 4096), torch.ones(4096)
-    square = torch.ones(2048, 2048, dtype=torch.int8)
-    best = fastest_of({"read": lambda: stream @ vector, "multiply": lambda: torch._int_mm(square, square.T)}, 3)
-    return stream.nbytes / best["read"], 2048**3 / best["multiply"]
+    square = torch.randn(2048, 2048)
+    matmuls = {engine: torch_engine(engine)(square, square, 1) for engine in ("onednn", "fbgemm")}
+    best = fastest_of({"read": lambda: stream @ vector, "sum": stream.sum} | matmuls, 3)
+    return stream.nbytes / min(best["read"], best["sum"]), 2048**3 / min(best[engine] for engine in matmuls)
 
 
 def in_turn(call: Callable[..., object], *weights: torch.Tensor) -> Callable[[], object]:
